@@ -1,0 +1,6 @@
+subdir('memory')
+subdir('rocksdb')
+subdir('zookeeper')
+subdir('oxia')
+subdir('server')
+subdir('etcd')

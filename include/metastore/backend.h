@@ -1,0 +1,213 @@
+// The interface to one kind of store. To add one, implement Backend, call RegisterScheme, and run
+// the suites in testing/backend_suite.h.
+#pragma once
+
+#include <metastore/future.h>
+#include <metastore/log.h>
+#include <metastore/options.h>
+#include <metastore/record.h>
+#include <metastore/url.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace metastore {
+
+// What the layers above may rely on.
+struct Traits {
+  Scope scope = Scope::kSession;
+  // Write::guard is checked atomically with the write.
+  bool guarded_writes = true;
+  // A sequential put draws its number and creates its record in one step.
+  bool atomic_sequences = true;
+  // Write::import_version is honoured.
+  bool imports_versions = false;
+
+  // Limits on one call of Get or Apply. Bytes count paths and values; one operation alone may
+  // exceed them. The store keeps at most `max_batches_in_flight` calls of each open.
+  std::size_t max_batch_operations = 1000;
+  std::size_t max_batch_bytes = 512 << 10;
+  std::size_t max_batches_in_flight = 2;
+  // What one session's ephemeral paths may add up to, at four bytes more each. 0: no limit.
+  std::size_t max_ephemeral_bytes = 0;
+};
+
+struct SessionInfo {
+  // What Stat::session is for this session's records. No other session, past or present, has it.
+  SessionId id = 0;
+  // As granted. The server keeps the session for at least this long after a heartbeat is sent.
+  Duration timeout{};
+  Traits traits;
+};
+
+// The ephemeral record that the store creates as the first write of each session.
+std::string MemberPath(SessionId session);
+
+// A condition on another record: it exists, at `version` if one is given.
+struct Guard {
+  std::string path;
+  std::optional<Version> version;
+};
+
+// A put or a delete, as store.h describes them. In addition:
+//   - A put below an ephemeral record fails with kInvalidArgument.
+//   - A write whose guard does not hold fails with kFenced, whatever else is wrong with it.
+//   - A delete's Written holds only the path.
+struct Write {
+  Write() = default;
+  static Write Put(std::string path, std::string value);
+  static Write Delete(std::string path);
+
+  std::string path;
+  std::string value;
+  bool remove = false;
+  bool if_absent = false;
+  std::optional<Version> if_version;
+  bool ephemeral = false;
+  bool sequential = false;
+  std::optional<Guard> guard;
+  // The version number that the record shall have, for a copy from another store.
+  std::optional<std::int64_t> import_version;
+};
+
+// A record that Scan found.
+struct Entry {
+  std::string path;
+  Record record;
+  // As NextSequence gives it.
+  std::int64_t next_sequence = 0;
+  // It has an access list that would not survive a copy. Set only if ScanOptions::acls.
+  bool restricted = false;
+};
+
+struct ScanOptions {
+  bool acls = false;
+};
+
+// Takes a page of a scan. The scan waits for the returned future, and ends with its error.
+using PageHandler = std::function<Future<void>(std::vector<Entry>)>;
+
+// What a backend reports unasked. It calls these on the loop, and never from inside a call to it.
+class BackendListener {
+ public:
+  virtual ~BackendListener() = default;
+
+  // The connection broke or is back, within one session. The store sends only heartbeats between.
+  virtual void OnDisconnected(std::string_view cause) = 0;
+  virtual void OnReconnected() = 0;
+  // The session is over for good.
+  virtual void OnExpired(std::string_view cause) = 0;
+  // kCreated, kModified or kDeleted: once for each change below any watched path, in each record's
+  // order, and only when a Get would see the change. Other changes may be reported too. kResync,
+  // once the watches work again, whenever changes at or below its path may have been missed.
+  virtual void OnEvent(Event event) = 0;
+};
+
+struct BackendContext {
+  BackendContext() = default;
+
+  Url url;
+  Credentials credentials;
+  // The same for every session of one store, and for no other store.
+  std::string identity;
+  Duration session_timeout{};
+  // No Apply will come, so create nothing on the server, not even a missing chroot.
+  bool read_only = false;
+  std::shared_ptr<EventLoop> loop;
+  std::weak_ptr<BackendListener> listener;
+  Log log;
+};
+
+// One session with one system. It never carries a request into another session: the store makes a
+// new backend instead. The store also owns validation, deadlines, retries, batching and heartbeat
+// timing.
+//
+// Every method is called on the loop and must not block. Futures may complete from any thread.
+// They need no deadline of their own, but must all complete once Close is called. The store holds
+// the backend until they have.
+//
+// These errors tell the store what to do; any other goes to the caller:
+//   kUnavailable:    nothing was changed, nor will be. The store tries again.
+//   kSessionLost:    likewise, and the session is over.
+//   kOutcomeUnknown: a write may have been applied, or may still be.
+//
+// Backends fill in every field of Stat. Its `revision` is below 2^53.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // Starts the session. It should fail as soon as the cause is known: with kUnavailable if trying
+  // again may help, and otherwise with an error that pending calls then get at once.
+  virtual Future<SessionInfo> Connect() = 0;
+
+  // Succeeds only if the system, and not just one cut-off server of it, has extended the session.
+  // One is open at a time.
+  virtual Future<void> Heartbeat() = 0;
+
+  // One result for each path, in order. Every read sees this session's completed writes.
+  virtual Future<std::vector<Result<std::optional<Record>>>> Get(std::vector<std::string> paths,
+                                                                 bool fresh) = 0;
+
+  // The names of the direct children, in any order; none if the path is absent.
+  virtual Future<std::vector<std::string>> Children(std::string path, bool fresh) = 0;
+
+  // One result for each write, in order. The writes are independent: they may apply in any order,
+  // and one's failure must not fail another. Only sequential puts share a path with a write in
+  // flight. If the future itself fails, its error holds for every write.
+  virtual Future<std::vector<Result<Written>>> Apply(std::vector<Write> writes) = 0;
+
+  // Gives `handler` each record at or below `path`, once, in any order and in pages of a few
+  // megabytes at most. It is as fresh as a fresh read, but no snapshot. "/" is given only if it has
+  // a sequence. Records of the system itself, such as "/zookeeper", are left out, here and in
+  // Children.
+  virtual Future<void> Scan(std::string path, ScanOptions options, PageHandler handler) = 0;
+
+  // Reports changes at and below `path`, which need not exist, from the time that the future
+  // completes. A path is watched at most once at a time, but watched paths may nest. The future
+  // waits out a broken connection.
+  virtual Future<void> Watch(std::string path) = 0;
+  virtual void Unwatch(std::string path) = 0;
+
+  // Completes once every watched change that was committed before the call has been reported,
+  // or covered by a kResync. It may write below "/.metastore".
+  virtual Future<void> FlushWatches() = 0;
+
+  // A number above every one that a sequential put below `parent` has drawn, and no higher than
+  // the next. It may be 0 if none has been drawn.
+  virtual Future<std::int64_t> NextSequence(std::string parent) = 0;
+  // Makes later sequential puts below `parent` draw at least `next`. It creates the parent if
+  // needed and keeps its value. It is idempotent.
+  virtual Future<void> AdvanceSequence(std::string parent, std::int64_t next) = 0;
+
+  // Makes the version number of every later write exceed `floor`. Needed with `imports_versions`.
+  virtual Future<void> RaiseVersions(std::int64_t floor);
+
+  // Ends the session, on the server too if that can be done within about two seconds. It may be
+  // called at any time, even during Connect, and is the last call.
+  virtual Future<void> Close() = 0;
+};
+
+struct Scheme {
+  Scheme() = default;
+
+  // In lower case.
+  std::string name;
+  // 0 for a store inside the process, whose URL has a name in place of hosts.
+  std::uint16_t default_port = 0;
+  // The parameters that its URLs may have.
+  std::vector<std::string> parameters;
+  // Optional. Refuses a URL that cannot work, and fills in defaults so that one store has one URL.
+  std::function<absl::Status(Url&)> normalize;
+  // Makes a backend. Errors wait for Connect.
+  std::function<std::shared_ptr<Backend>(BackendContext)> make;
+};
+
+// Lets Open use the scheme. Thread-safe. kInvalidArgument if its name is taken.
+absl::Status RegisterScheme(Scheme scheme);
+
+}  // namespace metastore

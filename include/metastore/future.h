@@ -1,0 +1,169 @@
+// The result of a call that completes later. Use it once, in one of three ways:
+//
+//   auto record = store.Get("/a").Get();                      // block
+//   store.Get("/a").OnReady([](auto record) { ... });         // call back
+//   auto record = co_await store.Get("/a");                   // in a coroutine that returns Future
+//
+// Dropping a future does not cancel its call.
+//
+// g++ 12 frees temporaries twice when they share a statement with co_await. Write one co_await per
+// statement, with no lambda, `?:` or braces that own memory in it. The option structs of this
+// library are trivially copyable, so their braces are safe.
+#pragma once
+
+#include <metastore/error.h>
+#include <metastore/executor.h>
+
+#include <atomic>
+#include <coroutine>
+#include <memory>
+#include <optional>
+#include <type_traits>
+#include <utility>
+
+namespace metastore {
+
+// What a Future<T> yields: absl::StatusOr<T>, or absl::Status for void.
+template <typename T>
+using Result = std::conditional_t<std::is_void_v<T>, absl::Status, absl::StatusOr<T>>;
+
+namespace internal {
+
+class FutureCore {
+ public:
+  bool ready() const { return stage_.load(std::memory_order_acquire) == Stage::kReady; }
+  void MarkReady();
+  void Attach(Task continuation);
+  void Wait();
+
+  // Runs continuations that are attached from outside any executor.
+  std::shared_ptr<Executor> home;
+
+ private:
+  enum class Stage { kEmpty, kAttached, kReady };
+  void Arm(std::shared_ptr<Executor> executor, Task continuation);
+  void Fire();
+
+  std::atomic<Stage> stage_ = Stage::kEmpty;
+  std::shared_ptr<Executor> executor_;
+  Task continuation_;
+};
+
+template <typename T>
+struct FutureState : FutureCore {
+  Result<T> result;
+};
+
+absl::Status BrokenPromise();
+absl::Status CurrentExceptionAsStatus();
+
+}  // namespace internal
+
+template <typename T>
+class Promise;
+
+template <typename T>
+class [[nodiscard]] Future {
+ public:
+  using value_type = T;
+
+  // A future that is already complete.
+  static Future Ready(Result<T> result) {
+    Promise<T> promise;
+    Future future = promise.future();
+    promise.Set(std::move(result));
+    return future;
+  }
+
+  Future(Future&&) noexcept = default;
+  Future& operator=(Future&&) noexcept = default;
+
+  // Whether Get would return at once.
+  bool ready() const { return state_->ready(); }
+
+  // Blocks until the call completes. It is safe inside a callback. Under testing::Cluster it runs
+  // the simulation meanwhile.
+  Result<T> Get() {
+    auto state = std::move(state_);
+    state->Wait();
+    return std::move(state->result);
+  }
+
+  // Calls `callback` with the result: on the current executor if there is one, and otherwise on
+  // the store's callback executor.
+  void OnReady(absl::AnyInvocable<void(Result<T>)> callback) {
+    auto state = std::move(state_);
+    state->Attach([state, callback = std::move(callback)]() mutable {
+      callback(std::move(state->result));
+    });
+  }
+
+  // Lets the call run on, with no one waiting for it.
+  void Detach() { state_.reset(); }
+
+  // A coroutine resumes where OnReady would call back.
+  bool await_ready() const { return ready(); }
+  void await_suspend(std::coroutine_handle<> coroutine) {
+    // The coroutine may resume on another thread, and free this future, before Attach returns.
+    auto state = state_;
+    state->Attach(coroutine);
+  }
+  Result<T> await_resume() { return std::move(state_->result); }
+
+  // A coroutine that returns Future<T> starts at once, and ends with `co_return` of a Result<T>.
+  struct promise_type {
+    Future get_return_object() { return promise.future(); }
+    std::suspend_never initial_suspend() noexcept { return {}; }
+    std::suspend_never final_suspend() noexcept { return {}; }
+    void return_value(Result<T> result) { promise.Set(std::move(result)); }
+    void unhandled_exception() { promise.Set(internal::CurrentExceptionAsStatus()); }
+
+    // Declared, so that a coroutine's arguments are never used to initialise `promise`.
+    promise_type() = default;
+    Promise<T> promise;
+  };
+
+ private:
+  friend class Promise<T>;
+  explicit Future(std::shared_ptr<internal::FutureState<T>> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<internal::FutureState<T>> state_;
+};
+
+// The producing side of a Future. One that is destroyed unset completes it with kClosed.
+template <typename T>
+class Promise {
+ public:
+  Promise() : state_(std::make_shared<internal::FutureState<T>>()) {}
+  // `home` runs a callback that is attached from outside any executor. Without one, such a
+  // callback runs on the thread that calls Set.
+  explicit Promise(std::shared_ptr<Executor> home) : Promise() { state_->home = std::move(home); }
+  Promise(Promise&&) noexcept = default;
+  Promise& operator=(Promise&& other) noexcept {
+    Promise replaced(std::move(other));
+    state_.swap(replaced.state_);
+    return *this;
+  }
+  ~Promise() {
+    if (state_) Set(internal::BrokenPromise());
+  }
+
+  // Call this once, before Set.
+  Future<T> future() { return Future<T>(state_); }
+
+  // Whether Set is still to be called.
+  bool pending() const { return state_ != nullptr; }
+
+  // Completes the future, from any thread. Later calls do nothing.
+  void Set(Result<T> result) {
+    auto state = std::move(state_);
+    if (!state) return;
+    state->result = std::move(result);
+    state->MarkReady();
+  }
+
+ private:
+  std::shared_ptr<internal::FutureState<T>> state_;
+};
+
+}  // namespace metastore

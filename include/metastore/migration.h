@@ -1,0 +1,137 @@
+// Moves a running service to another store. docs/migration.md is the operator's runbook.
+#pragma once
+
+#include <metastore/future.h>
+#include <metastore/options.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace metastore {
+
+namespace internal {
+class Operator;
+}
+
+enum class MigrationPhase {
+  kNotStarted,   // writers run; a pre-copy may be under way
+  kPreparation,  // clients pause their writes and re-create their ephemeral records
+  kCopying,      // the remainder is copied and verified
+  kCompleted,    // the target is the store, and the source forwards to it
+  kFailed,       // the source is still the store
+};
+
+// The name in the stored flag, such as "NOT_STARTED".
+std::string_view Name(MigrationPhase phase);
+
+struct MigrationProgress {
+  // "planning", "copying", "catching up", "pausing", "verifying", "switching" or "cleaning up".
+  std::string_view step;
+  std::uint64_t done = 0;   // records, in this step
+  std::uint64_t total = 0;  // 0 if unknown
+};
+
+struct MigrationOptions {
+  MigrationOptions() = default;
+
+  // The migration fails, and writes resume on the source, if they have paused for this long.
+  Duration max_pause = std::chrono::seconds(10);
+  // Do everything but the commit, the pause included, and leave the target empty.
+  bool rehearse = false;
+  // Copy everything during the pause. `max_pause` must allow for that.
+  bool offline = false;
+  // Use a target that an unclean stop left behind, where it cannot fence the old coordinator.
+  // Make sure first that that process is dead.
+  bool reuse_target = false;
+  // Copy records although their access lists are lost.
+  bool drop_acls = false;
+  // Runs on the callback executor.
+  std::function<void(const MigrationProgress&)> on_progress;
+};
+
+struct MigrationPlan {
+  std::uint64_t records = 0;
+  std::uint64_t bytes = 0;
+  std::vector<std::string> participants;
+  // Each says what is in the way and what to do. None means go.
+  std::vector<std::string> blockers;
+};
+
+struct MigrationReport {
+  // kCompleted, or kNotStarted after a rehearsal.
+  MigrationPhase phase = MigrationPhase::kNotStarted;
+  std::string target;
+  std::uint64_t records = 0;
+  // From the request to pause until the commit.
+  Duration pause{};
+};
+
+struct MigrationStatus {
+  MigrationPhase phase = MigrationPhase::kNotStarted;
+  std::string target;
+  // Whether a coordinator is at work.
+  bool running = false;
+  // Clients that have not yet answered it.
+  std::vector<std::string> waiting_for;
+  // Why the last attempt failed.
+  std::string reason;
+};
+
+struct Comparison {
+  std::uint64_t records = 0;
+  std::uint64_t difference_count = 0;
+  // The first 1,000, each as "PATH: how it differs".
+  std::vector<std::string> differences;
+};
+
+// The old store can be shut down if both lists are empty.
+struct Retirement {
+  // Running clients that were opened by its URL, and would need it to restart.
+  std::vector<std::string> clients;
+  // Paths that were written in it after the commit, by clients that did not take part.
+  std::vector<std::string> changed;
+};
+
+// An operator's handle on one store: the named one, never the one that it forwards to.
+// Thread-safe. Destroying it aborts the migration that it runs.
+class Migrator {
+ public:
+  // Connects in the background. Fails only with kInvalidArgument.
+  static absl::StatusOr<Migrator> Open(std::string_view source, const Options& options = Options());
+
+  // Lists what would stop Start, and has every client prove that it can reach the target.
+  // It pauses nobody.
+  Future<MigrationPlan> Plan(std::string_view target,
+                             const MigrationOptions& options = MigrationOptions()) const;
+
+  // Runs a migration to its end, first finishing or undoing one whose coordinator died.
+  //   kMigrationFailed: it was refused or undone, and writers go on with the source.
+  //   kOutcomeUnknown:  the commit was not answered. Clients agree on the outcome; Status shows it.
+  Future<MigrationReport> Start(std::string_view target,
+                                const MigrationOptions& options = MigrationOptions()) const;
+
+  Future<MigrationStatus> Status() const;
+
+  // Fails the migration under way, whoever runs it. It does nothing if there is none.
+  //   kMigrationFailed: it has already committed.
+  Future<MigrationStatus> Abort() const;
+
+  // Compares the persistent records of both stores.
+  Future<Comparison> Verify(std::string_view target) const;
+
+  // Says whether the store can be shut down. kMigrationFailed if it has not been migrated.
+  Future<Retirement> Retire() const;
+
+ private:
+  struct Owner;
+  explicit Migrator(std::shared_ptr<internal::Operator> impl);
+
+  std::shared_ptr<Owner> owner_;
+};
+
+}  // namespace metastore

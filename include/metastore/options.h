@@ -1,0 +1,81 @@
+// How a store is opened.
+#pragma once
+
+#include <metastore/executor.h>
+
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+
+namespace spdlog {
+class logger;
+}
+
+namespace metastore {
+
+class Backend;
+struct BackendContext;
+
+// What one endpoint asks of its clients. A backend refuses fields that it cannot honour.
+struct Credentials {
+  Credentials() = default;
+
+  // ZooKeeper's digest scheme, or an etcd user.
+  std::string username;
+  std::string password;
+  // Oxia's bearer token.
+  std::string token;
+  // ZooKeeper's ACL for every record that the store creates, implied parents and its own records
+  // included, such as "auth::cdrwa,world:anyone:r". With a username the default is "auth::cdrwa";
+  // without, records are open to all.
+  std::string acl;
+
+  // TLS, for Oxia and etcd. Naming any of the PEM files turns it on too.
+  bool tls = false;
+  std::string ca_file;    // default: the system's roots
+  std::string cert_file;  // with key_file, for mutual TLS
+  std::string key_file;
+};
+
+struct Options {
+  Options() = default;
+
+  // The deadline of each call that names none.
+  Duration timeout = std::chrono::seconds(30);
+  // How long ephemeral records outlive a silent client. The server may grant another length.
+  Duration session_timeout = std::chrono::seconds(30);
+
+  // Labels this client for operators, who see it when a migration waits for it.
+  std::string name;
+  // Refuse writes with kReadOnly. Such a store follows a migration, but is not waited for.
+  bool read_only = false;
+
+  // Keyed by endpoint, such as "zk://h1:2181,h2:2181". An entry applies to a URL with the same
+  // scheme whose hosts it all lists, so it never reaches a migration's target by accident.
+  std::map<std::string, Credentials> credentials;
+  // More entries, read again for each session. `credentials` comes first.
+  //
+  //   [zk://h1:2181,h2:2181]
+  //   username = app
+  //   password = secret
+  std::string credentials_file;
+
+  // Past these, calls fail at once with kOverloaded.
+  std::size_t max_pending_calls = 100'000;
+  std::size_t max_pending_bytes = std::size_t{256} << 20;
+  // A watch whose listener falls this far behind gets one kResync in place of further events.
+  std::size_t max_pending_events = 100'000;
+
+  // Receives the library's log. By default nothing is logged.
+  std::shared_ptr<spdlog::logger> logger;
+  // Runs listeners and callbacks. By default the store has a thread for them.
+  std::shared_ptr<Executor> callbacks;
+  // Runs the store itself. By default it has its own.
+  std::shared_ptr<EventLoop> loop;
+  // Makes each session's backend, in place of the URL's scheme. For tests that inject faults.
+  std::function<std::shared_ptr<Backend>(BackendContext)> backend_factory;
+};
+
+}  // namespace metastore

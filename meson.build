@@ -1,0 +1,54 @@
+project('metastore', 'cpp',
+  version: '0.1.0',
+  meson_version: '>=1.0.0',
+  default_options: ['cpp_std=c++20', 'warning_level=2', 'buildtype=release'])
+
+# The root is for internal headers, named as "core/path.h".
+public_includes = include_directories('include')
+includes = [public_includes, include_directories('.')]
+
+# What public headers need.
+public_deps = [
+  dependency('absl_status', include_type: 'system'),
+  dependency('absl_statusor', include_type: 'system'),
+  dependency('absl_any_invocable', include_type: 'system'),
+  dependency('threads'),
+]
+# What any source may use. A backend's own libraries stay in its folder, so that turning it on or
+# off does not change how the rest is compiled.
+common_deps = public_deps + [
+  dependency('absl_strings', include_type: 'system'),
+  dependency('fmt', include_type: 'system'),
+  dependency('spdlog', include_type: 'system'),
+  dependency('nlohmann_json', include_type: 'system'),
+  dependency('libxxhash', include_type: 'system'),
+]
+
+# Each folder adds its static library to `parts`. A backend also adds its macro to `backend_flags`.
+parts = []
+backend_flags = []
+subdir('core')
+subdir('backends')
+subdir('locks')
+subdir('recipes')
+subdir('migration')
+subdir('testing')
+
+entry = static_library('entry', 'metastore.cc',
+  cpp_args: backend_flags, include_directories: includes, dependencies: common_deps)
+
+metastore_lib = library('metastore',
+  link_whole: [entry] + parts, dependencies: common_deps,
+  version: meson.project_version(), install: true)
+metastore_dep = declare_dependency(
+  link_with: metastore_lib, include_directories: public_includes, dependencies: public_deps)
+
+# For the command and the tests, which use internal headers too.
+internal_dep = declare_dependency(
+  link_with: [entry] + parts, include_directories: includes, dependencies: common_deps)
+
+subdir('cli')
+subdir('examples')
+if get_option('tests')
+  subdir('tests')
+endif

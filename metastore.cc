@@ -1,0 +1,1 @@
+#include <metastore/store.h>
