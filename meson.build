@@ -50,5 +50,6 @@ internal_dep = declare_dependency(
 subdir('cli')
 subdir('examples')
 if get_option('tests')
+  subdir('testing/suites')
   subdir('tests')
 endif

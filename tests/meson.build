@@ -5,7 +5,6 @@ gtest_deps = [
 test_deps = [internal_dep, dependency('gtest_main', include_type: 'system')] + gtest_deps
 
 subdir('support')
-subdir('suites')
 subdir('core')
 subdir('embedded')
 subdir('locks')

@@ -2,7 +2,8 @@
 // and GoogleTest into a program that defines Subjects.
 #pragma once
 
-#include <metastore/record.h>
+#include <metastore/error.h>
+#include <metastore/options.h>
 
 #include <absl/status/statusor.h>
 
@@ -23,16 +24,24 @@ class TestServer {
   // The URL of an empty store. Earlier ones are no longer in use.
   virtual std::string NewUrl() = 0;
 
+  // Adds what a client needs to be let in, such as credentials.
+  virtual void Configure(Options& /*options*/) const {}
+
   // The session timeout to ask for in tests that wait one out.
   virtual std::chrono::milliseconds ShortSession() const { return std::chrono::seconds(4); }
 
   // Stops answering with its sockets open, and goes on again.
-  virtual absl::Status Freeze();
-  virtual absl::Status Thaw();
+  virtual absl::Status Freeze() { return Unable(); }
+  virtual absl::Status Thaw() { return Unable(); }
 
   // Dies without warning, and starts again on the same address with its data.
-  virtual absl::Status Kill();
-  virtual absl::Status Restart();
+  virtual absl::Status Kill() { return Unable(); }
+  virtual absl::Status Restart() { return Unable(); }
+
+ private:
+  static absl::Status Unable() {
+    return MakeError(Error::kUnsupported, "this test server cannot produce that fault");
+  }
 };
 
 struct Subject {

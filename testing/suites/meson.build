@@ -1,0 +1,14 @@
+suites_gtest_deps = [
+  dependency('gtest', include_type: 'system'),
+  dependency('gmock', include_type: 'system'),
+]
+
+suites_lib = static_library('metastore-suites',
+  'fixture.cc',
+  include_directories: includes, dependencies: common_deps + suites_gtest_deps, install: true)
+
+# Nothing refers to the tests, so a plain link would drop them.
+suites_dep = declare_dependency(
+  link_whole: suites_lib, include_directories: public_includes,
+  dependencies: common_deps + suites_gtest_deps)
+meson.override_dependency('metastore-suites', suites_dep)
