@@ -1,0 +1,36 @@
+// ResourceLock for code that runs on the store's loop, such as the service registry.
+#pragma once
+
+#include <metastore/resource_lock.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "core/engine.h"
+
+namespace metastore::internal {
+
+// As ResourceLock, but every method belongs to the loop, and dropping it does not release it: it
+// goes on healing until it is released or lost, or the store closes.
+class LoopLock {
+ public:
+  virtual ~LoopLock() = default;
+
+  virtual LockState state() const = 0;                  // any thread
+  virtual std::optional<Token> ValidToken() const = 0;  // any thread
+
+  // Reports later changes, each from a task of its own. The listener must not run user code.
+  virtual Subscription Observe(std::function<void(const LockEvent&)> listener) = 0;
+
+  virtual Future<void> UpdateValue(std::string value) = 0;
+  virtual Future<void> Release() = 0;
+};
+
+// As LockManager::Acquire, on the loop. `path` and `value` must be valid.
+Future<std::shared_ptr<LoopLock>> AcquireOnLoop(Engine& engine, std::string path, std::string value,
+                                                AcquireOptions options = {},
+                                                TakeoverRule rule = nullptr);
+
+}  // namespace metastore::internal
