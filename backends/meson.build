@@ -1,6 +1,7 @@
 subdir('memory')
 subdir('rocksdb')
 subdir('zookeeper')
+subdir('grpc')
 subdir('oxia')
 subdir('server')
 subdir('etcd')
