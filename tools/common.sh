@@ -1,0 +1,73 @@
+# Shared by ./dev and .ci/run, which source it from the root of the checkout.
+# shellcheck shell=bash disable=SC2034
+
+build_packages=(
+  g++ meson ninja-build pkgconf ccache mold python3
+  libabsl-dev libfmt-dev libspdlog-dev nlohmann-json3-dev libxxhash-dev libedit-dev
+  libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
+  libzookeeper-st-dev librocksdb-dev libgtest-dev libgmock-dev
+)
+server_packages=(zookeeper libslf4j-java)
+test_packages=(etcd-server etcd-client python3-kazoo libcurator-recipes-java default-jdk-headless)
+lint_packages=(git clang-format-19 clang-tidy-19 shellcheck python3-venv)
+
+venv=${XDG_CACHE_HOME:-$HOME/.cache}/metastore/venv
+# Debian's own interpreter sees Debian's python3-* packages.
+python=${PYTHON:-/usr/bin/python3}
+
+# Lets checkouts in different folders share compiled objects.
+export CCACHE_NOHASHDIR=1
+
+need_packages() {
+  if ! command -v apt-get >/dev/null; then
+    echo "dev: this is not Debian, so install the equivalents of these yourself: $*" >&2
+    return
+  fi
+  local package missing=() sudo=()
+  for package in "$@"; do
+    dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null | grep -qx installed ||
+      missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  ((EUID == 0)) || sudo=(sudo)
+  echo "dev: installing Debian packages${sudo[*]:+ with sudo}: ${missing[*]}" >&2
+  "${sudo[@]}" apt-get update -qq
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends --no-remove -o DPkg::Lock::Timeout=300 \
+    "${missing[@]}" >&2
+}
+
+# Installs NAME==VERSION from PyPI into a virtual environment that all checkouts share.
+need_python_packages() {
+  mkdir -p "$(dirname "$venv")"
+  (
+    flock 9
+    [[ -x $venv/bin/pip ]] || /usr/bin/python3 -m venv --system-site-packages "$venv"
+    for package in "$@"; do
+      if ! compgen -G "$venv/lib/*/site-packages/${package/==/-}.dist-info" >/dev/null; then
+        echo "dev: installing $package into $venv" >&2
+        "$venv/bin/pip" install -q "$package"
+      fi
+    done
+  ) 9>"$venv.lock"
+}
+
+# configure FOLDER OPTION...
+configure() {
+  [[ -f $1/build.ninja ]] && return
+  local output
+  echo "dev: configuring $1" >&2
+  if ! output=$(CXX_LD=mold meson setup "$@" 2>&1); then
+    echo "$output" >&2
+    return 1
+  fi
+}
+
+configure_debug() {
+  configure build/debug --buildtype=plain -Dcpp_args=-g1 -Dwerror=true -Dtests=true
+}
+
+# compile FOLDER [TARGET...]
+compile() {
+  ninja -C "$1" -j "$(nproc)" "${@:2}" >&2
+}

@@ -1,0 +1,112 @@
+"""Checks the given files, or all of them: python tools/lint.py BUILD_FOLDER [FILE_OR_FOLDER...]
+
+clang-tidy is slow, so a clean result is remembered outside the checkout, under a hash of the
+source, the project's headers that it includes, its flags and the checks.
+"""
+
+import concurrent.futures
+import hashlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "metastore/tidy"
+TIDY = "clang-tidy-19"
+# GoogleTest's macros double the cost of clang-tidy, and hide little that it can find.
+NOT_TIDIED = ("tests/", "testing/suites/")
+SCRIPTS = ("dev", ".ci/run")
+
+
+def output_of(*command: str, folder: Path = ROOT) -> str:
+    return subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def check(command: list[str], files: list[str]) -> bool:
+    return not files or subprocess.run(command + files, cwd=ROOT).returncode == 0
+
+
+def flags_of(command: str) -> list[str]:
+    """What a compiler's command line says about the meaning of the source."""
+    flags = []
+    words = iter(shlex.split(command))
+    for word in words:
+        if word in ("-isystem", "-include"):
+            flags += [word, next(words)]
+        elif word.startswith(("-I", "-D", "-U", "-std=", "-isystem")):
+            flags.append(word)
+    return flags
+
+
+def tidy(build: Path, source: str, flags: list[str], settings: str) -> bool:
+    try:
+        rule = output_of("g++", "-MM", *flags, source, folder=build)
+    except subprocess.CalledProcessError:
+        return False
+    digest = hashlib.sha256(" ".join([settings, *flags]).replace(str(ROOT), "").encode())
+    for file in rule.replace("\\\n", " ").split()[1:]:
+        digest.update((build / file).read_bytes())
+    stamp = CACHE / digest.hexdigest()
+    if stamp.exists():
+        return True
+    result = subprocess.run(
+        [TIDY, "--quiet", source, "--", *flags], cwd=build, capture_output=True, text=True
+    )
+    if result.returncode != 0:
+        print(result.stdout or result.stderr, flush=True)
+        return False
+    stamp.touch()
+    return True
+
+
+def tidy_all(build: Path, files: list[str]) -> bool:
+    wanted = {ROOT / f for f in files if f.endswith(".cc") and not f.startswith(NOT_TIDIED)}
+    if not wanted:
+        return True
+    output_of("ninja", "build.ninja", folder=build)
+    targets = output_of("ninja", "-t", "targets", "all", folder=build).splitlines()
+    if headers := [line.split(":")[0] for line in targets if ".h: CUSTOM_COMMAND" in line]:
+        output_of("ninja", *headers, folder=build)
+
+    sources = {
+        entry["file"]: flags_of(entry["command"])
+        for entry in json.loads((build / "compile_commands.json").read_text())
+        if (build / entry["file"]).resolve() in wanted
+    }
+    for file in sorted(wanted - {(build / source).resolve() for source in sources}):
+        print(f"lint: {file.relative_to(ROOT)} is not part of this build, so it is not tidied")
+    CACHE.mkdir(parents=True, exist_ok=True)
+    version = output_of(TIDY, "--version").splitlines()[0]
+    settings = version + (ROOT / ".clang-tidy").read_text()
+    with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return all(list(pool.map(lambda each: tidy(build, each, sources[each], settings), sources)))
+
+
+def main(build: str, *paths: str) -> int:
+    listed = output_of("git", "ls-files", "--cached", "--others", "--exclude-standard", *paths)
+    files = [file for file in listed.splitlines() if (ROOT / file).is_file()]
+    if not files:
+        print(f"lint: no such files in the project: {' '.join(paths)}")
+        return 2
+    cpp = [file for file in files if file.endswith((".cc", ".h"))]
+    python = [file for file in files if file.endswith(".py")]
+    shell = [file for file in files if file.endswith(".sh") or file in SCRIPTS]
+    module = [sys.executable, "-m"]
+    results = {
+        "clang-format": check(["clang-format-19", "--dry-run", "--Werror"], cpp),
+        "ruff check": check([*module, "ruff", "check", "--quiet"], python),
+        "ruff format": check([*module, "ruff", "format", "--quiet", "--diff"], python),
+        "mypy": check([*module, "mypy", "--no-error-summary"], python),
+        "shellcheck": check(["shellcheck", "--external-sources"], shell),
+        "clang-tidy": tidy_all(ROOT / build, cpp),
+    }
+    failed = [name for name, passed in results.items() if not passed]
+    print(f"lint: {', '.join(failed)} found problems" if failed else "lint: clean")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
