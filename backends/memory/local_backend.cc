@@ -1,0 +1,268 @@
+#include "backends/memory/local_backend.h"
+
+#include <fmt/core.h>
+
+#include <map>
+#include <utility>
+
+#include "backends/schemes.h"
+#include "core/async.h"
+#include "core/text.h"
+
+namespace metastore::internal {
+
+// Carries events from any thread to one session's loop, in bounded memory.
+class LocalStore::Inbox : public std::enable_shared_from_this<Inbox> {
+ public:
+  explicit Inbox(const BackendContext& context)
+      : loop_(context.loop), listener_(context.listener) {}
+
+  void Add(std::vector<Event> events) {
+    const std::lock_guard lock(mutex_);
+    if (!loop_) return;
+    if (events_.empty()) loop_->Post([self = shared_from_this()] { self->Deliver(); });
+    if (events_.size() >= kMaxEvents) events_ = {Event{EventType::kResync, "/"}};
+    for (Event& event : events) events_.push_back(std::move(event));
+  }
+
+  void Shut() {
+    const std::lock_guard lock(mutex_);
+    loop_ = nullptr;
+    events_.clear();
+  }
+
+ private:
+  static constexpr std::size_t kMaxEvents = 1'000'000;
+
+  void Deliver() {
+    std::vector<Event> events;
+    {
+      const std::lock_guard lock(mutex_);
+      events.swap(events_);
+    }
+    const auto listener = listener_.lock();
+    if (!listener) return;
+    for (Event& event : events) listener->OnEvent(std::move(event));
+  }
+
+  std::mutex mutex_;
+  std::shared_ptr<EventLoop> loop_;
+  const std::weak_ptr<BackendListener> listener_;
+  std::vector<Event> events_;
+};
+
+LocalStore::LocalStore(Tree tree, std::unique_ptr<Journal> journal)
+    : tree_(std::move(tree)),
+      published_version_(tree_.table().next_version()),
+      journal_(std::move(journal)) {}
+
+LocalStore::~LocalStore() = default;
+
+void LocalStore::Publish(Journal::Done done) {
+  std::vector<Change> changes = tree_.table().TakeChanges();
+  const std::int64_t next_version = tree_.table().next_version();
+  if (changes.empty() && next_version == published_version_) {
+    journal_->Await(std::move(done));
+    return;
+  }
+  published_version_ = next_version;
+
+  std::vector<std::pair<std::shared_ptr<Inbox>, std::vector<Event>>> mail;
+  for (const auto& [session, watcher] : sessions_) {
+    std::vector<Event> events;
+    for (const Change& change : changes) {
+      const std::optional<EventType> type = EventOf(change);
+      if (type && Covers(watcher.paths, change.key)) events.push_back({*type, change.key});
+    }
+    if (!events.empty()) mail.emplace_back(watcher.inbox, std::move(events));
+  }
+
+  Commit commit{std::string(kDefaultNamespace), kAnyShard, next_version, {}};
+  for (Change& change : changes) {
+    commit.edits.push_back({kAnyShard, std::move(change.key), std::move(change.after)});
+  }
+  journal_->Append(std::move(commit), [mail = std::move(mail),
+                                       done = std::move(done)](const absl::Status& stored) mutable {
+    if (stored.ok()) {
+      for (auto& [inbox, events] : mail) inbox->Add(std::move(events));
+    }
+    done(stored);
+  });
+}
+
+LocalBackend::LocalBackend(BackendContext context, Scope scope)
+    : context_(std::move(context)), caller_{scope, 0, context_.identity} {}
+
+LocalBackend::~LocalBackend() { Leave().Detach(); }
+
+template <typename T, typename Work>
+Future<T> LocalBackend::Run(Work work, Error if_not_stored) {
+  if (!store_) return Future<T>::Ready(MakeError(Error::kSessionLost, "the session is closed"));
+  Promise<T> promise;
+  Future<T> future = promise.future();
+  const std::lock_guard lock(store_->mutex_);
+  Result<T> result = work(store_->tree_);
+  store_->Publish([promise = std::move(promise), result = std::move(result),
+                   if_not_stored](const absl::Status& stored) mutable {
+    if (!stored.ok()) result = MakeError(if_not_stored, MessageOf(stored));
+    promise.Set(std::move(result));
+  });
+  return future;
+}
+
+Future<SessionInfo> LocalBackend::Join(std::shared_ptr<LocalStore> store) {
+  store_ = std::move(store);
+  return Run<SessionInfo>([this](Tree& /*tree*/) {
+    // At random, so that it is new to a folder too, and to a store that this one migrates to.
+    while (caller_.session == 0 || store_->sessions_.contains(caller_.session)) {
+      caller_.session = context_.loop->Random() >> 1;
+    }
+    store_->sessions_[caller_.session].inbox = std::make_shared<LocalStore::Inbox>(context_);
+    return SessionInfo{caller_.session, context_.session_timeout, TraitsOf(caller_.scope)};
+  });
+}
+
+Future<void> LocalBackend::Leave() {
+  if (!store_) return Future<void>::Ready(absl::OkStatus());
+  Future<void> left = Run<void>([this](Tree& tree) {
+    store_->sessions_.extract(caller_.session).mapped().inbox->Shut();
+    tree.EndSession(caller_.session);
+    return absl::OkStatus();
+  });
+  store_ = nullptr;
+  return left;
+}
+
+Future<void> LocalBackend::Close() { return Leave(); }
+
+Future<void> LocalBackend::Heartbeat() {
+  // A journal that has failed stays so. A new session opens the folder again.
+  return Run<void>([](Tree& /*tree*/) { return absl::OkStatus(); }, Error::kSessionLost);
+}
+
+Future<std::vector<Result<std::optional<Record>>>> LocalBackend::Get(std::vector<std::string> paths,
+                                                                     bool /*fresh*/) {
+  using Records = std::vector<Result<std::optional<Record>>>;
+  return Run<Records>([&](Tree& tree) {
+    Records records;
+    records.reserve(paths.size());
+    for (const auto& path : paths) records.emplace_back(RecordOf(tree.table().Find(path), caller_));
+    return records;
+  });
+}
+
+Future<std::vector<std::string>> LocalBackend::Children(std::string path, bool /*fresh*/) {
+  return Run<std::vector<std::string>>([&](Tree& tree) { return tree.Children(path); });
+}
+
+Future<std::vector<Result<Written>>> LocalBackend::Apply(std::vector<Write> writes) {
+  const auto apply = [&](Tree& tree) {
+    std::vector<Result<Written>> results;
+    results.reserve(writes.size());
+    for (Write& write : writes) results.push_back(tree.Apply(std::move(write), caller_));
+    return results;
+  };
+  return Run<std::vector<Result<Written>>>(apply, Error::kOutcomeUnknown);
+}
+
+Future<void> LocalBackend::Scan(std::string path, ScanOptions /*options*/, PageHandler handler) {
+  const Caller caller = caller_;  // the backend may be gone after a wait
+  auto listing = Run<std::vector<PathRow>>([&](Tree& tree) { return tree.Subtree(path); });
+  Result<std::vector<PathRow>> rows = co_await listing;
+  METASTORE_CO_CHECK(rows);
+  Future<void> paging = HandOutPages(*std::move(rows), caller, std::move(handler));
+  co_return co_await paging;
+}
+
+Future<void> LocalBackend::Watch(std::string path) {
+  return Run<void>([&](Tree& /*tree*/) {
+    store_->sessions_[caller_.session].paths.insert(std::move(path));
+    return absl::OkStatus();
+  });
+}
+
+void LocalBackend::Unwatch(std::string path) {
+  if (!store_) return;
+  const std::lock_guard lock(store_->mutex_);
+  store_->sessions_[caller_.session].paths.erase(path);
+}
+
+Future<void> LocalBackend::FlushWatches() {
+  const std::shared_ptr<EventLoop> loop = context_.loop;
+  Future<void> storing = Run<void>([](Tree& /*tree*/) { return absl::OkStatus(); });
+  const absl::Status stored = co_await storing;
+  METASTORE_CO_CHECK(stored);
+  // Every earlier event is now in the loop's queue, ahead of this.
+  Promise<void> reached;
+  Future<void> delivering = reached.future();
+  loop->Post([reached = std::move(reached)]() mutable { reached.Set(absl::OkStatus()); });
+  co_return co_await delivering;
+}
+
+Future<std::int64_t> LocalBackend::NextSequence(std::string parent) {
+  return Run<std::int64_t>([&](Tree& tree) { return tree.NextSequence(parent); });
+}
+
+Future<void> LocalBackend::AdvanceSequence(std::string parent, std::int64_t next) {
+  return Run<void>([&](Tree& tree) { return tree.AdvanceSequence(parent, next, caller_); });
+}
+
+Future<void> LocalBackend::RaiseVersions(std::int64_t floor) {
+  return Run<void>([&](Tree& tree) {
+    tree.table().RaiseNextVersion(floor + 1);
+    return absl::OkStatus();
+  });
+}
+
+namespace {
+
+// Data outlives its stores, as it would on a server.
+std::shared_ptr<LocalStore> MemoryStore(const std::string& name) {
+  static std::mutex mutex;
+  static auto* const stores = new std::map<std::string, std::shared_ptr<LocalStore>>();
+  const std::lock_guard lock(mutex);
+  std::shared_ptr<LocalStore>& store = (*stores)[name];
+  if (!store) store = std::make_shared<LocalStore>(Tree(), std::make_unique<NoJournal>());
+  return store;
+}
+
+class MemoryBackend final : public LocalBackend {
+ public:
+  using LocalBackend::LocalBackend;
+
+  Future<SessionInfo> Connect() override { return Join(MemoryStore(context().url.path)); }
+};
+
+// Leaves "scope" only if it is "identity".
+absl::Status NormalizeScope(Url& url) {
+  const auto given = url.parameters.find("scope");
+  if (given == url.parameters.end()) return absl::OkStatus();
+  const std::string scope = ToLower(Trim(given->second));
+  if (scope == "session") {
+    url.parameters.erase(given);
+  } else if (scope == "identity") {
+    given->second = scope;
+  } else {
+    return MakeError(
+        Error::kInvalidArgument,
+        fmt::format("the scope {} is unknown; use session or identity", Quote(given->second)));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Scheme MemoryScheme() {
+  Scheme scheme;
+  scheme.name = "memory";
+  scheme.parameters = {"scope"};
+  scheme.normalize = NormalizeScope;
+  scheme.make = [](BackendContext context) -> std::shared_ptr<Backend> {
+    const Scope scope =
+        context.url.parameters.contains("scope") ? Scope::kIdentity : Scope::kSession;
+    return std::make_shared<MemoryBackend>(std::move(context), scope);
+  };
+  return scheme;
+}
+
+}  // namespace metastore::internal

@@ -1,0 +1,62 @@
+// A single-node server of Oxia's protocol, for development and tests: `metastore serve`.
+//
+// It behaves as Oxia does, awkward parts included, so that it hides no fault of a client. It
+// differs in that any namespace exists, and that it has no secondary indexes, TLS or tokens.
+#pragma once
+
+#include <metastore/executor.h>
+#include <metastore/log.h>
+
+#include <absl/status/statusor.h>
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <string>
+
+namespace metastore::internal::server {
+
+inline constexpr int kDefaultShards = 4;
+inline constexpr int kMaxShards = 256;
+
+struct ServerOptions {
+  ServerOptions() = default;
+
+  // "host:port". Port 0 takes a free one. Beyond loopback, the server warns in the log.
+  std::string listen = "127.0.0.1:6648";
+  // The folder that keeps the records and sessions; without one they are in memory only. What
+  // `rocksdb:FOLDER` holds is the namespace "default".
+  std::string data;
+  // Of each namespace. A folder keeps the number that it was first served with.
+  std::optional<int> shards;
+
+  // Notifications are trimmed when they are this old, or when a shard has this much of them.
+  Duration notification_retention = std::chrono::hours(1);
+  std::size_t notification_bytes = std::size_t{16} << 20;
+  // Fail calls with the status numbers of Oxia 0.16, not with the details of 0.17.
+  bool old_errors = false;
+
+  Log log;
+};
+
+// Thread-safe.
+class Server {
+ public:
+  // Returns once clients can connect.
+  //   kInvalidArgument: an option is malformed, or the folder is not ours.
+  //   kUnavailable:     the address or the folder is in use.
+  //   kUnsupported:     `data` is set, and RocksDB is not built in.
+  static absl::StatusOr<std::unique_ptr<Server>> Start(const ServerOptions& options);
+
+  // Stops.
+  virtual ~Server() = default;
+
+  // "host:port", with the port that it really listens on.
+  virtual const std::string& address() const = 0;
+
+  // Ends all calls and closes the folder. Sessions go on if the folder is served again in time.
+  // It is idempotent.
+  virtual void Stop() = 0;
+};
+
+}  // namespace metastore::internal::server
