@@ -1,0 +1,1 @@
+have_server = false
