@@ -44,6 +44,12 @@ void Must(const absl::Status& status) {
   throw std::runtime_error(std::string(Name(ErrorOf(status))) + ": " + MessageOf(status));
 }
 
+std::optional<std::string> ValueAt(const Store& store, std::string_view path) {
+  std::optional<Record> record = Must(store.Get(path, {.fresh = true}));
+  if (!record) return std::nullopt;
+  return std::move(record->value);
+}
+
 Subscription RecordSessionEvents(const Store& store, const Recorder<SessionEventType>& recorder) {
   return store.OnSessionEvent([recorder](const SessionEvent& event) { recorder(event.type); });
 }

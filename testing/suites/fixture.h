@@ -15,9 +15,10 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <ostream>
 #include <string>
-#include <type_traits>
+#include <string_view>
 #include <vector>
 
 namespace metastore {
@@ -60,6 +61,17 @@ template <typename T>
 Error Outcome(Future<T> future) {
   return ErrorOf(future.Get());
 }
+
+template <typename T>
+std::vector<Error> Outcomes(std::vector<Future<T>> futures) {
+  std::vector<Error> kinds;
+  kinds.reserve(futures.size());
+  for (Future<T>& future : futures) kinds.push_back(Outcome(std::move(future)));
+  return kinds;
+}
+
+// The value that a fresh read finds.
+std::optional<std::string> ValueAt(const Store& store, std::string_view path);
 
 // Keeps what a listener was told. Thread-safe. Copies share the list, so a listener may outlive
 // the test's own copy.
