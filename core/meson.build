@@ -1,0 +1,11 @@
+parts += static_library('core',
+  'async.cc',
+  'credentials.cc',
+  'error.cc',
+  'event_loop.cc',
+  'json.cc',
+  'log.cc',
+  'record.cc',
+  'text.cc',
+  'url.cc',
+  include_directories: includes, dependencies: common_deps)

@@ -1,0 +1,29 @@
+#include <metastore/log.h>
+#include <spdlog/logger.h>
+
+#include "core/text.h"
+
+namespace metastore {
+namespace {
+
+void Emit(spdlog::logger* logger, spdlog::level::level_enum level, std::string_view message) {
+  if (logger == nullptr || !logger->should_log(level)) return;
+  const std::string line = internal::Printable(message);
+  logger->log(level, spdlog::string_view_t(line));
+}
+
+}  // namespace
+
+void Log::Debug(std::string_view message) const {
+  Emit(logger_.get(), spdlog::level::debug, message);
+}
+
+void Log::Info(std::string_view message) const {
+  Emit(logger_.get(), spdlog::level::info, message);
+}
+
+void Log::Warn(std::string_view message) const {
+  Emit(logger_.get(), spdlog::level::warn, message);
+}
+
+}  // namespace metastore
