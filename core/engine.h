@@ -114,6 +114,12 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // As on Store, except that the first session gives kSessionReestablished too.
   virtual Subscription OnSessionEvent(std::function<void(const SessionEvent&)> listener) = 0;
 
+  // Names the path of each of this store's writes that was sent, just before its future completes.
+  virtual Subscription OnWrite(std::function<void(const std::string& path)> listener) = 0;
+
+  // Lets a layer add its figures to Store::Stats.
+  virtual Subscription OnStats(std::function<void(StoreStats&)> listener) = 0;
+
   // Runs `listener` once when the store closes. Pending and later calls fail with kClosed, and the
   // end of the session removes its ephemeral records.
   virtual Subscription OnClose(std::function<void()> listener) = 0;

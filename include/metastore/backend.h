@@ -33,8 +33,9 @@ struct Traits {
   std::size_t max_batch_operations = 1000;
   std::size_t max_batch_bytes = 512 << 10;
   std::size_t max_batches_in_flight = 2;
-  // What one session's ephemeral paths may add up to, at four bytes more each. 0: no limit.
+  // What one session's ephemeral paths may add up to, with the overhead of each. 0: no limit.
   std::size_t max_ephemeral_bytes = 0;
+  std::size_t ephemeral_overhead = 4;
 };
 
 struct SessionInfo {

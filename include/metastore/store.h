@@ -21,6 +21,8 @@ class Engine;
 struct StoreAccess;
 }  // namespace internal
 
+struct StoreStats;  // in stats.h
+
 struct ReadOptions {
   // See every write that any client had completed before the call, past caches and replica lag.
   bool fresh = false;
@@ -131,6 +133,9 @@ class Store {
 
   // Reports what happens to the session from now on.
   Subscription OnSessionEvent(std::function<void(const SessionEvent&)> listener) const;
+
+  // What the store has done and how it stands. It never waits for the server.
+  Future<StoreStats> Stats() const;
 
   // Fails pending calls, releases locks and ends the session, for every copy of this handle.
   // It is idempotent. The last handle's destructor calls it, and waits for it and for callbacks.
