@@ -112,14 +112,15 @@ Future<T> LocalBackend::Run(Work work, Error if_not_stored) {
 
 Future<SessionInfo> LocalBackend::Join(std::shared_ptr<LocalStore> store) {
   store_ = std::move(store);
-  return Run<SessionInfo>([this](Tree& /*tree*/) {
+  const auto join = [this](Tree& /*tree*/) {
     // At random, so that it is new to a folder too, and to a store that this one migrates to.
     while (caller_.session == 0 || store_->sessions_.contains(caller_.session)) {
       caller_.session = context_.loop->Random() >> 1;
     }
     store_->sessions_[caller_.session].inbox = std::make_shared<LocalStore::Inbox>(context_);
     return SessionInfo{caller_.session, context_.session_timeout, TraitsOf(caller_.scope)};
-  });
+  };
+  return Run<SessionInfo>(join, Error::kUnavailable);
 }
 
 Future<void> LocalBackend::Leave() {
@@ -136,8 +137,7 @@ Future<void> LocalBackend::Leave() {
 Future<void> LocalBackend::Close() { return Leave(); }
 
 Future<void> LocalBackend::Heartbeat() {
-  // A journal that has failed stays so. A new session opens the folder again.
-  return Run<void>([](Tree& /*tree*/) { return absl::OkStatus(); }, Error::kSessionLost);
+  return Run<void>([](Tree& /*tree*/) { return absl::OkStatus(); });
 }
 
 Future<std::vector<Result<std::optional<Record>>>> LocalBackend::Get(std::vector<std::string> paths,

@@ -66,9 +66,10 @@ class LocalBackend : public Backend {
   const BackendContext& context() const { return context_; }
 
  private:
-  // Runs `work` on the tree, and gives its result once all that it did or saw is stored.
+  // Runs `work` on the tree, and gives its result once all that it did or saw is stored. A journal
+  // that has failed stays so, and only a new session can open it again.
   template <typename T, typename Work>
-  Future<T> Run(Work work, Error if_not_stored = Error::kInternal);
+  Future<T> Run(Work work, Error if_not_stored = Error::kSessionLost);
 
   BackendContext context_;
   Caller caller_;

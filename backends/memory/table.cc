@@ -44,11 +44,12 @@ void Table::Erase(std::string_view key) {
   }
 }
 
-void Table::EraseSession(std::int64_t session) {
+std::vector<std::string> Table::EraseSession(std::int64_t session) {
   const auto found = keys_by_session_.find(session);
-  if (found == keys_by_session_.end()) return;
-  const std::vector<std::string> keys(found->second.begin(), found->second.end());
+  if (found == keys_by_session_.end()) return {};
+  std::vector<std::string> keys(found->second.begin(), found->second.end());
   for (const std::string& key : keys) Erase(key);
+  return keys;
 }
 
 std::vector<std::int64_t> Table::Sessions() const {
@@ -61,6 +62,12 @@ std::vector<std::int64_t> Table::Sessions() const {
 void Table::RaiseNextVersion(std::int64_t least) { next_version_ = std::max(next_version_, least); }
 
 std::vector<Change> Table::TakeChanges() { return std::exchange(changes_, {}); }
+
+void Table::UndoChanges() {
+  for (; !changes_.empty(); changes_.pop_back()) {
+    Replace(changes_.back().key, changes_.back().before);
+  }
+}
 
 RowPtr Table::Replace(std::string_view key, const RowPtr& row) {
   const auto entry = rows_.try_emplace(Key(key)).first;

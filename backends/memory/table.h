@@ -79,7 +79,8 @@ class Table {
   void Put(std::string_view key, Row row, bool quiet = false);
   // Does nothing if there is no such row.
   void Erase(std::string_view key);
-  void EraseSession(std::int64_t session);
+  // Returns the keys that it had.
+  std::vector<std::string> EraseSession(std::int64_t session);
   // Adds a stored row, which is no change.
   void Restore(std::string_view key, const RowPtr& row) { Replace(key, row); }
 
@@ -92,6 +93,8 @@ class Table {
 
   // The changes since the last call, in order.
   std::vector<Change> TakeChanges();
+  // Takes those changes back. Versions that were drawn stay drawn.
+  void UndoChanges();
 
  private:
   // Returns the row that was there.

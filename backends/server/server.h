@@ -27,7 +27,7 @@ struct ServerOptions {
   // The folder that keeps the records and sessions; without one they are in memory only. What
   // `rocksdb:FOLDER` holds is the namespace "default".
   std::string data;
-  // Of each namespace. A folder keeps the number that it was first served with.
+  // Of each new namespace; kDefaultShards if unset. One in the folder keeps those that it has.
   std::optional<int> shards;
 
   // Notifications are trimmed when they are this old, or when a shard has this much of them.
@@ -43,9 +43,10 @@ struct ServerOptions {
 class Server {
  public:
   // Returns once clients can connect.
-  //   kInvalidArgument: an option is malformed, or the folder is not ours.
-  //   kUnavailable:     the address or the folder is in use.
-  //   kUnsupported:     `data` is set, and RocksDB is not built in.
+  //   kInvalidArgument: an option is malformed, or the folder is in use or not ours.
+  //   kUnavailable:     the address is in use.
+  //   kCorrupt:         the folder is damaged.
+  //   kUnsupported:     `data` is set, and RocksDB is not built in or a later release wrote it.
   static absl::StatusOr<std::unique_ptr<Server>> Start(const ServerOptions& options);
 
   // Stops.

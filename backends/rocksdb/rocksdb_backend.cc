@@ -1,0 +1,208 @@
+// `rocksdb:FOLDER`: the in-process engine, with a folder as its journal.
+#include <fmt/core.h>
+
+#include <future>
+#include <map>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "backends/memory/local_backend.h"
+#include "backends/rocksdb/folder.h"
+#include "backends/schemes.h"
+#include "core/async.h"
+#include "core/text.h"
+
+namespace metastore::internal {
+namespace {
+
+// Clients of a served folder may have written keys of any shape.
+bool IsPathShaped(std::string_view key) {
+  return key == "/" ||
+         (key.starts_with('/') && !key.ends_with('/') && key.find("//") == std::string_view::npos);
+}
+
+std::shared_ptr<LocalStore> Load(Folder folder) {
+  Tree tree;
+  Commit sweep;
+  sweep.space = kDefaultNamespace;
+  for (Commit& commit : folder.contents) {
+    if (commit.space != kDefaultNamespace) continue;
+    tree.table().RaiseNextVersion(commit.next_version);
+    for (Edit& edit : commit.edits) {
+      // We hold the folder, so whoever had a session in it is gone.
+      if (edit.row->session) {
+        sweep.edits.push_back({edit.shard, std::move(edit.key), nullptr});
+      } else if (edit.shard == kAnyShard && IsPathShaped(edit.key)) {
+        tree.table().Restore(edit.key, edit.row);
+        tree.table().RaiseNextVersion(edit.row->version + 1);  // it may have been imported
+      }
+    }
+  }
+  sweep.next_version = tree.table().next_version();
+  // Every later call hears of a failure.
+  if (!sweep.edits.empty()) folder.journal->Append(std::move(sweep), [](const absl::Status&) {});
+  return std::make_shared<LocalStore>(std::move(tree), std::move(folder.journal));
+}
+
+// Lets a reader see a missing folder as empty without making it. Once somebody has made it, this
+// fails, and so the reader's next session opens it.
+class VacantJournal final : public Journal {
+ public:
+  explicit VacantJournal(std::string path) : path_(std::move(path)) {}
+
+  void Append(Commit /*commit*/, Done done) override {
+    done(MakeError(Error::kReadOnly, "the store is read-only"));
+  }
+  void Await(Done done) override {
+    done(IsVacant(path_) ? absl::OkStatus()
+                         : MakeError(Error::kSessionLost, "the folder has been made"));
+  }
+
+ private:
+  const std::string path_;
+};
+
+// The folders that this process has open. Opening and closing exclude each other, so that a folder
+// which is still closing is never taken for another process's. It blocks.
+class OpenFolders {
+ public:
+  static OpenFolders& Instance() {
+    static auto* const instance = new OpenFolders();
+    return *instance;
+  }
+
+  absl::StatusOr<std::shared_ptr<LocalStore>> Acquire(const std::string& path, bool sync) {
+    const std::lock_guard lock(mutex_);
+    auto entry = entries_.find(path);
+    if (entry == entries_.end()) {
+      absl::StatusOr<Folder> folder = OpenFolder(path, sync);
+      if (!folder.ok()) return folder.status();
+      entry = entries_.emplace(path, Entry{Load(*std::move(folder)), sync}).first;
+    }
+    if (sync && !entry->second.sync) {
+      return MakeError(Error::kInvalidArgument,
+                       fmt::format("this process has {} open with sync=false; give every store "
+                                   "on one folder the same setting",
+                                   Quote(path)));
+    }
+    ++entry->second.users;
+    return entry->second.store;
+  }
+
+  void Release(const std::string& path) {
+    const std::lock_guard lock(mutex_);
+    if (--entries_.at(path).users == 0) entries_.erase(path);
+  }
+
+ private:
+  struct Entry {
+    std::shared_ptr<LocalStore> store;
+    bool sync = true;
+    int users = 0;
+  };
+
+  std::mutex mutex_;
+  std::map<std::string, Entry> entries_;
+};
+
+// Opening and closing RocksDB block, so a thread does both, and holds the folder in between.
+class RocksDbBackend final : public LocalBackend,
+                             public std::enable_shared_from_this<RocksDbBackend> {
+ public:
+  explicit RocksDbBackend(BackendContext context)
+      : LocalBackend(std::move(context), Scope::kSession) {}
+
+  ~RocksDbBackend() override {
+    Close().Detach();
+    if (holder_.joinable()) holder_.join();
+  }
+
+  Future<SessionInfo> Connect() override {
+    const auto self = shared_from_this();
+    Future<std::weak_ptr<LocalStore>> opening = opened_.future();
+    holder_ = std::thread([this, closing = closing_.get_future()] { Hold(closing); });
+    const Result<std::weak_ptr<LocalStore>> store = co_await opening;
+    METASTORE_CO_CHECK(store);
+    if (closed_) co_return MakeError(Error::kSessionLost, "the session is closed");
+    Future<SessionInfo> joining = Join(store->lock());
+    co_return co_await joining;
+  }
+
+  // It completes once another process can open the folder, if this was its last store.
+  Future<void> Close() override {
+    if (std::exchange(closed_, true) || !holder_.joinable()) {
+      return Future<void>::Ready(absl::OkStatus());
+    }
+    Leave().Detach();
+    Future<void> releasing = released_.future();
+    closing_.set_value();
+    return releasing;
+  }
+
+ private:
+  void Hold(const std::future<void>& closing) {
+    const Url& url = context().url;
+    const std::string path = RealPath(url.path);
+    const bool vacant = context().read_only && IsVacant(path);
+    absl::StatusOr<std::shared_ptr<LocalStore>> store =
+        vacant ? std::make_shared<LocalStore>(Tree(), std::make_unique<VacantJournal>(path))
+               : OpenFolders::Instance().Acquire(path, !url.parameters.contains("sync"));
+    if (store.ok()) {
+      opened_.Set(std::weak_ptr(*store));
+    } else {
+      opened_.Set(store.status());
+    }
+
+    closing.wait();
+    if (store.ok() && !vacant) {
+      store->reset();
+      OpenFolders::Instance().Release(path);
+    }
+    released_.Set(absl::OkStatus());
+  }
+
+  // Weak, so that the folder closes on the holder's thread.
+  Promise<std::weak_ptr<LocalStore>> opened_;
+  std::promise<void> closing_;
+  Promise<void> released_;
+  bool closed_ = false;
+  std::thread holder_;
+};
+
+// Leaves "sync" only if it is "false".
+absl::Status Normalize(Url& url) {
+  if (url.path.empty()) {
+    return MakeError(Error::kInvalidArgument, "rocksdb: needs a folder, as in rocksdb:data");
+  }
+  // A migration hands the URL to processes with other working directories.
+  url.path = AbsolutePath(url.path);
+
+  const auto given = url.parameters.find("sync");
+  if (given == url.parameters.end()) return absl::OkStatus();
+  const std::string sync = ToLower(Trim(given->second));
+  if (sync == "true") {
+    url.parameters.erase(given);
+  } else if (sync == "false") {
+    given->second = sync;
+  } else {
+    return MakeError(Error::kInvalidArgument,
+                     fmt::format("sync is {}; use true or false", Quote(given->second)));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Scheme RocksDbScheme() {
+  Scheme scheme;
+  scheme.name = "rocksdb";
+  scheme.parameters = {"sync"};
+  scheme.normalize = Normalize;
+  scheme.make = [](BackendContext context) -> std::shared_ptr<Backend> {
+    return std::make_shared<RocksDbBackend>(std::move(context));
+  };
+  return scheme;
+}
+
+}  // namespace metastore::internal
