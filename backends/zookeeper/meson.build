@@ -1,2 +1,15 @@
-parts += static_library('zookeeper', 'ensemble_absent.cc',
-  include_directories: includes, dependencies: common_deps)
+zookeeper_c = subproject('zookeeper-c', required: get_option('zookeeper'))
+have_zookeeper = zookeeper_c.found()
+
+if have_zookeeper
+  parts += static_library('zookeeper',
+    'backend.cc', 'batch.cc', 'connection.cc', 'ensemble.cc', 'protocol.cc', 'reader.cc',
+    'scan.cc', 'server_list.cc', 'session.cc', 'side_connection.cc', 'syntax.cc', 'wire.cc',
+    'writer.cc',
+    include_directories: includes,
+    dependencies: common_deps + zookeeper_c.get_variable('zookeeper_dep'))
+  backend_flags += '-DMETASTORE_WITH_ZOOKEEPER'
+else
+  parts += static_library('zookeeper', 'ensemble_absent.cc',
+    include_directories: includes, dependencies: common_deps)
+endif

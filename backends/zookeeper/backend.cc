@@ -1,0 +1,229 @@
+// zk:// as a Backend. Session keeps the connection; Reader, Writer and Scanner do the work.
+#include "backends/zookeeper/backend.h"
+
+#include <fmt/core.h>
+
+#include <utility>
+
+#include "backends/schemes.h"
+#include "backends/zookeeper/reader.h"
+#include "backends/zookeeper/scan.h"
+#include "backends/zookeeper/session.h"
+#include "backends/zookeeper/writer.h"
+#include "core/path.h"
+#include "core/text.h"
+
+namespace metastore::internal {
+namespace zk {
+namespace {
+
+// The end of a session is one transaction that names all its ephemeral nodes. A server that has
+// logged one of over 1 MiB cannot start again. This leaves room for the stamp.
+constexpr std::size_t kMaxEphemeralBytes = 1'040'000;
+
+class ZooKeeperBackend final : public Backend,
+                               public std::enable_shared_from_this<ZooKeeperBackend> {
+ public:
+  ZooKeeperBackend(BackendContext context, Resolver resolver)
+      : context_(std::move(context)),
+        chroot_(context_.url.path),
+        session_(std::make_shared<Session>(context_, std::move(resolver))),
+        reader_(std::make_shared<Reader>(context_, session_)),
+        writer_(chroot_, *session_, *reader_) {}
+
+  ~ZooKeeperBackend() override {
+    // They hold sockets and timers, so they end on the loop, even if Close was never called.
+    context_.loop->Post([session = std::move(session_), reader = std::move(reader_)] {
+      Shut(*session, *reader).Detach();
+    });
+  }
+  ZooKeeperBackend(const ZooKeeperBackend&) = delete;
+  ZooKeeperBackend& operator=(const ZooKeeperBackend&) = delete;
+
+  Future<SessionInfo> Connect() override {
+    Future<void> starting = session_->Start(Hooks());
+    const absl::Status started = co_await starting;
+    METASTORE_CO_CHECK(started);
+    reader_->Start();
+    const absl::Status admitted = co_await CheckPassword();
+    METASTORE_CO_CHECK(admitted);
+    announced_ = true;
+
+    SessionInfo info;
+    info.id = session_->id();
+    info.timeout = session_->timeout();
+    // A follower tells the leader of a heartbeat only at their next ping. If it dies before that,
+    // the session runs out as if that heartbeat had never come.
+    if (!session_->standalone()) info.timeout -= info.timeout / 6;
+    info.traits.max_ephemeral_bytes = kMaxEphemeralBytes;
+    info.traits.ephemeral_overhead += chroot_.size();
+    co_return info;
+  }
+
+  Future<void> Heartbeat() override {
+    const auto connection = session_->connection();
+    return connection.ok() ? (*connection)->Barrier() : Future<void>::Ready(connection.status());
+  }
+
+  Future<std::vector<Result<std::optional<Record>>>> Get(std::vector<std::string> paths,
+                                                         bool fresh) override {
+    std::vector<std::string> server_paths;
+    server_paths.reserve(paths.size());
+    for (const std::string& path : paths) server_paths.push_back(chroot_.ToServer(path));
+    auto nodes = co_await reader_->Read(Query::kData, std::move(server_paths), fresh);
+    METASTORE_CO_CHECK(nodes);
+
+    std::vector<Result<std::optional<Record>>> results;
+    results.reserve(paths.size());
+    for (std::size_t i = 0; i < paths.size(); ++i) {
+      results.push_back(ToRecord(paths[i], std::move((*nodes)[i])));
+    }
+    co_return results;
+  }
+
+  Future<std::vector<std::string>> Children(std::string path, bool fresh) override {
+    if (chroot_.IsSystem(path)) co_return std::vector<std::string>();
+    std::vector<std::string> server_paths = {chroot_.ToServer(path)};
+    auto nodes = co_await reader_->Read(Query::kChildren, std::move(server_paths), fresh);
+    METASTORE_CO_CHECK(nodes);
+    Node& node = nodes->front();
+    if (node.code != Code::kOk && node.code != Code::kNoNode) co_return ToStatus(node.code, path);
+    if (path == "/" || path == kPrivateRoot) {
+      std::erase_if(node.children,
+                    [&](const std::string& name) { return chroot_.Hides(JoinPath(path, name)); });
+    }
+    co_return std::move(node.children);
+  }
+
+  Future<std::vector<Result<Written>>> Apply(std::vector<Write> writes) override {
+    return writer_.Apply(std::move(writes));
+  }
+
+  Future<void> Scan(std::string path, ScanOptions options, PageHandler handler) override {
+    Scanner scanner(*context_.loop, chroot_, *session_, *reader_, options);
+    Future<void> scanning = scanner.Run(std::move(path), std::move(handler));
+    co_return co_await scanning;
+  }
+
+  Future<void> Watch(std::string path) override {
+    if (chroot_.IsSystem(path)) return Future<void>::Ready(absl::OkStatus());
+    return reader_->Watch(chroot_.ToServer(path));
+  }
+  void Unwatch(std::string path) override { reader_->Unwatch(chroot_.ToServer(path)); }
+  Future<void> FlushWatches() override { return reader_->FlushWatches(); }
+
+  Future<std::int64_t> NextSequence(std::string parent) override {
+    return writer_.NextSequence(std::move(parent));
+  }
+  Future<void> AdvanceSequence(std::string parent, std::int64_t next) override {
+    return writer_.AdvanceSequence(std::move(parent), next);
+  }
+
+  Future<void> Close() override { return Shut(*session_, *reader_); }
+
+ private:
+  static Future<void> Shut(Session& session, Reader& reader) {
+    reader.Stop(MakeError(Error::kSessionLost, "the ZooKeeper session is closed"));
+    return session.Close();
+  }
+
+  Session::Hooks Hooks() {
+    Session::Hooks hooks;
+    hooks.disconnected = [weak = weak_from_this()](const absl::Status& cause) {
+      if (const auto listener = OnConnectionChanged(weak))
+        listener->OnDisconnected(MessageOf(cause));
+    };
+    hooks.reconnected = [weak = weak_from_this()] {
+      if (const auto listener = OnConnectionChanged(weak)) listener->OnReconnected();
+    };
+    hooks.expired = [weak = weak_from_this()](const absl::Status& cause) {
+      if (const auto self = weak.lock()) self->reader_->Stop(self->session_->connection().status());
+      if (const auto listener = OnConnectionChanged(weak)) listener->OnExpired(MessageOf(cause));
+    };
+    return hooks;
+  }
+
+  // Tells the reader, and gives the listener if that is to be told too.
+  static std::shared_ptr<BackendListener> OnConnectionChanged(
+      const std::weak_ptr<ZooKeeperBackend>& weak) {
+    const auto self = weak.lock();
+    if (!self) return nullptr;
+    self->reader_->OnConnectionChanged();
+    return self->announced_ ? self->context_.listener.lock() : nullptr;
+  }
+
+  // The server accepts any password, and just takes the client for someone else. So ask what that
+  // someone may do with the store's own records, or with its root if it has none yet.
+  Future<void> CheckPassword() {
+    const std::string& username = session_->access().username;
+    if (username.empty()) co_return absl::OkStatus();
+    for (const std::string_view path : {kPrivateRoot, std::string_view("/")}) {
+      const auto connection = session_->connection();
+      METASTORE_CO_CHECK(connection);
+      const std::string server_path = chroot_.ToServer(path);
+      const auto reply = co_await (*connection)->ReadAcl(server_path);
+      METASTORE_CO_CHECK(reply);
+      if (reply->code == Code::kNoNode) continue;
+      if (reply->code != Code::kNoAuth && !ShowsWrongPassword(reply->acl, username)) {
+        co_return ToStatus(reply->code, path);
+      }
+      co_return MakeError(Error::kUnauthenticated,
+                          fmt::format("wrong ZooKeeper username or password: the ACL of {} does "
+                                      "not admit {} with this password",
+                                      Quote(server_path), Quote(username)));
+    }
+    co_return absl::OkStatus();
+  }
+
+  Result<std::optional<Record>> ToRecord(std::string_view path, Node node) const {
+    if (node.code == Code::kNoNode || chroot_.IsSystem(path)) return std::optional<Record>();
+    if (node.code != Code::kOk) return ToStatus(node.code, path);
+    return std::optional(Record{std::move(node.data), ToStat(node.stat, session_->id())});
+  }
+
+  const BackendContext context_;
+  const Chroot chroot_;
+  std::shared_ptr<Session> session_;
+  std::shared_ptr<Reader> reader_;
+  Writer writer_;
+  // Connect has succeeded.
+  bool announced_ = false;
+};
+
+absl::Status Normalize(Url& url) {
+  const auto invalid = [](std::string_view why) { return MakeError(Error::kInvalidArgument, why); };
+  if (url.path.size() > kMaxChrootBytes) {
+    return invalid(fmt::format("the chroot is over {} bytes", FormatCount(kMaxChrootBytes)));
+  }
+  if (Chroot("").IsSystem(url.path)) {
+    return invalid("\"/zookeeper\" belongs to ZooKeeper; choose another chroot");
+  }
+  if (const auto follow = url.parameters.find(kFollowParameter); follow != url.parameters.end()) {
+    follow->second = ToLower(follow->second);
+    if (follow->second != "true" && follow->second != "false") {
+      return invalid(fmt::format("{} must be true or false", kFollowParameter));
+    }
+    if (follow->second == "true") url.parameters.erase(follow);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::shared_ptr<Backend> MakeBackend(BackendContext context, Resolver resolver) {
+  return std::make_shared<ZooKeeperBackend>(std::move(context), std::move(resolver));
+}
+
+}  // namespace zk
+
+Scheme ZooKeeperScheme() {
+  Scheme scheme;
+  scheme.name = "zk";
+  scheme.default_port = 2181;
+  scheme.parameters = {zk::kFollowParameter};
+  scheme.normalize = zk::Normalize;
+  scheme.make = [](BackendContext context) { return zk::MakeBackend(std::move(context)); };
+  return scheme;
+}
+
+}  // namespace metastore::internal

@@ -1,0 +1,405 @@
+#include "backends/zookeeper/batch.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "core/path.h"
+#include "core/text.h"
+
+namespace metastore::internal::zk {
+namespace {
+
+// A write that loses this many races goes back to the store, which knows its deadline.
+constexpr int kMaxSetbacks = 16;
+
+bool MustCreate(const Write& write) { return write.if_absent || write.sequential; }
+bool MayCreate(const Write& write) { return !write.remove && !write.if_version; }
+bool IsPlainPut(const Write& write) {
+  return MayCreate(write) && !MustCreate(write) && !write.ephemeral;
+}
+
+// The server takes -1 for any version, and has no room for larger numbers. Only a read can compare
+// with one of those.
+bool ServerCanCompare(const std::optional<Version>& version) {
+  return !version ||
+         (version->number() >= 0 && version->number() < std::numeric_limits<std::uint32_t>::max());
+}
+
+std::int32_t Expecting(const std::optional<Version>& version) {
+  return version ? static_cast<std::int32_t>(version->number()) : Op::kAnyVersion;
+}
+
+bool Matches(const std::optional<Version>& version, const NodeStat& stat) {
+  return !version || version->number() == ToVersion(stat.version).number();
+}
+
+// Whether a read shows why an operation got `code`.
+bool ShowsInRead(Code code) {
+  return code == Code::kNoNode || code == Code::kNodeExists || code == Code::kBadVersion ||
+         code == Code::kNotEmpty || code == Code::kNoChildrenForEphemerals;
+}
+
+absl::Status Fenced(const Write& write) {
+  return MakeError(Error::kFenced, fmt::format("{} is guarded by {}, which is gone or has changed",
+                                               Quote(write.path), Quote(write.guard->path)));
+}
+
+absl::Status Missing(const Write& write) {
+  const absl::Status missing = ToStatus(Code::kNoNode, write.path);
+  return write.remove ? missing : MakeError(Error::kBadVersion, MessageOf(missing));
+}
+
+}  // namespace
+
+Batch::Batch(std::vector<Write> writes, const Chroot& chroot, Setting setting)
+    : setting_(std::move(setting)),
+      chroot_size_(chroot.size()),
+      items_(writes.size()),
+      limit_(writes.size()) {
+  open_.reserve(writes.size());
+  for (std::size_t i = 0; i < writes.size(); ++i) {
+    Item& item = items_[i];
+    item.write = std::move(writes[i]);
+    const Write& write = item.write;
+    if (chroot.IsSystem(write.path)) {
+      Fail(item, MakeError(Error::kInvalidArgument,
+                           Quote(write.path) + " belongs to ZooKeeper; choose another path"));
+      continue;
+    }
+    item.path = write.sequential ? chroot.PrefixToServer(write.path) : chroot.ToServer(write.path);
+    if (write.guard) item.guard = chroot.ToServer(write.guard->path);
+    item.depth = std::count(item.path.begin(), item.path.end(), '/');
+    item.expect_absent = write.ephemeral || setting_.expect_absent;
+    // How to bind a record to this session depends on who owns it now.
+    item.in_question = (write.ephemeral && write.if_version) ||
+                       !ServerCanCompare(write.if_version) ||
+                       (write.guard && !ServerCanCompare(write.guard->version));
+    open_.push_back(i);
+  }
+
+  // Deletes go children first, and then puts go parents first, so that each helps the next.
+  const auto rank = [this](std::size_t index) {
+    const auto depth = static_cast<std::ptrdiff_t>(items_[index].depth);
+    return items_[index].write.remove ? -depth : depth;
+  };
+  const auto earlier = [&](std::size_t a, std::size_t b) { return rank(a) < rank(b); };
+  if (!std::is_sorted(open_.begin(), open_.end(), earlier)) {
+    std::stable_sort(open_.begin(), open_.end(), earlier);
+  }
+}
+
+std::vector<std::string> Batch::Questions() const {
+  std::unordered_set<std::string_view> ancestors;
+  std::unordered_set<std::string_view> guards;
+  std::vector<std::string> paths;
+  for (const std::size_t index : open_) {
+    const Item& item = items_[index];
+    if (!item.in_question) continue;
+    if (!item.write.sequential) paths.push_back(item.path);
+    if (item.write.guard && guards.insert(item.guard).second) paths.push_back(item.guard);
+    if (!MayCreate(item.write)) continue;
+    for (auto above = ParentOf(item.path); above != "/" && ancestors.insert(above).second;
+         above = ParentOf(above)) {
+      paths.emplace_back(above);
+    }
+  }
+  return paths;
+}
+
+void Batch::Learn(const std::vector<std::string>& paths, const std::vector<Node>& nodes) {
+  seen_.reserve(paths.size());
+  for (std::size_t i = 0; i < paths.size(); ++i) {
+    if (nodes[i].code == Code::kOk) {
+      seen_[paths[i]] = nodes[i].stat;
+    } else if (nodes[i].code == Code::kNoNode) {
+      seen_[paths[i]] = std::nullopt;
+    } else {
+      seen_.erase(paths[i]);  // unreadable, yet perhaps writable
+    }
+  }
+  for (const std::size_t index : open_) {
+    Item& item = items_[index];
+    if (!std::exchange(item.in_question, false)) continue;
+    if (const absl::Status refusal = Refusal(item); !refusal.ok()) Fail(item, refusal);
+  }
+  DropSettled();
+}
+
+const Batch::Sighting* Batch::Seen(std::string_view path) const {
+  if (seen_.empty()) return nullptr;
+  const auto found = seen_.find(std::string(path));
+  return found == seen_.end() ? nullptr : &found->second;
+}
+
+bool Batch::SeenAbsent(std::string_view path) const {
+  const Sighting* seen = Seen(path);
+  return seen != nullptr && !seen->has_value();
+}
+
+// Why the write cannot apply to the records that were just read.
+absl::Status Batch::Refusal(const Item& item) const {
+  const Write& write = item.write;
+  if (write.guard) {
+    const Sighting* guard = Seen(item.guard);
+    // Unless it is known to hold, only the server can tell which error comes first.
+    if (guard == nullptr && ServerCanCompare(write.guard->version)) return absl::OkStatus();
+    if (guard == nullptr || !*guard || !Matches(write.guard->version, **guard))
+      return Fenced(write);
+  }
+  const Sighting* parent = MayCreate(write) ? Seen(ParentOf(item.path)) : nullptr;
+  if (parent != nullptr && *parent && (*parent)->owner != 0) {
+    return ToStatus(Code::kNoChildrenForEphemerals, write.path);
+  }
+  const Sighting* seen = write.sequential ? nullptr : Seen(item.path);
+  if (seen == nullptr) {
+    return ToStatus(ServerCanCompare(write.if_version) ? Code::kOk : Code::kBadVersion, write.path);
+  }
+  if (!*seen) return MayCreate(write) ? absl::OkStatus() : Missing(write);
+  if (write.if_absent) return ToStatus(Code::kNodeExists, write.path);
+  if (!Matches(write.if_version, **seen)) return ToStatus(Code::kBadVersion, write.path);
+  if ((write.remove || write.ephemeral) && (*seen)->children > 0) {
+    return ToStatus(Code::kNotEmpty, write.path);
+  }
+  return absl::OkStatus();
+}
+
+std::vector<Op> Batch::OpsFor(const Item& item) const {
+  const Write& write = item.write;
+  const Sighting* seen = Seen(item.path);
+  const bool present = seen != nullptr ? seen->has_value() : !item.expect_absent;
+  std::vector<Op> ops;
+  const auto add = [&](Op::Kind kind, std::int32_t version = Op::kAnyVersion) {
+    ops.push_back({kind, item.path, kind == Op::Kind::kDelete ? std::string_view() : write.value,
+                   version, write.ephemeral, write.sequential});
+  };
+
+  if (write.remove) {
+    add(Op::Kind::kDelete, Expecting(write.if_version));
+  } else if (MustCreate(write) || (!present && !write.if_version)) {
+    add(Op::Kind::kCreate);
+  } else if (!write.ephemeral) {
+    add(Op::Kind::kSet, Expecting(write.if_version));
+  } else if (seen != nullptr && *seen && (*seen)->owner == setting_.session) {
+    add(Op::Kind::kSet, write.if_version ? Expecting(write.if_version) : (*seen)->version);
+  } else {
+    // A node never changes its owner.
+    add(Op::Kind::kDelete, Expecting(write.if_version));
+    add(Op::Kind::kCreate);
+  }
+  return ops;
+}
+
+const std::vector<Op>& Batch::Plan() {
+  ops_.clear();
+  roles_.clear();
+  creating_.clear();
+  checked_ = nullptr;
+  bytes_ = planned_ = 0;
+  const std::size_t limit = std::min(open_.size(), std::exchange(cut_, {}).value_or(limit_));
+  ops_.reserve(limit + 1);
+  roles_.reserve(limit + 1);
+  for (bool room = true; room && planned_ < limit; ++planned_) {
+    const std::size_t steps_before = ops_.size();
+    room = PlanItem(open_[planned_]);
+    if (ops_.size() == steps_before) break;
+  }
+
+  // A create's reply has a Stat only if it is alone. A set's has the zxid that all steps share.
+  bool creates = false;
+  for (std::size_t i = 0; i < ops_.size(); ++i) {
+    if (ops_[i].kind == Op::Kind::kSet) return ops_;
+    creates = creates || (ops_[i].kind == Op::Kind::kCreate && roles_[i].role == Role::kWrite);
+  }
+  if (!creates || ops_.size() == 1) return ops_;
+  if (planned_ == 1 && roles_.front().role == Role::kParent) {
+    DropLastStep();  // it follows its parents alone, so that the stamp itself needs no stamp
+  } else {
+    Add({.kind = Op::Kind::kSet, .path = setting_.stamp}, Role::kStamp, open_.front());
+  }
+  return ops_;
+}
+
+// Adds as much of the item as fits. False if that is not all of it.
+bool Batch::PlanItem(std::size_t index) {
+  const Item& item = items_[index];
+  std::vector<Op> own = OpsFor(item);
+  // An earlier write of the plan makes this record, as its parent.
+  if (!creating_.empty() && !item.write.sequential && creating_.contains(item.path)) return false;
+  const std::size_t own_bytes = own.back().bytes() + item.path.size() + item.guard.size();
+  if (!ops_.empty() && bytes_ + own_bytes > kBatchBytes) return false;
+
+  if (const auto& guard = item.write.guard) {
+    if (checked_ == nullptr || checked_->guard != item.guard ||
+        checked_->write.guard->version != guard->version) {
+      Add({.kind = Op::Kind::kCheck, .path = item.guard, .version = Expecting(guard->version)},
+          Role::kGuard, index);
+    }
+    checked_ = &item;
+  }
+  if (own.front().kind == Op::Kind::kCreate) {
+    std::vector<std::string_view> missing;
+    for (auto above = ParentOf(item.path); SeenAbsent(above) && !creating_.contains(above);
+         above = ParentOf(above)) {
+      missing.push_back(above);
+    }
+    for (; !missing.empty(); missing.pop_back()) {
+      Add({.kind = Op::Kind::kCreate, .path = std::string(missing.back())}, Role::kParent, index);
+      creating_.insert(missing.back());
+      if (bytes_ + own_bytes > kBatchBytes) return false;
+    }
+    if (!item.write.sequential && SeenAbsent(item.path)) creating_.insert(item.path);
+  }
+  for (Op& op : own) Add(std::move(op), Role::kWrite, index);
+  if (checked_ != nullptr && checked_->guard == item.path) checked_ = nullptr;
+  return true;
+}
+
+void Batch::Add(Op op, Role role, std::size_t item) {
+  bytes_ += op.bytes() + (op.kind == Op::Kind::kCreate ? setting_.acl_bytes : 0);
+  ops_.push_back(std::move(op));
+  roles_.push_back({role, item});
+}
+
+void Batch::DropLastStep() {
+  ops_.pop_back();
+  roles_.pop_back();
+}
+
+Batch::Chore Batch::Digest(Verdict verdict) {
+  Chore chore;
+  if (verdict.code == Code::kOk) {
+    OnCommitted(std::move(verdict.results));
+  } else if (IsAboutSession(verdict.code)) {
+    FailRest(ToStatus(verdict.code, "/"));
+  } else {
+    chore = OnRefused(verdict.code, verdict.culprit);
+  }
+  DropSettled();
+  return chore;
+}
+
+void Batch::OnCommitted(std::vector<OpResult> results) {
+  failures_in_a_row_ = 0;
+  limit_ = std::min(2 * limit_, items_.size());
+  for (std::size_t i = 0; i < ops_.size(); ++i) {
+    const Op& op = ops_[i];
+    if (op.kind != Op::Kind::kCheck && !seen_.empty()) seen_.erase(op.path);
+    Item& item = items_[roles_[i].item];
+    Write& write = item.write;
+    if (roles_[i].role != Role::kWrite || (op.kind == Op::Kind::kDelete && !write.remove)) continue;
+
+    const NodeStat& stat = results[i].stat;
+    if (!write.remove && write.ephemeral && stat.owner != setting_.session) {
+      // The record was replaced after it was read, by one at the same version.
+      item.half_done = true;
+      if (write.if_version) write.if_version = ToVersion(stat.version);
+      seen_[item.path] = stat;
+      continue;
+    }
+    if (IsPlainPut(write)) creations_ahead_ += op.kind == Op::Kind::kCreate ? 1 : -1;
+    Written written;
+    written.path =
+        write.sequential ? results[i].numbered_path.substr(chroot_size_) : std::move(write.path);
+    if (!write.remove) written.stat = ToStat(stat, setting_.session);
+    item.result = std::move(written);
+  }
+}
+
+Batch::Chore Batch::OnRefused(Code code, std::size_t culprit) {
+  const auto [role, index] = roles_[culprit];
+  Item& item = items_[index];
+  Chore chore;
+  if (role == Role::kStamp) {
+    chore.restore_stamp = code == Code::kNoNode && ++item.setbacks < kMaxSetbacks;
+    if (!chore.restore_stamp) FailPlan(ToStatus(code, kStampsPath));
+    return chore;
+  }
+  if (DependsOnEarlier(index)) {
+    // The error may be the work of a step that was rolled back. Send those without the culprit.
+    cut_ = std::find(open_.begin(), open_.end(), index) - open_.begin();
+  } else {
+    chore = Judge(item, role, ops_[culprit], code);
+    if (!item.result && ++item.setbacks >= kMaxSetbacks) {
+      Fail(item, MakeError(Error::kUnavailable, Quote(item.write.path) + " keeps changing"));
+    }
+  }
+
+  if (++failures_in_a_row_ > 1) limit_ = std::max<std::size_t>(planned_ / 2, 1);
+  const std::size_t unsettled = planned_ - (item.result ? 1 : 0);
+  if (unsettled > 1 && ShowsInRead(code)) {
+    for (std::size_t i = 0; i < planned_; ++i) items_[open_[i]].in_question = true;
+  }
+  return chore;
+}
+
+bool Batch::DependsOnEarlier(std::size_t item) const {
+  const Item& later = items_[item];
+  for (std::size_t i = 0; open_[i] != item; ++i) {
+    const Item& earlier = items_[open_[i]];
+    // A sequential put's path is only the start of a name.
+    if (!later.write.sequential && IsWithin(earlier.path, later.path)) return true;
+    if (earlier.write.sequential) continue;
+    if (earlier.path == later.guard || IsWithin(later.path, earlier.path)) return true;
+  }
+  return false;
+}
+
+// Fails the culprit if `code` is its own answer, and otherwise corrects the guess behind `op`.
+Batch::Chore Batch::Judge(Item& item, Role role, const Op& op, Code code) {
+  const Write& write = item.write;
+  const bool creating = op.kind == Op::Kind::kCreate;
+  if (role == Role::kGuard) {
+    Fail(item, ShowsInRead(code) ? Fenced(write) : ToStatus(code, write.guard->path));
+  } else if (creating &&
+             (code == Code::kNoNode || (code == Code::kNodeExists && role == Role::kParent))) {
+    item.in_question = true;
+  } else if (code == Code::kNodeExists && write.sequential) {
+    return {.skip_numbers = std::int64_t{1} << std::min(item.setbacks, 10),
+            .parent = std::string(ParentOf(item.path))};
+  } else if (code == Code::kNoNode && !MayCreate(write)) {
+    Fail(item, Missing(write));
+  } else if (MayCreate(write) && !write.if_absent &&
+             (code == Code::kNoNode || code == Code::kNodeExists || code == Code::kBadVersion)) {
+    seen_.erase(item.path);
+    item.expect_absent = code == Code::kNoNode;
+    item.in_question = write.ephemeral && !item.expect_absent;
+  } else {
+    Fail(item, ToStatus(code, write.path));
+  }
+  return {};
+}
+
+void Batch::Fail(Item& item, const absl::Status& error) {
+  item.result = item.half_done ? MakeError(Error::kOutcomeUnknown, MessageOf(error)) : error;
+}
+
+void Batch::FailPlan(const absl::Status& error) {
+  for (const Step& step : roles_) {
+    if (step.role == Role::kWrite) Fail(items_[step.item], error);
+  }
+  DropSettled();
+}
+
+void Batch::FailRest(const absl::Status& error) {
+  for (const std::size_t index : std::exchange(open_, {})) Fail(items_[index], error);
+}
+
+void Batch::DropSettled() {
+  std::erase_if(open_, [this](std::size_t index) { return items_[index].result.has_value(); });
+}
+
+std::vector<Result<Written>> Batch::TakeResults() {
+  std::vector<Result<Written>> results;
+  results.reserve(items_.size());
+  for (Item& item : items_) results.push_back(*std::move(item.result));
+  return results;
+}
+
+bool Batch::expect_absent() const {
+  return creations_ahead_ == 0 ? setting_.expect_absent : creations_ahead_ > 0;
+}
+
+}  // namespace metastore::internal::zk

@@ -1,0 +1,471 @@
+#include "backends/zookeeper/connection.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+#include <zookeeper/zookeeper.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <mutex>
+#include <system_error>
+#include <thread>
+#include <utility>
+
+#include "core/text.h"
+
+namespace metastore::internal::zk {
+namespace {
+
+using std::chrono::milliseconds;
+
+// The C client formats its log in one buffer for all threads, and has one level for the process.
+// Connection reports every cause that matters itself.
+void SilenceLog() {
+  static std::once_flag once;
+  std::call_once(once, [] { zoo_set_debug_level(ZooLogLevel{}); });
+}
+
+NodeStat FromC(const ::Stat& stat) {
+  return {.mzxid = stat.mzxid,
+          .version = stat.version,
+          .cversion = stat.cversion,
+          .children = stat.numChildren,
+          .owner = static_cast<SessionId>(stat.ephemeralOwner)};
+}
+
+// To the C client a null pointer means null data, which other clients tell from empty.
+const char* DataOf(const Op& op) { return op.data.empty() ? "" : op.data.data(); }
+int SizeOf(const Op& op) { return static_cast<int>(op.data.size()); }
+int ModeOf(const Op& op) {
+  return (op.ephemeral ? ZOO_EPHEMERAL : 0) | (op.sequential ? ZOO_SEQUENCE : 0);
+}
+const char* OrNull(const std::string& text) { return text.empty() ? nullptr : text.c_str(); }
+
+// The steps of a multi, and the memory into which the C client writes their results.
+class Multi {
+ public:
+  Multi(const std::vector<Op>& ops, const ACL_vector* acl, SessionId session)
+      : steps_(ops.size()), replies_(ops.size()), stats_(ops.size()), results_(ops.size()) {
+    for (std::size_t i = 0; i < ops.size(); ++i) {
+      const Op& op = ops[i];
+      const char* path = op.path.c_str();
+      switch (op.kind) {
+        case Op::Kind::kCheck:
+          zoo_check_op_init(&steps_[i], path, op.version);
+          break;
+        case Op::Kind::kDelete:
+          zoo_delete_op_init(&steps_[i], path, op.version);
+          break;
+        case Op::Kind::kSet:
+          zoo_set_op_init(&steps_[i], path, DataOf(op), SizeOf(op), op.version, &stats_[i]);
+          break;
+        case Op::Kind::kCreate: {
+          std::string& numbered = results_[i].numbered_path;
+          if (op.sequential) numbered.resize(op.path.size() + kRoomForNumber);
+          zoo_create_op_init(&steps_[i], path, DataOf(op), SizeOf(op), acl, ModeOf(op),
+                             op.sequential ? numbered.data() : nullptr,
+                             static_cast<int>(numbered.size()));
+          results_[i].stat.owner = op.ephemeral ? session : 0;
+          break;
+        }
+      }
+    }
+  }
+
+  int Send(zhandle_t* handle, void_completion_t completion, const void* context) {
+    return zoo_amulti(handle, static_cast<int>(steps_.size()), steps_.data(), replies_.data(),
+                      completion, context);
+  }
+
+  Verdict Conclude(Code code) {
+    Verdict verdict;
+    verdict.code = code;
+    if (code != Code::kOk) {
+      // The steps before the culprit report success, although they were rolled back.
+      const auto culprit = std::find_if(replies_.begin(), replies_.end(),
+                                        [](const zoo_op_result_t& r) { return r.err != ZOK; });
+      if (culprit != replies_.end()) verdict.culprit = culprit - replies_.begin();
+      return verdict;
+    }
+    std::int64_t zxid = 0;
+    for (const ::Stat& stat : stats_) zxid = std::max(zxid, stat.mzxid);
+    for (std::size_t i = 0; i < results_.size(); ++i) {
+      OpResult& result = results_[i];
+      if (steps_[i].type == ZOO_SETDATA_OP) result.stat = FromC(stats_[i]);
+      result.stat.mzxid = zxid;
+      if (!result.numbered_path.empty())
+        result.numbered_path.erase(result.numbered_path.find('\0'));
+    }
+    verdict.results = std::move(results_);
+    return verdict;
+  }
+
+ private:
+  static constexpr std::size_t kRoomForNumber = 12;  // a sign, ten digits and a terminator
+
+  std::vector<zoo_op_t> steps_;
+  std::vector<zoo_op_result_t> replies_;
+  std::vector<::Stat> stats_;
+  std::vector<OpResult> results_;
+};
+
+Future<std::vector<Node>> Collect(std::vector<Future<Node>> reads) {
+  std::vector<Node> nodes;
+  nodes.reserve(reads.size());
+  for (Future<Node>& read : reads) {
+    Result<Node> node = co_await read;
+    METASTORE_CO_CHECK(node);
+    nodes.push_back(*std::move(node));
+  }
+  co_return nodes;
+}
+
+Future<void> ToBarrierOutcome(Future<Verdict> answer) {
+  const Result<Verdict> verdict = co_await answer;
+  METASTORE_CO_CHECK(verdict);
+  co_return BarrierStatus(verdict->code);
+}
+
+}  // namespace
+
+struct Connection::Handle {
+  explicit Handle(std::vector<Acl> list) : acl_text(std::move(list)) {
+    for (Acl& entry : acl_text) {
+      acl_entries.push_back({entry.permissions, {entry.scheme.data(), entry.id.data()}});
+    }
+    acl = {static_cast<std::int32_t>(acl_entries.size()), acl_entries.data()};
+  }
+  // While the socket works, this ends the session and blocks until the server has answered.
+  ~Handle() {
+    if (client != nullptr) zookeeper_close(client);
+  }
+  Handle(const Handle&) = delete;
+  Handle& operator=(const Handle&) = delete;
+
+  zhandle_t* client = nullptr;
+  std::vector<Acl> acl_text;
+  std::vector<ACL> acl_entries;
+  ACL_vector acl = {};
+};
+
+// What the C client passes to its several kinds of completion.
+struct Connection::Answer {
+  Node ToNode() const {
+    Node node;
+    node.code = code();
+    node.data = text;
+    if (stat != nullptr) node.stat = FromC(*stat);
+    if (names != nullptr) node.children.assign(names->data, names->data + names->count);
+    return node;
+  }
+  Code code() const { return static_cast<Code>(result); }
+
+  static void OfNothing(int result, const void* to) { Complete(to, {.result = result}); }
+  static void OfStat(int result, const ::Stat* stat, const void* to) {
+    Complete(to, {.result = result, .stat = stat});
+  }
+  static void OfPath(int result, const char* path, const ::Stat* stat, const void* to) {
+    Complete(to, {.result = result, .text = path != nullptr ? path : "", .stat = stat});
+  }
+  static void OfData(int result, const char* data, int size, const ::Stat* stat, const void* to) {
+    const std::string_view text(data, static_cast<std::size_t>(std::max(size, 0)));
+    Complete(to, {.result = result, .text = text, .stat = stat});
+  }
+  static void OfNames(int result, const String_vector* names, const void* to) {
+    Complete(to, {.result = result, .names = names});
+  }
+  static void OfAcl(int result, ACL_vector* acl, ::Stat* /*stat*/, const void* to) {
+    Complete(to, {.result = result, .acl = acl});
+  }
+
+  int result = ZOK;
+  std::string_view text = {};
+  const ::Stat* stat = nullptr;
+  const String_vector* names = nullptr;
+  const ACL_vector* acl = nullptr;
+  bool lost = false;  // no reply came, and the C client made this one up
+};
+
+Connection::Connection(EventLoop& loop, HostPort address, Access access, Task on_end)
+    : loop_(loop),
+      address_(std::move(address)),
+      access_(std::move(access)),
+      on_end_(std::move(on_end)),
+      timer_(loop),
+      drained_(loop) {}
+
+Connection::~Connection() {
+  on_end_ = nullptr;
+  Abort(MakeError(Error::kUnavailable, "the connection is closed"));
+}
+
+Future<void> Connection::Open(Duration session_timeout, const std::optional<Ticket>& ticket) {
+  SilenceLog();
+  Future<void> opened = opened_.future();
+  clientid_t id = {};
+  if (ticket) {
+    id.client_id = static_cast<std::int64_t>(ticket->session);
+    std::copy(ticket->password.begin(), ticket->password.end(), id.passwd);
+  }
+  // The C client takes an IPv6 address without brackets, and doubles the timeout in an int.
+  const std::string host = fmt::format("{}:{}", address_.host, address_.port);
+  const auto timeout_ms = static_cast<int>(
+      std::clamp<std::int64_t>(session_timeout / milliseconds(1), 100, 1'000'000'000));
+  handle_ = std::make_unique<Handle>(access_.acl);
+  handle_->client = zookeeper_init2(host.c_str(), nullptr, timeout_ms, ticket ? &id : nullptr,
+                                    nullptr, ZOO_NO_LOG_CLIENTENV, [](const char* /*line*/) {});
+  if (handle_->client == nullptr) {
+    OnFailure(ZSYSTEMERROR, errno);
+    return opened;
+  }
+  zoo_set_servers_resolution_delay(handle_->client, -1);
+  if (!access_.digest.empty()) {
+    zoo_add_auth(handle_->client, "digest", access_.digest.data(),
+                 static_cast<int>(access_.digest.size()), nullptr, nullptr);
+  }
+  Poll();
+  return opened;
+}
+
+void Connection::SetPatience(Duration patience) {
+  patience_ = patience;
+  timer_.Cancel();
+  if (handle_) Poll();
+}
+
+bool Connection::connected() const {
+  return handle_ && zoo_state(handle_->client) == ZOO_CONNECTED_STATE;
+}
+
+// Lets the C client connect, ping and time out, and waits for what it is interested in.
+void Connection::Poll() {
+  int fd = -1;
+  int interest = 0;
+  timeval wait = {};
+  if (const int result = zookeeper_interest(handle_->client, &fd, &interest, &wait);
+      result != ZOK) {
+    return OnFailure(result, errno);
+  }
+  // It drops the socket without a word when a send fails.
+  if (!opened_.pending() && !connected()) return OnFailure(ZCONNECTIONLOSS, EPIPE);
+
+  if (socket_ < 0) {
+    fcntl(fd, F_SETFD, FD_CLOEXEC);
+    socket_ = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    if (socket_ < 0) return OnFailure(ZSYSTEMERROR, errno);
+  }
+  const int events = POLLIN | ((interest & ZOOKEEPER_WRITE) != 0 ? POLLOUT : 0);
+  if (std::exchange(events_, events) != events) {
+    loop_.WatchDescriptor(socket_, events, [this](int revents) { OnReady(revents); });
+  }
+  // Traffic only postpones the C client's deadlines, so a timer that is set may stay.
+  if (!timer_.armed()) {
+    Duration delay = std::chrono::seconds(wait.tv_sec) + std::chrono::microseconds(wait.tv_usec);
+    if (patience_) delay = std::min(delay, *patience_ / 4);
+    timer_.After(delay, [this] { OnTimer(); });
+  }
+}
+
+void Connection::OnReady(int revents) {
+  const bool failed = (revents & (POLLERR | POLLHUP)) != 0;
+  const bool readable = failed || (revents & POLLIN) != 0;
+  const bool writable = failed || (revents & POLLOUT) != 0;
+  if (readable) silent_since_ = loop_.Now();
+  const int result = zookeeper_process(
+      handle_->client, (readable ? ZOOKEEPER_READ : 0) | (writable ? ZOOKEEPER_WRITE : 0));
+  if (result != ZOK && result != ZNOTHING) return OnFailure(result, errno);
+
+  if (opened_.pending() && connected()) {
+    const clientid_t* id = zoo_client_id(handle_->client);
+    ticket_.session = static_cast<SessionId>(id->client_id);
+    std::copy_n(id->passwd, ticket_.password.size(), ticket_.password.begin());
+    granted_timeout_ = milliseconds(zoo_recv_timeout(handle_->client));
+    timer_.Cancel();
+    opened_.Set(absl::OkStatus());
+  }
+  Poll();
+}
+
+void Connection::OnTimer() {
+  pollfd unread = {.fd = socket_, .events = POLLIN, .revents = 0};
+  // The silence may be this process's own, if it was stopped.
+  if (poll(&unread, 1, 0) > 0) return OnReady(unread.revents);
+  if (patience_ && !pending_.empty() && loop_.Now() - silent_since_ > *patience_) {
+    return OnFailure(ZOPERATIONTIMEOUT, ETIMEDOUT);
+  }
+  Poll();
+}
+
+void Connection::OnFailure(int result, int error_number) {
+  if (result == ZSESSIONEXPIRED || result == ZAUTHFAILED) {
+    return Abort(ToStatus(static_cast<Code>(result), "/"));
+  }
+  std::string cause = ToLower(std::generic_category().message(error_number));
+  if (error_number == EHOSTDOWN) cause = "closed the connection";  // its word for end of file
+  if (result == ZOPERATIONTIMEOUT) cause = "stopped answering";
+  if (result == ZRUNTIMEINCONSISTENCY) cause = "does not speak ZooKeeper's protocol";
+  Abort(MakeError(Error::kUnavailable, fmt::format("{}: {}", address_.ToString(), cause)));
+}
+
+void Connection::Abort(absl::Status cause) {
+  if (!ended_.ok()) return;
+  ended_ = std::move(cause);
+  timer_.Cancel();
+  if (socket_ >= 0) {
+    // Closing the handle can now neither block nor end the session.
+    shutdown(socket_, SHUT_RDWR);
+    loop_.ForgetDescriptor(socket_);
+    close(std::exchange(socket_, -1));
+  }
+  if (on_end_) on_end_();
+  handle_ = nullptr;
+  // Some versions of the C client drop their completions when closed.
+  while (!pending_.empty()) Complete(this, {});
+  opened_.Set(ended_);
+}
+
+Future<void> Connection::EndSession() {
+  // The C client takes any byte for the reply to its request, and hangs up. The server then
+  // discards the request, so no other reply may be on its way.
+  while (!pending_.empty()) {
+    const absl::Status woken = co_await drained_.Wait();
+    METASTORE_CO_CHECK(woken);
+  }
+  if (!connected()) co_return ended_;
+  timer_.Cancel();
+  loop_.ForgetDescriptor(socket_);
+
+  Promise<void> promise;
+  Future<void> closed = promise.future();
+  std::thread([handle = std::move(handle_), promise = std::move(promise)]() mutable {
+    handle = nullptr;
+    promise.Set(absl::OkStatus());
+  }).detach();
+  co_return co_await closed;
+}
+
+// `start` hands the request to the C client, and `convert` makes a T of its answer.
+template <typename T, typename Start, typename Convert>
+Future<T> Connection::Request(Error if_lost, Start start, Convert convert) {
+  if (!connected()) {
+    return Future<T>::Ready(MakeError(
+        Error::kUnavailable, fmt::format("the connection to {} is lost", address_.ToString())));
+  }
+  if (const int result = start(handle_->client); result != ZOK) {
+    return Future<T>::Ready(MakeError(
+        Error::kInvalidArgument,
+        fmt::format("ZooKeeper's client library refused the request: {}", zerror(result))));
+  }
+  Promise<T> promise;
+  Future<T> future = promise.future();
+  if (pending_.empty()) silent_since_ = loop_.Now();
+  pending_.emplace_back([this, if_lost, promise = std::move(promise),
+                         convert = std::move(convert)](const Answer& answer) mutable {
+    if (!answer.lost) return promise.Set(convert(answer));
+    promise.Set(MakeError(if_lost, fmt::format("the connection to {} was lost before its reply",
+                                               address_.ToString())));
+  });
+  if (connected()) {
+    Poll();
+  } else {
+    OnFailure(ZCONNECTIONLOSS, EPIPE);
+  }
+  return future;
+}
+
+void Connection::Complete(const void* connection, Answer answer) {
+  auto& self = *static_cast<Connection*>(const_cast<void*>(connection));
+  answer.lost = !self.connected();
+  Completion completion = std::move(self.pending_.front());
+  self.pending_.pop_front();
+  completion(answer);
+  if (self.pending_.empty()) self.drained_.Notify();
+}
+
+Future<void> Connection::Barrier() {
+  const std::vector<Op> ops = {{.kind = Op::Kind::kCheck, .path = "/"}};
+  return ToBarrierOutcome(CommitTogether(ops, Error::kUnavailable));
+}
+
+Future<std::vector<Node>> Connection::Read(Query query, std::span<const std::string> paths) {
+  std::vector<Future<Node>> reads;
+  reads.reserve(paths.size());
+  for (const std::string& path : paths) {
+    reads.push_back(Request<Node>(
+        Error::kUnavailable,
+        [&](zhandle_t* client) {
+          return query == Query::kData
+                     ? zoo_aget(client, path.c_str(), 0, Answer::OfData, this)
+                     : zoo_aget_children(client, path.c_str(), 0, Answer::OfNames, this);
+        },
+        [](const Answer& answer) { return answer.ToNode(); }));
+  }
+  return Collect(std::move(reads));
+}
+
+Future<Connection::AclReply> Connection::ReadAcl(const std::string& path) {
+  return Request<AclReply>(
+      Error::kUnavailable,
+      [&](zhandle_t* client) { return zoo_aget_acl(client, path.c_str(), Answer::OfAcl, this); },
+      [](const Answer& answer) {
+        AclReply reply;
+        reply.code = answer.code();
+        for (int i = 0; answer.acl != nullptr && i < answer.acl->count; ++i) {
+          const ACL& entry = answer.acl->data[i];
+          reply.acl.push_back({entry.id.scheme, entry.id.id, entry.perms});
+        }
+        return reply;
+      });
+}
+
+Future<Verdict> Connection::Commit(const std::vector<Op>& ops) {
+  if (ops.size() == 1 && ops[0].kind != Op::Kind::kCheck) return CommitAlone(ops[0]);
+  return CommitTogether(ops, Error::kOutcomeUnknown);
+}
+
+Future<Verdict> Connection::CommitAlone(const Op& op) {
+  return Request<Verdict>(
+      Error::kOutcomeUnknown,
+      [&](zhandle_t* client) {
+        const char* path = op.path.c_str();
+        if (op.kind == Op::Kind::kDelete) {
+          return zoo_adelete(client, path, op.version, Answer::OfNothing, this);
+        }
+        if (op.kind == Op::Kind::kSet) {
+          return zoo_aset(client, path, DataOf(op), SizeOf(op), op.version, Answer::OfStat, this);
+        }
+        return zoo_acreate2(client, path, DataOf(op), SizeOf(op), &handle_->acl, ModeOf(op),
+                            Answer::OfPath, this);
+      },
+      [sequential = op.sequential](const Answer& answer) {
+        Verdict verdict;
+        verdict.code = answer.code();
+        OpResult& result = verdict.results.emplace_back();
+        if (sequential) result.numbered_path = answer.text;
+        if (answer.stat != nullptr) result.stat = FromC(*answer.stat);
+        return verdict;
+      });
+}
+
+Future<Verdict> Connection::CommitTogether(const std::vector<Op>& ops, Error if_lost) {
+  auto multi = std::make_shared<Multi>(ops, handle_ ? &handle_->acl : nullptr, ticket_.session);
+  return Request<Verdict>(
+      if_lost, [&](zhandle_t* client) { return multi->Send(client, Answer::OfNothing, this); },
+      [multi](const Answer& answer) { return multi->Conclude(answer.code()); });
+}
+
+Future<Node> Connection::Reconfigure(const std::string& joining, const std::string& leaving,
+                                     std::int64_t version) {
+  return Request<Node>(
+      Error::kOutcomeUnknown,
+      [&](zhandle_t* client) {
+        return zoo_areconfig(client, OrNull(joining), OrNull(leaving), nullptr, version,
+                             Answer::OfData, this);
+      },
+      [](const Answer& answer) { return answer.ToNode(); });
+}
+
+}  // namespace metastore::internal::zk

@@ -1,0 +1,128 @@
+#include "backends/zookeeper/scan.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "core/path.h"
+
+namespace metastore::internal::zk {
+namespace {
+
+constexpr std::size_t kPageEntries = 2000;
+constexpr std::size_t kPageBytes = 2 << 20;
+// A request lists no further parent once it has this many children to expect.
+constexpr std::int64_t kNamesPerRequest = 50'000;
+
+template <typename T>
+void Append(std::vector<T>& to, std::vector<T>& from) {
+  to.insert(to.end(), std::make_move_iterator(from.begin()), std::make_move_iterator(from.end()));
+}
+
+}  // namespace
+
+Future<void> Scanner::Run(std::string root, PageHandler handler) {
+  if (!chroot_.Hides(root)) unvisited_.push_back(chroot_.ToServer(root));
+  Future<void> handling = Future<void>::Ready(absl::OkStatus());
+  while (true) {
+    Result<std::vector<Entry>> page = co_await NextPage();
+    const absl::Status handled = co_await handling;
+    METASTORE_CO_CHECK(handled);
+    if (!page.ok() || page->empty()) co_return page.status();
+    handling = handler(*std::move(page));
+  }
+}
+
+// Empty at the end.
+Future<std::vector<Entry>> Scanner::NextPage() {
+  Backoff backoff(std::chrono::milliseconds(20), std::chrono::milliseconds(250));
+  std::vector<Entry> page;
+  std::size_t bytes = 0;
+  while (!unvisited_.empty() && page.size() < kPageEntries && bytes < kPageBytes) {
+    const auto first = unvisited_.end() -
+                       static_cast<std::ptrdiff_t>(std::min(unvisited_.size(), reader_.window()));
+    std::vector<std::string> paths(first, unvisited_.end());
+    Result<Findings> found = co_await Visit(std::move(paths));
+    // Starting over would give records twice, so wait for the connection, or the session's end.
+    if (ErrorOf(found) == Error::kUnavailable) {
+      (co_await Sleep(loop_, backoff.Next(loop_))).IgnoreError();
+      continue;
+    }
+    METASTORE_CO_CHECK(found);
+    caught_up_ = true;
+    unvisited_.erase(first, unvisited_.end());
+    Append(unvisited_, found->below);
+    for (const Entry& entry : found->entries)
+      bytes += entry.path.size() + entry.record.value.size();
+    Append(page, found->entries);
+  }
+  co_return page;
+}
+
+Future<Scanner::Findings> Scanner::Visit(std::vector<std::string> paths) {
+  Result<std::vector<Node>> nodes = co_await reader_.Read(Query::kData, paths, !caught_up_);
+  METASTORE_CO_CHECK(nodes);
+  Findings findings;
+  std::vector<std::string> parents;
+  std::int64_t names = 0;
+  for (std::size_t i = 0; i < paths.size(); ++i) {
+    Node& node = (*nodes)[i];
+    if (node.code == Code::kNoNode) continue;
+    Entry entry;
+    entry.path = chroot_.FromServer(paths[i]);
+    if (node.code != Code::kOk) co_return ToStatus(node.code, entry.path);
+    entry.record.value = std::move(node.data);
+    entry.record.stat = ToStat(node.stat, session_.id());
+    entry.next_sequence = NextSequenceOf(node.stat);
+    if (entry.path != "/" || entry.next_sequence > 0) findings.entries.push_back(std::move(entry));
+
+    if (node.stat.children > 0) parents.push_back(std::move(paths[i]));
+    names += node.stat.children;
+    if (names >= kNamesPerRequest) {
+      const absl::Status listed = co_await ListChildren(std::move(parents), findings);
+      METASTORE_CO_CHECK(listed);
+      parents.clear();
+      names = 0;
+    }
+  }
+  absl::Status status = co_await ListChildren(std::move(parents), findings);
+  if (status.ok() && options_.acls) status = co_await MarkRestricted(findings.entries);
+  METASTORE_CO_CHECK(status);
+  co_return findings;
+}
+
+Future<void> Scanner::ListChildren(std::vector<std::string> parents, Findings& findings) {
+  const auto lists = co_await reader_.Read(Query::kChildren, parents, false);
+  METASTORE_CO_CHECK(lists);
+  for (std::size_t i = 0; i < parents.size(); ++i) {
+    const Node& list = (*lists)[i];
+    if (list.code != Code::kOk && list.code != Code::kNoNode) {
+      co_return ToStatus(list.code, chroot_.FromServer(parents[i]));
+    }
+    for (const std::string& name : list.children) {
+      std::string child = JoinPath(parents[i], name);
+      if (!chroot_.Hides(chroot_.FromServer(child))) findings.below.push_back(std::move(child));
+    }
+  }
+  co_return absl::OkStatus();
+}
+
+Future<void> Scanner::MarkRestricted(std::vector<Entry>& entries) {
+  const auto connection = session_.connection();
+  METASTORE_CO_CHECK(connection);
+  std::vector<Future<Connection::AclReply>> reads;
+  reads.reserve(entries.size());
+  for (const Entry& entry : entries) {
+    reads.push_back((*connection)->ReadAcl(chroot_.ToServer(entry.path)));
+  }
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    Future<Connection::AclReply> reading = std::move(reads[i]);
+    const Result<Connection::AclReply> reply = co_await reading;
+    METASTORE_CO_CHECK(reply);
+    if (IsAboutSession(reply->code)) co_return ToStatus(reply->code, entries[i].path);
+    entries[i].restricted = reply->code != Code::kNoNode && !IsOpen(reply->acl);
+  }
+  co_return absl::OkStatus();
+}
+
+}  // namespace metastore::internal::zk

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <metastore/backend.h>
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+namespace metastore::internal::zk {
+
+// The numeric addresses of a host name. It may block, and is called from threads of its own.
+using Resolver = std::function<absl::StatusOr<std::vector<std::string>>(const std::string& name)>;
+
+absl::StatusOr<std::vector<std::string>> ResolveBySystem(const std::string& name);
+
+// Where a session can connect: the hosts of its URL, and the members of the ensemble. The members
+// are remembered for the store's later sessions, since no host of the URL may be left by then.
+class ServerList : public std::enable_shared_from_this<ServerList> {
+ public:
+  // `on_lookup` is called when a lookup ends.
+  ServerList(const BackendContext& context, Resolver resolver, Task on_lookup);
+  ~ServerList();
+  ServerList(const ServerList&) = delete;
+  ServerList& operator=(const ServerList&) = delete;
+
+  // Looks up every name again. Each keeps its addresses until that succeeds.
+  void Refresh();
+  bool resolving() const;
+  // Why names have no address, for people.
+  std::vector<std::string> Problems() const;
+
+  void SetMembers(std::vector<HostPort> members);
+
+  // Numeric, with the most promising first.
+  std::vector<HostPort> Addresses() const;
+  // Whether `address` is a member's own, and so not a proxy's.
+  bool IsMember(const HostPort& address) const;
+
+ private:
+  struct Memory;
+  struct Name {
+    std::vector<std::string> addresses;
+    absl::Status problem;
+    bool resolving = false;
+  };
+
+  static std::shared_ptr<Memory> Recall(const std::string& store);
+  void LookUp(const std::string& name);
+  void OnLookup(const std::string& name, absl::StatusOr<std::vector<std::string>> found);
+  std::vector<HostPort> AddressesOf(const std::vector<HostPort>& hosts) const;
+
+  const std::shared_ptr<EventLoop> loop_;
+  const std::vector<HostPort> given_;
+  const Resolver resolver_;
+  Task on_lookup_;
+  // Spreads clients over servers that are equally promising.
+  const std::string salt_;
+  const std::shared_ptr<Memory> memory_;
+  std::map<std::string, Name> names_;
+};
+
+}  // namespace metastore::internal::zk

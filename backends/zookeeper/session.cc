@@ -1,0 +1,210 @@
+#include "backends/zookeeper/session.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace metastore::internal::zk {
+namespace {
+
+using std::chrono::milliseconds;
+
+constexpr milliseconds kCloseLimit(1500);
+// How long a known address waits for word that it has changed.
+constexpr milliseconds kLookupGrace(200);
+
+bool WorthRetrying(const absl::Status& status) { return ErrorOf(status) == Error::kUnavailable; }
+
+bool Follows(const Url& url) {
+  const auto parameter = url.parameters.find(kFollowParameter);
+  return parameter == url.parameters.end() || parameter->second != "false";
+}
+
+// A session's id begins with the id of the server that started it.
+std::uint64_t BirthplaceOf(SessionId session) { return session >> 56; }
+
+}  // namespace
+
+Session::Session(const BackendContext& context, Resolver resolver)
+    : loop_(context.loop),
+      log_(context.log),
+      credentials_(context.credentials),
+      follow_(Follows(context.url)),
+      timeout_(context.session_timeout),
+      wake_(std::make_shared<Signal>(*loop_)),
+      servers_(std::make_shared<ServerList>(context, std::move(resolver),
+                                            [wake = wake_] { wake->Notify(); })) {}
+
+Future<void> Session::Start(Hooks hooks) {
+  absl::StatusOr<Access> access = ToAccess(credentials_);
+  if (!access.ok()) return Future<void>::Ready(access.status());
+  access_ = *std::move(access);
+  hooks_ = std::move(hooks);
+  Promise<void> started;
+  Future<void> future = started.future();
+  running_ = Run(std::move(started));
+  return future;
+}
+
+Future<void> Session::Run(Promise<void> started) {
+  const auto self = shared_from_this();
+  absl::Status status = co_await TryEachServer();
+  started.Set(status);
+  while (status.ok()) {
+    if (!connection_->ended().ok()) {
+      status = co_await Recover();
+    } else if (over_.ok()) {
+      status = co_await wake_->Wait();
+    } else {
+      co_return co_await connection_->EndSession();
+    }
+  }
+  co_return status;
+}
+
+Future<void> Session::Recover() {
+  ready_ = false;
+  absl::Status status = connection_->ended();
+  if (over_.ok()) hooks_.disconnected(status);
+
+  Backoff backoff(milliseconds(20), std::min<Duration>(timeout_ / 20, milliseconds(500)));
+  // A session that is being closed gets one round, so that its records need not linger.
+  for (bool last_round = false; WorthRetrying(status) && !last_round;) {
+    last_round = !over_.ok();
+    status = co_await TryEachServer();
+    if (!WorthRetrying(status)) break;
+    log_.Debug(MessageOf(status));
+    const Time next_round = loop_->Now() + backoff.Next(*loop_);
+    while (over_.ok() && loop_->Now() < next_round) {
+      (co_await wake_->Wait(next_round)).IgnoreError();
+    }
+  }
+
+  if (!over_.ok()) co_return status;
+  if (status.ok()) {
+    hooks_.reconnected();
+  } else {
+    over_ = MakeError(Error::kSessionLost, MessageOf(status));
+    hooks_.expired(status);
+  }
+  co_return status;
+}
+
+Future<void> Session::TryEachServer() {
+  servers_->Refresh();
+  const Time grace_ends = loop_->Now() + kLookupGrace;
+  while (ticket_ && servers_->resolving() && loop_->Now() < grace_ends) {
+    (co_await wake_->Wait(grace_ends)).IgnoreError();
+  }
+
+  // Only a new session waits for slow names. One that is running out goes round the others again.
+  const Time lookups_end = ticket_ ? grace_ends : loop_->Now() + timeout_ / 3;
+  std::vector<HostPort> tried;
+  std::vector<std::string> problems;
+  while (!given_up_) {
+    const std::optional<HostPort> address = NextServer(tried);
+    if (!address) {
+      if (!servers_->resolving() || loop_->Now() >= lookups_end) break;
+      (co_await wake_->Wait(lookups_end)).IgnoreError();
+      continue;
+    }
+    tried.push_back(*address);
+    // Servers that are silent must leave time for the rest.
+    const Duration limit = timeout_ / (servers_->Addresses().size() > 1 ? 6 : 1);
+    const absl::Status status = co_await TryServer(*address, limit);
+    if (!WorthRetrying(status)) co_return status;
+    problems.push_back(MessageOf(status));
+  }
+
+  std::string message = "no ZooKeeper server answers";
+  for (std::string& problem : servers_->Problems()) problems.push_back(std::move(problem));
+  for (std::size_t i = 0; i < problems.size(); ++i) message += (i == 0 ? ": " : "; ") + problems[i];
+  co_return MakeError(Error::kUnavailable, message);
+}
+
+std::optional<HostPort> Session::NextServer(const std::vector<HostPort>& tried) const {
+  std::optional<HostPort> last_resort;
+  for (const HostPort& address : servers_->Addresses()) {
+    if (std::find(tried.begin(), tried.end(), address) != tried.end()) continue;
+    if (address != last_server_) return address;
+    last_resort = address;
+  }
+  return last_resort;
+}
+
+Future<void> Session::TryServer(HostPort address, Duration limit) {
+  const auto connection =
+      std::make_shared<Connection>(*loop_, address, access_, [wake = wake_] { wake->Notify(); });
+  connection_ = connection;
+  Timer deadline(*loop_);
+  deadline.After(limit, [&] {
+    connection->Abort(MakeError(Error::kUnavailable, address.ToString() + ": does not answer"));
+  });
+  const absl::Status opened = co_await connection->Open(timeout_, ticket_);
+  METASTORE_CO_CHECK(opened);
+
+  // The server may be behind the last one. The barrier also settles the writes that were lost.
+  const std::string config_path(kConfigPath);
+  Future<void> barrier = connection->Barrier();
+  Future<std::vector<Node>> reading = connection->Read(Query::kData, std::span(&config_path, 1));
+  absl::Status status = co_await barrier;
+  const Result<std::vector<Node>> config = co_await reading;
+  status.Update(config.status());
+  if (!status.ok()) {
+    connection->Abort(status);
+    co_return WorthRetrying(status) ? connection->ended() : status;
+  }
+
+  moved_ = ticket_.has_value();
+  ticket_ = connection->ticket();
+  timeout_ = connection->granted_timeout();
+  last_server_ = address;
+  ready_ = true;
+  OnConfig(config->front());
+  if (!standalone_) connection->SetPatience(timeout_ / 3);
+  log_.Info(fmt::format("ZooKeeper session {:#x} is on {}", id(), address.ToString()));
+  co_return absl::OkStatus();
+}
+
+void Session::OnConfig(const Node& config) {
+  if (config.code != Code::kOk) return;
+  standalone_ = config.data.empty();
+  if (!follow_) return;
+  const absl::StatusOr<Ensemble> ensemble = ParseEnsemble(config.data);
+  if (!ensemble.ok()) return log_.Warn(MessageOf(ensemble.status()));
+  servers_->SetMembers(ClientAddresses(*ensemble));
+}
+
+absl::StatusOr<std::shared_ptr<Connection>> Session::connection() const {
+  if (!over_.ok()) return over_;
+  if (ready_ && connection_->ended().ok()) return connection_;
+  return MakeError(Error::kUnavailable, "there is no connection to ZooKeeper");
+}
+
+bool Session::SharesServerWith(SessionId other) const {
+  return standalone_ || servers_->IsMember(last_server_) ||
+         (!moved_ && BirthplaceOf(other) == BirthplaceOf(id()));
+}
+
+Future<void> Session::Close() {
+  const auto self = shared_from_this();
+  if (over_.ok()) over_ = MakeError(Error::kSessionLost, "the ZooKeeper session is closed");
+  if (!running_) co_return absl::OkStatus();
+  Future<void> running = *std::exchange(running_, std::nullopt);
+  wake_->Notify();
+  Timer deadline(*loop_);
+  deadline.After(ticket_ ? kCloseLimit : milliseconds(0), [this] { GiveUp(); });
+  // Whatever went wrong, the server will expire the session.
+  (co_await running).IgnoreError();
+  GiveUp();
+  co_return absl::OkStatus();
+}
+
+void Session::GiveUp() {
+  given_up_ = true;
+  if (connection_) connection_->Abort(over_);
+  wake_->Notify();
+}
+
+}  // namespace metastore::internal::zk

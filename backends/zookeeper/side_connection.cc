@@ -1,0 +1,236 @@
+#include "backends/zookeeper/side_connection.h"
+
+#include <fmt/core.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <limits>
+#include <system_error>
+#include <utility>
+
+#include "core/text.h"
+
+namespace metastore::internal::zk {
+namespace {
+
+// The connection pings at each tick, and gives up after two thirds of its timeout in silence.
+constexpr int kTicksPerTimeout = 6;
+constexpr int kMaxSilentTicks = 4;
+// What one turn of the loop reads, so that a flood of events cannot starve heartbeats.
+constexpr std::size_t kReadBytes = 128 << 10;
+
+absl::Status Broken(std::string_view cause) { return MakeError(Error::kUnavailable, cause); }
+absl::Status SystemError() { return Broken(ToLower(std::generic_category().message(errno))); }
+absl::Status Malformed() { return Broken("sent a malformed reply"); }
+bool ShouldWait() { return errno == EAGAIN || errno == EINTR || errno == EINPROGRESS; }
+
+// A socket that has begun to connect.
+absl::StatusOr<int> Dial(const HostPort& address) {
+  addrinfo hints = {};
+  hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
+  hints.ai_socktype = SOCK_STREAM;
+  addrinfo* found = nullptr;
+  const int result =
+      getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &found);
+  if (result != 0) return Broken(gai_strerror(result));
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> target(found, freeaddrinfo);
+
+  const int fd = socket(target->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+  if (fd < 0) return SystemError();
+  const int on = 1;
+  setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+  if (connect(fd, target->ai_addr, target->ai_addrlen) == 0 || ShouldWait()) return fd;
+  absl::Status error = SystemError();
+  close(fd);
+  return error;
+}
+
+}  // namespace
+
+SideConnection::SideConnection(EventLoop& loop, ChangeHandler on_change, Task on_end)
+    : loop_(loop), on_change_(std::move(on_change)), on_end_(std::move(on_end)), timer_(loop) {}
+
+SideConnection::~SideConnection() {
+  on_end_ = nullptr;
+  Close();
+}
+
+Future<void> SideConnection::Open(const HostPort& address, Duration session_timeout,
+                                  std::string digest) {
+  Future<void> opened = opened_.future();
+  name_ = address.ToString();
+  digest_ = std::move(digest);
+  timeout_ = session_timeout;
+  const absl::StatusOr<int> dialled = Dial(address);
+  if (!dialled.ok()) {
+    End(dialled.status());
+    return opened;
+  }
+  socket_ = *dialled;
+  timer_.After(timeout_ / kTicksPerTimeout, [this] { OnTimer(); });
+  Send(wire::EncodeHandshake(static_cast<std::int32_t>(timeout_ / std::chrono::milliseconds(1))));
+  return opened;
+}
+
+wire::Xid SideConnection::NextXid() {
+  last_xid_ = last_xid_ % std::numeric_limits<wire::Xid>::max() + 1;
+  return last_xid_;
+}
+
+// Any failure ends the connection. So a read behind a failed barrier is never answered, and a
+// watch that could not be set is set on the next connection.
+template <typename T, typename Decode>
+Future<T> SideConnection::Request(wire::Xid xid, std::string_view frame, Decode decode) {
+  if (!ended_.ok()) return Future<T>::Ready(ended_);
+  Promise<T> promise;
+  Future<T> future = promise.future();
+  auto complete = [this, decode, promise = std::move(promise)](const wire::Reply* reply) mutable {
+    if (reply == nullptr) {
+      promise.Set(ended_);
+      return ended_;
+    }
+    if (reply->code != Code::kOk) return ToStatus(reply->code, "/");
+    Result<T> result = decode(reply->body);
+    if (!result.ok()) return StatusOf(result);
+    promise.Set(std::move(result));
+    return absl::OkStatus();
+  };
+  pending_.push_back({xid, std::move(complete)});
+  Send(frame);
+  return future;
+}
+
+Future<void> SideConnection::Barrier() {
+  const wire::Xid xid = NextXid();
+  return Request<void>(xid, wire::EncodeBarrier(xid), [](std::string_view body) {
+    const auto results = wire::DecodeResults(body, 1);
+    return results ? BarrierStatus(results->front().code) : Malformed();
+  });
+}
+
+Future<std::vector<Node>> SideConnection::Read(Query query, std::span<const std::string> paths) {
+  const wire::Xid xid = NextXid();
+  return Request<std::vector<Node>>(
+      xid, wire::EncodeRead(xid, query, paths),
+      [count = paths.size()](std::string_view body) -> Result<std::vector<Node>> {
+        auto nodes = wire::DecodeResults(body, count);
+        if (!nodes) return Malformed();
+        return *std::move(nodes);
+      });
+}
+
+Future<void> SideConnection::Watch(std::string_view path) {
+  const wire::Xid xid = NextXid();
+  return Request<void>(xid, wire::EncodeWatch(xid, path),
+                       [](std::string_view /*body*/) { return absl::OkStatus(); });
+}
+
+void SideConnection::Unwatch(std::string_view path) {
+  if (opened_.pending() || !ended_.ok()) return;
+  const wire::Xid xid = NextXid();
+  // The only likely error is that there was no such watch.
+  pending_.push_back({xid, [](const wire::Reply* /*reply*/) { return absl::OkStatus(); }});
+  Send(wire::EncodeUnwatch(xid, path));
+}
+
+void SideConnection::Close() {
+  if (ended_.ok() && session_ != 0) Send(wire::EncodeClose(NextXid()));
+  End(Broken("the connection is closed"));
+}
+
+void SideConnection::Send(std::string_view frame) {
+  output_.append(frame);
+  if ((events_ & POLLOUT) == 0) Flush();
+}
+
+void SideConnection::Flush() {
+  const ssize_t sent = send(socket_, output_.data(), output_.size(), MSG_NOSIGNAL);
+  if (sent < 0 && !ShouldWait()) return End(SystemError());
+  if (sent > 0) output_.erase(0, static_cast<std::size_t>(sent));
+
+  const int events = POLLIN | (output_.empty() ? 0 : POLLOUT);
+  if (std::exchange(events_, events) == events) return;
+  loop_.WatchDescriptor(socket_, events, [this](int revents) {
+    if ((revents & POLLOUT) != 0) Flush();
+    if ((revents & ~POLLOUT) != 0 && ended_.ok()) Receive();
+  });
+}
+
+void SideConnection::Receive() {
+  if (input_.size() < received_ + kReadBytes) input_.resize(received_ + kReadBytes);
+  const ssize_t count = recv(socket_, &input_[received_], kReadBytes, 0);
+  if (count < 0 && ShouldWait()) return;
+  if (count <= 0) return End(count == 0 ? Broken("closed the connection") : SystemError());
+  silent_ticks_ = 0;
+
+  std::string_view unread(input_.data(), received_ + static_cast<std::size_t>(count));
+  std::string_view frame;
+  while (ended_.ok()) {
+    const wire::Framing framing = wire::TakeFrame(unread, frame);
+    if (framing == wire::Framing::kPartial) break;
+    if (framing == wire::Framing::kMalformed) return End(Malformed());
+    const absl::Status handled = opened_.pending() ? OnHandshake(frame) : OnFrame(frame);
+    if (!handled.ok()) return End(handled);
+  }
+  received_ = unread.size();
+  if (unread.data() != input_.data()) std::memmove(input_.data(), unread.data(), received_);
+  if (received_ == 0 && input_.size() > 8 * kReadBytes) std::string().swap(input_);
+}
+
+absl::Status SideConnection::OnHandshake(std::string_view frame) {
+  const auto handshake = wire::DecodeHandshake(frame);
+  if (!handshake) return Malformed();
+  session_ = handshake->session;
+  timeout_ = std::chrono::milliseconds(handshake->timeout_ms);
+  if (!digest_.empty()) Send(wire::EncodeDigestAuth(digest_));
+  opened_.Set(absl::OkStatus());
+  return absl::OkStatus();
+}
+
+absl::Status SideConnection::OnFrame(std::string_view frame) {
+  const auto reply = wire::DecodeReply(frame);
+  if (!reply) return Malformed();
+  if (reply->xid == wire::kPingXid || reply->xid == wire::kAuthXid) {
+    return ToStatus(reply->code, "/");
+  }
+  if (reply->xid == wire::kEventXid) {
+    const auto notification = wire::DecodeNotification(reply->body);
+    if (!notification) return Malformed();
+    if (notification->type) on_change_(*notification->type, notification->path);
+    return absl::OkStatus();
+  }
+  if (pending_.empty() || pending_.front().xid != reply->xid) return Malformed();
+  // After an error the request stays, for End to fail.
+  absl::Status status = pending_.front().complete(&*reply);
+  if (status.ok()) pending_.pop_front();
+  return status;
+}
+
+void SideConnection::OnTimer() {
+  if (++silent_ticks_ > kMaxSilentTicks) return End(Broken("stopped answering"));
+  timer_.After(timeout_ / kTicksPerTimeout, [this] { OnTimer(); });
+  if (!opened_.pending()) Send(wire::EncodePing());
+}
+
+void SideConnection::End(const absl::Status& cause) {
+  if (!ended_.ok()) return;
+  // What befalls this session says nothing of the store's, so almost any cause is worth a retry.
+  const Error kind = ErrorOf(cause) == Error::kUnsupported ? ErrorOf(cause) : Error::kUnavailable;
+  ended_ = MakeError(kind, fmt::format("{}: {}", name_, MessageOf(cause)));
+  timer_.Cancel();
+  if (socket_ >= 0) {
+    loop_.ForgetDescriptor(socket_);
+    close(std::exchange(socket_, -1));
+  }
+  if (on_end_) on_end_();
+  opened_.Set(ended_);
+  for (Pending& request : std::exchange(pending_, {})) request.complete(nullptr).IgnoreError();
+}
+
+}  // namespace metastore::internal::zk

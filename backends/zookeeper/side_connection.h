@@ -1,0 +1,86 @@
+#pragma once
+
+#include <metastore/url.h>
+
+#include <deque>
+#include <string>
+#include <string_view>
+
+#include "backends/zookeeper/channel.h"
+#include "backends/zookeeper/wire.h"
+#include "core/async.h"
+
+namespace metastore::internal::zk {
+
+// A connection for the two things that the C client lacks: recursive watches, and many reads in
+// one request. It has a session of its own, which owns nothing, changes nothing and ends with it.
+class SideConnection final : public Channel {
+ public:
+  // Gets the server's path. It is never called inside a call to the connection.
+  using ChangeHandler = absl::AnyInvocable<void(EventType, std::string_view)>;
+
+  // `on_end` is called once, maybe inside a call, so it should only signal.
+  SideConnection(EventLoop& loop, ChangeHandler on_change, Task on_end);
+  ~SideConnection() override;
+  SideConnection(const SideConnection&) = delete;
+  SideConnection& operator=(const SideConnection&) = delete;
+
+  // Call it first, and wait for it. `address` is numeric, and `digest` is as in Access.
+  Future<void> Open(const HostPort& address, Duration session_timeout, std::string digest);
+
+  SessionId session() const { return session_; }
+  // Why the connection ended; OK until then.
+  const absl::Status& ended() const { return ended_; }
+
+  // Every change that was committed before a barrier is reported before it completes.
+  Future<void> Barrier() override;
+  Future<std::vector<Node>> Read(Query query, std::span<const std::string> paths) override;
+  Future<void> Watch(std::string_view path);
+  void Unwatch(std::string_view path);
+
+  // Asks the server to end the session, and hangs up without waiting.
+  void Close();
+
+ private:
+  struct Pending {
+    wire::Xid xid = 0;
+    // Gets the reply, or null if none will come. An error that it returns ends the connection.
+    absl::AnyInvocable<absl::Status(const wire::Reply*)> complete;
+  };
+
+  wire::Xid NextXid();
+  template <typename T, typename Decode>
+  Future<T> Request(wire::Xid xid, std::string_view frame, Decode decode);
+  void Send(std::string_view frame);
+  void Flush();
+  void Receive();
+  absl::Status OnHandshake(std::string_view frame);
+  absl::Status OnFrame(std::string_view frame);
+  void OnTimer();
+  void End(const absl::Status& cause);
+
+  EventLoop& loop_;
+  ChangeHandler on_change_;
+  Task on_end_;
+
+  std::string name_;
+  std::string digest_;
+  int socket_ = -1;
+  int events_ = 0;
+  std::string output_;
+  // Of which the first `received_` bytes are filled.
+  std::string input_;
+  std::size_t received_ = 0;
+
+  Promise<void> opened_;
+  SessionId session_ = 0;
+  absl::Status ended_;
+  wire::Xid last_xid_ = 0;
+  std::deque<Pending> pending_;
+
+  Duration timeout_{};
+  int silent_ticks_ = 0;
+  Timer timer_;
+};
+
+}  // namespace metastore::internal::zk

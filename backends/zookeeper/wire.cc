@@ -1,0 +1,255 @@
+#include "backends/zookeeper/wire.h"
+
+#include <utility>
+
+namespace metastore::internal::zk::wire {
+namespace {
+
+enum class Opcode : std::int32_t {
+  kCloseSession = -11,
+  kError = -1,
+  kGetData = 4,
+  kGetChildren = 8,
+  kPing = 11,
+  kCheck = 13,
+  kMulti = 14,
+  kRemoveWatches = 18,
+  kMultiRead = 22,
+  kAuth = 100,
+  kAddWatch = 106,
+};
+
+constexpr std::size_t kLengthBytes = 4;
+
+// Builds a frame. Integers are big-endian, and a string has its length in front.
+class Encoder {
+ public:
+  Encoder() : bytes_(kLengthBytes, '\0') {}
+  Encoder(Xid xid, Opcode opcode) : Encoder() { Int(xid).Int(static_cast<std::int32_t>(opcode)); }
+
+  Encoder& Bool(bool value) {
+    bytes_.push_back(value ? '\1' : '\0');
+    return *this;
+  }
+  Encoder& Int(std::int32_t value) {
+    bytes_.resize(bytes_.size() + 4);
+    PutInt(bytes_.size() - 4, static_cast<std::uint32_t>(value));
+    return *this;
+  }
+  Encoder& ZeroLong() { return Int(0).Int(0); }
+  Encoder& String(std::string_view value) {
+    Int(static_cast<std::int32_t>(value.size())).bytes_.append(value);
+    return *this;
+  }
+  // What precedes each step of a multi, and what follows the last.
+  Encoder& Step(Opcode opcode) {
+    return Int(static_cast<std::int32_t>(opcode)).Bool(false).Int(-1);
+  }
+  Encoder& EndOfSteps() { return Int(-1).Bool(true).Int(-1); }
+
+  std::string Finish() {
+    PutInt(0, static_cast<std::uint32_t>(bytes_.size() - kLengthBytes));
+    return std::move(bytes_);
+  }
+
+ private:
+  void PutInt(std::size_t at, std::uint32_t value) {
+    for (std::size_t i = 0; i < 4; ++i) bytes_[at + i] = static_cast<char>(value >> (24 - 8 * i));
+  }
+
+  std::string bytes_;
+};
+
+// Past the end of its input it gives zeros, and is no longer ok.
+class Decoder {
+ public:
+  explicit Decoder(std::string_view bytes) : rest_(bytes) {}
+
+  bool ok() const { return ok_; }
+  std::string_view rest() const { return rest_; }
+
+  std::string_view Take(std::size_t count) {
+    ok_ = ok_ && count <= rest_.size();
+    if (!ok_) return {};
+    const std::string_view taken = rest_.substr(0, count);
+    rest_.remove_prefix(count);
+    return taken;
+  }
+  bool Bool() { return Number(1) != 0; }
+  std::int32_t Int() { return static_cast<std::int32_t>(Number(4)); }
+  std::int64_t Long() { return static_cast<std::int64_t>(Number(8)); }
+  // The length of a string or a list. Null, written as -1, reads as empty.
+  std::size_t Count() {
+    const std::int32_t count = Int();
+    return count == -1 ? 0 : static_cast<std::uint32_t>(count);
+  }
+  std::string_view String() { return Take(Count()); }
+
+ private:
+  std::uint64_t Number(std::size_t size) {
+    std::uint64_t value = 0;
+    for (const char byte : Take(size)) value = value << 8 | static_cast<unsigned char>(byte);
+    return value;
+  }
+
+  std::string_view rest_;
+  bool ok_ = true;
+};
+
+NodeStat DecodeStat(Decoder& in) {
+  NodeStat stat;
+  in.Long();  // czxid
+  stat.mzxid = in.Long();
+  in.Long();  // ctime
+  in.Long();  // mtime
+  stat.version = in.Int();
+  stat.cversion = in.Int();
+  in.Int();  // aversion
+  stat.owner = static_cast<SessionId>(in.Long());
+  in.Int();  // dataLength
+  stat.children = in.Int();
+  in.Long();  // pzxid
+  return stat;
+}
+
+bool DecodeResult(Decoder& in, Opcode opcode, Node& node) {
+  switch (opcode) {
+    case Opcode::kGetData:
+      node.data = in.String();
+      node.stat = DecodeStat(in);
+      return true;
+    case Opcode::kGetChildren:
+      for (std::size_t left = in.Count(); left > 0 && in.ok(); --left) {
+        node.children.emplace_back(in.String());
+      }
+      return true;
+    case Opcode::kError:
+      node.code = static_cast<Code>(in.Int());
+      return node.code != Code::kOk;
+    case Opcode::kCheck:
+      return true;
+    default:
+      return false;
+  }
+}
+
+std::optional<EventType> ToEventType(std::int32_t type) {
+  switch (type) {
+    case 1:
+      return EventType::kCreated;
+    case 2:
+      return EventType::kDeleted;
+    case 3:
+      return EventType::kModified;
+    default:
+      return std::nullopt;
+  }
+}
+
+}  // namespace
+
+std::string EncodeHandshake(std::int32_t timeout_ms) {
+  return Encoder()
+      .Int(0)      // protocol version
+      .ZeroLong()  // last zxid seen
+      .Int(timeout_ms)
+      .ZeroLong()                     // session: a new one
+      .String(std::string(16, '\0'))  // its password
+      .Bool(false)                    // a server without a quorum will not do
+      .Finish();
+}
+
+std::string EncodeDigestAuth(std::string_view user_and_password) {
+  return Encoder(kAuthXid, Opcode::kAuth)
+      .Int(0)
+      .String("digest")
+      .String(user_and_password)
+      .Finish();
+}
+
+std::string EncodePing() { return Encoder(kPingXid, Opcode::kPing).Finish(); }
+
+std::string EncodeClose(Xid xid) { return Encoder(xid, Opcode::kCloseSession).Finish(); }
+
+std::string EncodeBarrier(Xid xid) {
+  return Encoder(xid, Opcode::kMulti)
+      .Step(Opcode::kCheck)
+      .String("/")
+      .Int(Op::kAnyVersion)
+      .EndOfSteps()
+      .Finish();
+}
+
+std::string EncodeRead(Xid xid, Query query, std::span<const std::string> paths) {
+  const Opcode step = query == Query::kData ? Opcode::kGetData : Opcode::kGetChildren;
+  Encoder out(xid, Opcode::kMultiRead);
+  for (const std::string& path : paths) out.Step(step).String(path).Bool(false /* no watch */);
+  return out.EndOfSteps().Finish();
+}
+
+std::string EncodeWatch(Xid xid, std::string_view path) {
+  constexpr std::int32_t kPersistentRecursive = 1;
+  return Encoder(xid, Opcode::kAddWatch).String(path).Int(kPersistentRecursive).Finish();
+}
+
+std::string EncodeUnwatch(Xid xid, std::string_view path) {
+  constexpr std::int32_t kAnyKind = 3;
+  return Encoder(xid, Opcode::kRemoveWatches).String(path).Int(kAnyKind).Finish();
+}
+
+Framing TakeFrame(std::string_view& input, std::string_view& frame) {
+  Decoder in(input);
+  const std::size_t length = static_cast<std::uint32_t>(in.Int());
+  if (length > kMaxFrameBytes) return Framing::kMalformed;
+  frame = in.Take(length);
+  if (!in.ok()) return Framing::kPartial;
+  input = in.rest();
+  return Framing::kComplete;
+}
+
+std::optional<Handshake> DecodeHandshake(std::string_view frame) {
+  Decoder in(frame);
+  Handshake handshake;
+  in.Int();  // protocol version
+  handshake.timeout_ms = in.Int();
+  handshake.session = static_cast<SessionId>(in.Long());
+  if (!in.ok() || handshake.timeout_ms <= 0) return std::nullopt;
+  return handshake;
+}
+
+std::optional<Reply> DecodeReply(std::string_view frame) {
+  Decoder in(frame);
+  Reply reply;
+  reply.xid = in.Int();
+  in.Long();  // zxid
+  reply.code = static_cast<Code>(in.Int());
+  reply.body = in.rest();
+  if (!in.ok()) return std::nullopt;
+  return reply;
+}
+
+std::optional<Notification> DecodeNotification(std::string_view body) {
+  Decoder in(body);
+  Notification notification;
+  notification.type = ToEventType(in.Int());
+  in.Int();  // connection state
+  notification.path = in.String();
+  if (!in.ok() || (notification.type && !notification.path.starts_with('/'))) return std::nullopt;
+  return notification;
+}
+
+std::optional<std::vector<Node>> DecodeResults(std::string_view body, std::size_t count) {
+  Decoder in(body);
+  std::vector<Node> nodes;
+  nodes.reserve(count);
+  while (true) {
+    const auto opcode = static_cast<Opcode>(in.Int());
+    const bool done = in.Bool();
+    in.Int();  // an error, which the result repeats
+    if (!in.ok() || done != (nodes.size() == count)) return std::nullopt;
+    if (done) return nodes;
+    if (!DecodeResult(in, opcode, nodes.emplace_back())) return std::nullopt;
+  }
+}
+
+}  // namespace metastore::internal::zk::wire

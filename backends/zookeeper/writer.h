@@ -1,0 +1,44 @@
+#pragma once
+
+#include <metastore/backend.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "backends/zookeeper/batch.h"
+#include "backends/zookeeper/reader.h"
+#include "backends/zookeeper/session.h"
+
+namespace metastore::internal::zk {
+
+// Carries out writes on the session's connection. It must outlive its futures.
+//
+// The C client does not tell the zxid of a transaction that only creates, yet that is each new
+// record's revision. So such a transaction also sets the session's stamp, an empty ephemeral
+// record below kStampsPath.
+class Writer {
+ public:
+  Writer(const Chroot& chroot, Session& session, Reader& reader)
+      : chroot_(chroot), session_(session), reader_(reader) {}
+
+  // As on Backend.
+  Future<std::vector<Result<Written>>> Apply(std::vector<Write> writes);
+  Future<std::int64_t> NextSequence(std::string parent);
+  Future<void> AdvanceSequence(std::string parent, std::int64_t next);
+
+ private:
+  std::string StampPath() const;
+  Future<void> Advance(Batch& batch, bool first);
+  Future<Verdict> Commit(const std::vector<Op>& ops);
+  Future<void> Ensure(std::string path, bool ephemeral);
+  Future<void> SkipNumbers(std::string server_parent, std::int64_t count);
+
+  const Chroot& chroot_;
+  Session& session_;
+  Reader& reader_;
+  bool has_stamp_ = false;
+  bool expect_absent_ = false;
+};
+
+}  // namespace metastore::internal::zk
