@@ -61,7 +61,8 @@ class DynamicConfig {
 
   // Overrides one key, and leaves concurrent changes to others intact. Once it completes, this
   // handle shows the change or a later one. Keys and values are UTF-8, and a key is not empty.
-  //   kInvalidArgument: the validator refused, or the document would pass kMaxValueBytes.
+  //   kInvalidArgument: the validator refused, or there would be more than 5,000 overrides or
+  //                     kMaxValueBytes of them.
   //   kCorrupt:         the stored document cannot be read; rewrite or delete its record.
   Future<void> Set(std::string_view key, std::string_view value) const;
 

@@ -1,7 +1,13 @@
 // Everything that a service needs. Backends, migration and testing have headers of their own.
 #pragma once
 
+#include <metastore/cache.h>
+#include <metastore/config.h>
+#include <metastore/counter.h>
 #include <metastore/election.h>
+#include <metastore/membership.h>
 #include <metastore/queued_lock.h>
+#include <metastore/registry.h>
 #include <metastore/resource_lock.h>
 #include <metastore/store.h>
+#include <metastore/table_view.h>

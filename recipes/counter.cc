@@ -1,0 +1,139 @@
+#include <fmt/core.h>
+#include <metastore/counter.h>
+
+#include <algorithm>
+#include <deque>
+#include <limits>
+
+#include "core/text.h"
+#include "recipes/document.h"
+
+namespace metastore {
+namespace {
+
+using internal::Json;
+
+constexpr std::int64_t kMaxBlock = 1'000'000'000;
+constexpr std::int64_t kLastId = std::numeric_limits<std::int64_t>::max() - 1;
+
+struct Stored {
+  std::uint64_t generation = 0;
+  std::int64_t reserved = 0;  // the highest id that belongs to some client
+};
+
+absl::StatusOr<Stored> Parse(const Json& json) {
+  const absl::StatusOr<std::uint64_t> generation = internal::CountIn(json, "generation");
+  if (!generation.ok()) return generation.status();
+  const absl::StatusOr<std::uint64_t> reserved = internal::CountIn(json, "reserved");
+  if (!reserved.ok()) return reserved.status();
+  return Stored{.generation = *generation, .reserved = static_cast<std::int64_t>(*reserved)};
+}
+
+}  // namespace
+
+// Belongs to the loop.
+struct Counter::Owner : std::enable_shared_from_this<Owner> {
+  Owner(Store open, std::string_view where, CounterOptions options)
+      : store(std::move(open)),
+        engine(*internal::StoreAccess::EngineOf(store)),
+        rewriter(std::make_shared<internal::Rewriter>(engine.shared_from_this())),
+        path(where),
+        block_size(options.block_size) {}
+
+  Future<void> Check() {
+    return Edit([](const Stored&) { return std::nullopt; });
+  }
+
+  Future<std::int64_t> Next() {
+    Future<std::int64_t> id = waiting.emplace_back().future();
+    if (!serving) Serve().Detach();
+    return id;
+  }
+
+  Future<void> Serve() {
+    const auto self = shared_from_this();
+    serving = true;
+    while (!waiting.empty()) {
+      if (given == reserved) {
+        const absl::Status status = co_await Reserve();
+        if (status.ok()) continue;
+        for (Promise<std::int64_t>& waiter : std::exchange(waiting, {})) waiter.Set(status);
+      } else {
+        waiting.front().Set(++given);
+        waiting.pop_front();
+      }
+    }
+    serving = false;
+    co_return absl::OkStatus();
+  }
+
+  Future<void> Reserve() {
+    std::int64_t from = 0;
+    std::int64_t to = 0;
+    Future<void> editing = Edit([&](const Stored& stored) -> absl::StatusOr<std::optional<Json>> {
+      if (stored.reserved == kLastId) return MakeError(Error::kOverloaded, "its ids are used up");
+      // One write serves all who wait now, and is later than each of their calls.
+      const std::int64_t wanted = std::max<std::int64_t>(block_size, std::ssize(waiting));
+      from = stored.reserved;
+      to = from + std::min(wanted, kLastId - from);
+      return internal::NextDocument(stored.generation).Set("reserved", to);
+    });
+    const absl::Status edited = co_await std::move(editing);
+    METASTORE_CO_CHECK(edited);
+    given = from;
+    reserved = highest_seen = to;
+    co_return absl::OkStatus();
+  }
+
+  Future<void> Edit(std::function<absl::StatusOr<std::optional<Json>>(const Stored&)> edit) {
+    const auto self = shared_from_this();
+    auto checked = [&](const internal::Erased& decoded) -> absl::StatusOr<std::optional<Json>> {
+      const auto stored = internal::StateOf<Stored>(decoded);
+      if (stored.reserved < highest_seen) {
+        return MakeError(Error::kCorrupt,
+                         fmt::format("the counter went back from {} to {}, so ids could repeat; "
+                                     "set its \"reserved\" above every id in use",
+                                     highest_seen, stored.reserved));
+      }
+      highest_seen = stored.reserved;
+      return edit(stored);
+    };
+    // A block whose write is in doubt is never used, so reserving another only leaves a gap.
+    Future<std::optional<Record>> writing = rewriter->Rewrite(
+        path, internal::EditDocument(path, internal::DecodeDocument<Stored, Parse>, checked),
+        internal::InDoubt::kRepeat);
+    const Result<std::optional<Record>> written = co_await std::move(writing);
+    co_return written.status();
+  }
+
+  const Store store;
+  internal::Engine& engine;
+  const std::shared_ptr<internal::Rewriter> rewriter;
+  const std::string path;
+  const std::int64_t block_size;
+
+  // The ids above `given`, up to `reserved`, are this handle's.
+  std::int64_t given = 0;
+  std::int64_t reserved = 0;
+  std::int64_t highest_seen = 0;
+  std::deque<Promise<std::int64_t>> waiting;
+  bool serving = false;
+};
+
+Future<Counter> Counter::Open(const Store& store, std::string_view path, CounterOptions options) {
+  auto owner = std::make_shared<Owner>(store, path, options);
+  absl::Status valid = internal::CheckUserPath(path);
+  if (options.block_size < 1 || options.block_size > kMaxBlock) {
+    valid.Update(MakeError(Error::kInvalidArgument,
+                           fmt::format("{}: the block size is {}; choose one from 1 to {}", path,
+                                       options.block_size, internal::FormatCount(kMaxBlock))));
+  }
+  if (!valid.ok()) return owner->engine.Refuse<Counter>(std::move(valid));
+  return owner->engine.Run([owner] { return internal::After(owner->Check(), Counter(owner)); });
+}
+
+Future<std::int64_t> Counter::Next() const {
+  return owner_->engine.Run([owner = owner_] { return owner->Next(); });
+}
+
+}  // namespace metastore

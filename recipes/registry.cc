@@ -1,0 +1,310 @@
+#include <fmt/core.h>
+#include <metastore/registry.h>
+
+#include <array>
+#include <atomic>
+#include <mutex>
+#include <vector>
+
+#include "core/listener.h"
+#include "core/path.h"
+#include "core/text.h"
+#include "locks/on_loop.h"
+#include "recipes/common.h"
+#include "recipes/view.h"
+
+namespace metastore {
+namespace internal {
+namespace {
+
+constexpr std::string_view kReadOnlyFolder = "readonly";
+
+std::string RecordPath(std::string_view root, std::string_view id, bool read_only) {
+  return JoinPath(read_only ? JoinPath(root, kReadOnlyFolder) : root, id);
+}
+
+absl::Status CheckInstance(std::string_view root, std::string_view id, const std::string& value) {
+  if (absl::Status valid = CheckUserPath(root); !valid.ok()) return valid;
+  if (id.empty() || id == kReadOnlyFolder || id.find('/') != std::string_view::npos) {
+    return MakeError(Error::kInvalidArgument,
+                     fmt::format("cannot register {} in {}: choose an id that is not empty, has no "
+                                 "slash and is not \"{}\"",
+                                 Quote(id), root, kReadOnlyFolder));
+  }
+  absl::Status valid = MakePut(RecordPath(root, id, false), value, {}).status();
+  valid.Update(ValidatePath(RecordPath(root, id, true)));
+  return valid;
+}
+
+// Only an ephemeral record says that an instance is up.
+std::optional<Service> ServiceAt(const View::RowPtr& row, bool read_only) {
+  if (!row || !Unerase<Versioned<std::string>>(row->value)->stat.ephemeral) return std::nullopt;
+  return Service{row->bytes, read_only};
+}
+
+std::optional<Service> FindService(const View& view, std::string_view id) {
+  // Both rows are taken at once, or a flip in between could hide both.
+  const auto [read_only, writable] =
+      view.FindBoth(RecordPath(view.root(), id, true), RecordPath(view.root(), id, false));
+  if (auto service = ServiceAt(read_only, true)) return service;
+  return ServiceAt(writable, false);
+}
+
+}  // namespace
+
+// One instance's presence: a ResourceLock on one of two paths. It only ever acquires and releases,
+// so that the lock stays the sole writer of its record. It belongs to the loop.
+class Registrant : public std::enable_shared_from_this<Registrant> {
+ public:
+  using Listener = std::function<void(const absl::Status&)>;
+
+  Registrant(std::shared_ptr<Engine> engine, std::string_view root, std::string_view id,
+             std::string value)
+      : engine_(std::move(engine)), root_(root), id_(id), value_(std::move(value)) {}
+
+  // Any thread.
+  Engine& engine() const { return *engine_; }
+  bool read_only() const { return read_only_; }
+  void Silence() { unregistered_ = true; }
+  bool listed() const {
+    const std::lock_guard lock(mutex_);
+    return !unregistered_ && locks_[read_only_] && locks_[read_only_]->ValidToken();
+  }
+
+  Future<void> Register(RegisterOptions options) {
+    const auto self = shared_from_this();
+    const Time deadline = Deadline();
+    // An earlier run may have left its record in the other role. Take that over, and move it.
+    const std::string other = RecordPath(root_, id_, !options.read_only);
+    const Result<std::optional<Record>> found = co_await engine_->Get(other, {.fresh = true});
+    METASTORE_CO_CHECK(found);
+    if (*found) {
+      const absl::Status taken = co_await MoveTo(!options.read_only, options.takeover, deadline);
+      METASTORE_CO_CHECK(taken);
+    }
+    co_return co_await MoveTo(options.read_only, options.takeover, deadline);
+  }
+
+  Future<void> SetReadOnly(bool read_only) {
+    const auto self = shared_from_this();
+    const Time deadline = Deadline();
+    const absl::Status entered = co_await turns_.Enter();
+    METASTORE_CO_CHECK(entered);
+    // No takeover: whoever has the other record now came after this instance.
+    const absl::Status moved = co_await MoveTo(read_only, false, deadline);
+    turns_.Leave();
+    co_return moved;
+  }
+
+  Future<void> Unregister() {
+    const auto self = shared_from_this();
+    Silence();
+    observer_.Cancel();
+    listeners_.clear();
+    // The record in use stops healing now. A move in flight may still bring another.
+    Release(read_only_).Detach();
+    const absl::Status entered = co_await turns_.Enter();
+    METASTORE_CO_CHECK(entered);
+    std::vector<Future<void>> releases;
+    for (const bool read_only : {false, true}) releases.push_back(Release(read_only));
+    turns_.Leave();
+    co_return co_await AllOf(std::move(releases));
+  }
+
+  void OnExpired(std::shared_ptr<ListenerGate> gate, Listener listener) {
+    std::erase_if(listeners_, [](const auto& entry) { return !entry.first->open(); });
+    listeners_.emplace_back(std::move(gate), std::move(listener));
+    if (!expiry_.ok()) Announce();
+  }
+
+ private:
+  Future<void> MoveTo(bool read_only, bool takeover, Time deadline) {
+    if (ended()) co_return Ended();
+    if (read_only != read_only_ || !locks_[read_only]) {
+      const std::string path = RecordPath(root_, id_, read_only);
+      const AcquireOptions options{.takeover = takeover,
+                                   .timeout = deadline - engine_->loop()->Now()};
+      if (*options.timeout <= Duration::zero()) {
+        co_return MakeError(Error::kTimeout, fmt::format("could not register {} in time", path));
+      }
+      Future<std::shared_ptr<LoopLock>> acquiring = AcquireOnLoop(*engine_, path, value_, options);
+      const Result<std::shared_ptr<LoopLock>> lock = co_await std::move(acquiring);
+      METASTORE_CO_CHECK(lock);
+      Adopt(read_only, *lock);
+    }
+    if (ended()) {
+      Release(read_only).Detach();
+      co_return Ended();
+    }
+    const absl::Status released = co_await Release(!read_only);
+    if (released.ok()) co_return released;
+    co_return Unsettled(fmt::format("{} is still listed in its old role too", id_), released);
+  }
+
+  void Adopt(bool read_only, const std::shared_ptr<LoopLock>& lock) {
+    {
+      const std::lock_guard guard(mutex_);
+      locks_[read_only] = lock;
+      read_only_ = read_only;
+    }
+    if (ended()) return;
+    observer_ = lock->Observe([this](const LockEvent& event) {
+      if (event.state == LockState::kLost) Expire(event.detail);
+    });
+    if (lock->state() == LockState::kLost) Expire("someone else took its record");
+  }
+
+  Future<void> Release(bool read_only) {
+    if (!locks_[read_only]) return Future<void>::Ready(absl::OkStatus());
+    return locks_[read_only]->Release();
+  }
+
+  void Expire(std::string_view cause) {
+    if (ended()) return;
+    expiry_ = MakeError(Error::kLockLost,
+                        fmt::format("the registration of {} in {} expired: {}", id_, root_, cause));
+    Announce();
+  }
+
+  void Announce() {
+    for (auto& [gate, listener] : std::exchange(listeners_, {})) {
+      engine_->callbacks()->Post(
+          [self = shared_from_this(), gate = gate, listener = listener, cause = expiry_] {
+            if (!self->unregistered_) gate->Run([&] { listener(cause); });
+          });
+    }
+  }
+
+  bool ended() const { return unregistered_ || !expiry_.ok() || engine_->closed(); }
+  absl::Status Ended() const {
+    if (!expiry_.ok()) return expiry_;
+    return MakeError(Error::kLockLost,
+                     fmt::format("{} is no longer registered in {}; register it anew", id_, root_));
+  }
+  Time Deadline() const { return engine_->loop()->Now() + engine_->options().timeout; }
+
+  const std::shared_ptr<Engine> engine_;
+  const std::string root_;
+  const std::string id_;
+  const std::string value_;
+
+  Turns turns_;
+  Subscription observer_;
+  absl::Status expiry_;
+  std::vector<std::pair<std::shared_ptr<ListenerGate>, Listener>> listeners_;
+  std::atomic<bool> unregistered_ = false;
+
+  // Only the loop changes these. The lock that is not in use is kept, since its release may have
+  // to be waited for again.
+  mutable std::mutex mutex_;
+  std::array<std::shared_ptr<LoopLock>, 2> locks_;  // by `read_only`
+  std::atomic<bool> read_only_ = false;
+};
+
+}  // namespace internal
+
+using internal::View;
+
+Registration& Registration::operator=(Registration&& other) noexcept {
+  Registration replaced(std::move(other));
+  registrant_.swap(replaced.registrant_);
+  return *this;
+}
+
+Registration::~Registration() {
+  if (!registrant_) return;
+  registrant_->Silence();
+  // The task may free the registrant before Post returns.
+  const std::shared_ptr<EventLoop> loop = registrant_->engine().loop();
+  loop->Post([registrant = std::move(registrant_)] { registrant->Unregister().Detach(); });
+}
+
+bool Registration::listed() const { return registrant_ && registrant_->listed(); }
+
+bool Registration::read_only() const { return registrant_ && registrant_->read_only(); }
+
+Future<void> Registration::SetReadOnly(bool read_only) const {
+  if (!registrant_) {
+    return Future<void>::Ready(MakeError(Error::kLockLost, "the registration is empty"));
+  }
+  return registrant_->engine().Run(
+      [registrant = registrant_, read_only] { return registrant->SetReadOnly(read_only); });
+}
+
+Subscription Registration::OnExpired(std::function<void(const absl::Status&)> listener) const {
+  if (!registrant_) return {};
+  auto gate = std::make_shared<internal::ListenerGate>();
+  registrant_->engine().loop()->Post(
+      [registrant = registrant_, gate, listener = std::move(listener)]() mutable {
+        registrant->OnExpired(gate, std::move(listener));
+      });
+  return gate->Subscribe();
+}
+
+Future<void> Registration::Unregister() const {
+  if (!registrant_) return Future<void>::Ready(absl::OkStatus());
+  registrant_->Silence();
+  // Not by Engine::Run: an overloaded or closed store must not refuse to let go.
+  Promise<void> promise(registrant_->engine().callbacks());
+  Future<void> future = promise.future();
+  registrant_->engine().loop()->Post(
+      [registrant = registrant_, promise = std::move(promise)]() mutable {
+        internal::Forward(registrant->Unregister(), std::move(promise));
+      });
+  return future;
+}
+
+std::map<std::string, Service> ServiceView::Services() const {
+  std::map<std::string, Service> services;
+  for (const auto& [path, row] : view_->rows()) {
+    const std::string id(internal::NameOf(path));
+    const bool read_only = path == internal::RecordPath(view_->root(), id, true);
+    if (!read_only && path != internal::RecordPath(view_->root(), id, false)) continue;
+    const std::optional<Service> service = internal::ServiceAt(row, read_only);
+    if (service && (read_only || !services.contains(id))) services[id] = *service;
+  }
+  return services;
+}
+
+Future<void> ServiceView::Refresh() const {
+  return view_->engine().Run([view = view_] { return view->Refresh(); });
+}
+
+Subscription ServiceView::OnChange(Listener listener) const {
+  // The view is alive whenever it calls a listener.
+  return view_->Subscribe(
+      [view = view_.get(), listener = std::move(listener), told = std::map<std::string, Service>()](
+          const std::string& path, const View::RowPtr&, const View::RowPtr&) mutable {
+        const std::string id(internal::NameOf(path));
+        const std::optional<Service> now = internal::FindService(*view, id);
+        const auto before = told.find(id);
+        if (before == told.end() ? !now : before->second == now) return;
+        if (now) {
+          told[id] = *now;
+        } else {
+          told.erase(before);
+        }
+        listener(id, now);
+      });
+}
+
+Future<Registration> ServiceRegistry::Register(std::string_view id, std::string value,
+                                               RegisterOptions options) const {
+  const auto& engine = internal::StoreAccess::EngineOf(store_);
+  if (absl::Status valid = internal::CheckInstance(path_, id, value); !valid.ok()) {
+    return engine->Refuse<Registration>(std::move(valid));
+  }
+  auto registrant = std::make_shared<internal::Registrant>(engine, path_, id, std::move(value));
+  // After an error the handle is dropped, which releases whatever was acquired.
+  return engine->Run([registrant, options] {
+    return internal::After(registrant->Register(options), Registration(registrant));
+  });
+}
+
+Future<ServiceView> ServiceRegistry::Watch() const {
+  auto view = View::Make(store_, path_, View::Extent::kSubtree,
+                         internal::DecodeAs<std::string, StringSerializer>);
+  return view->engine().Run([view] { return internal::After(view->Start(), ServiceView(view)); });
+}
+
+}  // namespace metastore

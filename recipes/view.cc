@@ -1,0 +1,287 @@
+#include "recipes/view.h"
+
+#include <fmt/core.h>
+
+#include <chrono>
+#include <cstddef>
+
+#include "core/listener.h"
+#include "core/path.h"
+#include "recipes/common.h"
+
+namespace metastore::internal {
+namespace {
+
+using std::chrono_literals::operator""ms;
+
+// How many paths are read at a time.
+constexpr std::size_t kWindow = 500;
+constexpr ReadOptions kFresh{.fresh = true};
+
+bool Differ(const View::RowPtr& a, const View::RowPtr& b) {
+  if (!a || !b) return a != b;
+  return a->bytes != b->bytes;
+}
+
+View::RowPtr RowAt(const View::Rows& rows, std::string_view path) {
+  const auto found = rows.find(path);
+  return found == rows.end() ? nullptr : found->second;
+}
+
+// Whether other paths may still be readable after this error.
+bool IsAboutOnePath(const absl::Status& error) {
+  return ErrorOf(error) == Error::kPermissionDenied;
+}
+
+}  // namespace
+
+struct View::Subscriber {
+  Listener listener;
+  std::shared_ptr<ListenerGate> gate = std::make_shared<ListenerGate>();
+  // What the listener last saw of each row that has changed since. So a slow listener costs one
+  // entry a row, however many changes it misses.
+  Rows behind;
+  // Rows are reported in rotation from here, so that a busy one cannot starve the rest.
+  std::string cursor;
+  bool awake = false;
+};
+
+std::shared_ptr<View> View::Make(const Store& store, std::string_view root, Extent extent,
+                                 Decoder decoder) {
+  return RunningWhileHeld(
+      store, std::make_shared<View>(StoreAccess::EngineOf(store), root, extent, decoder));
+}
+
+View::View(std::shared_ptr<Engine> engine, std::string_view root, Extent extent, Decoder decoder)
+    : engine_(std::move(engine)), root_(root), extent_(extent), decoder_(decoder) {}
+
+Future<void> View::Start() {
+  const auto self = shared_from_this();
+  const absl::Status valid = CheckUserPath(root_);
+  METASTORE_CO_CHECK(valid);
+  Future<void> watching =
+      StartWatch(*engine_, root_, [this](const Event& event) { OnEvent(event); }, watch_);
+  const absl::Status started = co_await std::move(watching);
+  METASTORE_CO_CHECK(started);
+  co_return co_await Refresh();
+}
+
+Future<void> View::Refresh() {
+  Future<void> done = refreshes_.emplace_back().future();
+  Schedule(root_, extent_ == Extent::kSubtree);
+  const absl::Status late =
+      MakeError(Error::kTimeout, fmt::format("could not read {} in time", root_));
+  // The slack lets a read's own timeout, which knows the cause, come first.
+  const Time deadline = engine_->loop()->Now() + engine_->options().timeout + 100ms;
+  return WithDeadline(*engine_->loop(), std::move(done), deadline, late);
+}
+
+void View::Stop() {
+  stopped_ = true;
+  watch_.Cancel();
+}
+
+void View::OnEvent(const Event& event) {
+  if (event.type == EventType::kChildrenChanged || IsPrivate(event.path)) return;
+  const bool resync = event.type == EventType::kResync;
+  if (extent_ == Extent::kRecord) {
+    if (resync || event.path == root_) Schedule(root_, false);
+  } else {
+    Schedule(IsWithin(event.path, root_) ? event.path : root_, resync);
+  }
+}
+
+void View::Schedule(const std::string& path, bool deep) {
+  stale_[path] |= deep;
+  if (!following_) Follow().Detach();
+}
+
+Future<void> View::Follow() {
+  const auto self = shared_from_this();
+  following_ = true;
+  Backoff backoff(50ms, 2000ms);
+  bool failing = false;
+  while (!stale_.empty() && !stopped_) {
+    std::vector<Promise<void>> refreshes = std::exchange(refreshes_, {});
+    const absl::Status status = co_await CatchUp();
+    for (Promise<void>& refresh : refreshes) refresh.Set(status);
+    if (status.ok()) {
+      backoff.Reset();
+      failing = false;
+      continue;
+    }
+    if (!std::exchange(failing, true) && !engine_->closed()) {
+      engine_->log().Warn(
+          fmt::format("the view of {} is behind, and keeps trying: {}", root_, MessageOf(status)));
+    }
+    const absl::Status slept = co_await engine_->Sleep(backoff.Next(*engine_->loop()));
+    if (!slept.ok()) break;
+  }
+  following_ = false;
+  for (Promise<void>& refresh : std::exchange(refreshes_, {})) {
+    refresh.Set(MakeError(Error::kClosed, fmt::format("the view of {} is closed", root_)));
+  }
+  co_return absl::OkStatus();
+}
+
+// Reads all that is stale now. What it could not read is stale again afterwards.
+Future<void> View::CatchUp() {
+  Work work = std::exchange(stale_, {});
+  // Rows that no listing leads to have probably been deleted. They are read last.
+  Work unlisted;
+  for (const auto& [path, deep] : work) {
+    if (!deep) continue;
+    for (auto row = rows_.lower_bound(path); row != rows_.end() && row->first.starts_with(path);
+         ++row) {
+      if (IsWithin(row->first, path)) unlisted.emplace(row->first, false);
+    }
+  }
+
+  absl::Status outcome;
+  while (!(work.empty() && unlisted.empty()) && !stopped_) {
+    if (work.empty()) work.swap(unlisted);
+    Work window;
+    while (!work.empty() && window.size() < kWindow) {
+      unlisted.erase(work.begin()->first);
+      window.insert(work.extract(work.begin()));
+    }
+    const absl::Status status = co_await Read(std::move(window), work);
+    outcome.Update(status);
+    if (!status.ok() && !IsAboutOnePath(status)) break;
+  }
+  work.merge(unlisted);
+  for (const auto& [path, deep] : work) stale_[path] |= deep;
+  co_return outcome;
+}
+
+// Publishes the records of `window` together, and adds their children to `found`.
+Future<void> View::Read(Work window, Work& found) {
+  std::vector<Future<std::optional<Record>>> records;
+  for (const auto& [path, deep] : window) records.push_back(engine_->Get(path, kFresh));
+
+  absl::Status outcome;
+  Rows changed;
+  std::vector<std::pair<std::string, Future<std::vector<std::string>>>> listings;
+  auto next = records.begin();
+  for (const auto& [path, deep] : window) {
+    Result<std::optional<Record>> record = co_await std::move(*next);
+    ++next;
+    if (!record.ok()) {
+      outcome.Update(record.status());
+      stale_[path] |= deep;
+      continue;
+    }
+    const bool childless = *record && (*record)->stat.ephemeral;
+    if (deep && !childless) listings.emplace_back(path, engine_->Children(path, kFresh));
+    changed.emplace(path, NextRow(path, *std::move(record)));
+  }
+  Publish(changed);
+
+  for (auto& [path, listing] : listings) {
+    const Result<std::vector<std::string>> names = co_await std::move(listing);
+    if (!names.ok()) {
+      outcome.Update(names.status());
+      stale_[path] = true;
+      continue;
+    }
+    for (const std::string& name : *names) {
+      if (std::string child = JoinPath(path, name); !IsPrivate(child)) found[child] = true;
+    }
+  }
+  co_return outcome;
+}
+
+View::RowPtr View::NextRow(const std::string& path, std::optional<Record> record) const {
+  if (extent_ == Extent::kSubtree && path == root_) return nullptr;
+  if (!record || IsBlank(*record)) {
+    return extent_ == Extent::kRecord ? std::make_shared<Row>() : nullptr;
+  }
+  RowPtr before = RowAt(rows_, path);
+  if (before && before->revision == record->stat.revision) return before;
+
+  auto row = std::make_shared<Row>();
+  if (absl::StatusOr<Erased> decoded = Decode(decoder_, path, *record); decoded.ok()) {
+    row->value = *std::move(decoded);
+  } else {
+    if (before) row->value = before->value;
+    row->problem = decoded.status();
+    if (!before || before->problem != row->problem) engine_->log().Warn(MessageOf(row->problem));
+  }
+  row->bytes = std::move(record->value);
+  row->revision = record->stat.revision;
+  return row;
+}
+
+void View::Publish(const Rows& changed) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [path, after] : changed) {
+    const RowPtr before = RowAt(rows_, path);
+    if (after) {
+      rows_[path] = after;
+    } else {
+      rows_.erase(path);
+    }
+    if (!Differ(before, after)) continue;
+    for (const auto& subscriber : subscribers_) {
+      const auto seen = subscriber->behind.try_emplace(path, before).first;
+      if (!Differ(seen->second, after)) subscriber->behind.erase(seen);
+      Wake(subscriber);
+    }
+  }
+}
+
+View::RowPtr View::Find(std::string_view path) const {
+  const std::lock_guard lock(mutex_);
+  return RowAt(rows_, path);
+}
+
+std::pair<View::RowPtr, View::RowPtr> View::FindBoth(std::string_view first,
+                                                     std::string_view second) const {
+  const std::lock_guard lock(mutex_);
+  return {RowAt(rows_, first), RowAt(rows_, second)};
+}
+
+View::Rows View::rows() const {
+  const std::lock_guard lock(mutex_);
+  return rows_;
+}
+
+Subscription View::Subscribe(Listener listener) {
+  auto subscriber = std::make_shared<Subscriber>();
+  subscriber->listener = std::move(listener);
+  const std::lock_guard lock(mutex_);
+  for (const auto& [path, row] : rows_) subscriber->behind.emplace(path, nullptr);
+  subscribers_.push_back(subscriber);
+  Wake(subscriber);
+  return Subscription([view = weak_from_this(), subscriber] {
+    subscriber->gate->Shut();
+    if (const auto self = view.lock()) {
+      const std::lock_guard lock(self->mutex_);
+      self->subscribers_.remove(subscriber);
+    }
+  });
+}
+
+// Needs `mutex_`.
+void View::Wake(const std::shared_ptr<Subscriber>& subscriber) {
+  if (subscriber->behind.empty() || std::exchange(subscriber->awake, true)) return;
+  engine_->callbacks()->Post(
+      [self = shared_from_this(), subscriber] { self->Deliver(subscriber); });
+}
+
+// Reports one row a task, so that a listener which throws misses no other.
+void View::Deliver(const std::shared_ptr<Subscriber>& subscriber) {
+  std::unique_lock lock(mutex_);
+  subscriber->awake = false;
+  Rows& behind = subscriber->behind;
+  if (behind.empty() || !subscriber->gate->open()) return;
+  const auto next = behind.upper_bound(subscriber->cursor);
+  const auto before = behind.extract(next == behind.end() ? behind.begin() : next);
+  const RowPtr after = RowAt(rows_, before.key());
+  subscriber->cursor = before.key();
+  Wake(subscriber);
+  lock.unlock();
+  subscriber->gate->Run([&] { subscriber->listener(before.key(), before.mapped(), after); });
+}
+
+}  // namespace metastore::internal
