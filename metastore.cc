@@ -1,1 +1,50 @@
+// The one file that knows both the backends and migration.
 #include <metastore/store.h>
+
+#include "backends/schemes.h"
+#include "core/engine.h"
+#include "core/registry.h"
+#include "migration/dual_store.h"
+
+namespace metastore {
+
+std::vector<Scheme> internal::BuiltinSchemes() {
+  std::vector<Scheme> schemes;
+#ifdef METASTORE_WITH_ZOOKEEPER
+  schemes.push_back(ZooKeeperScheme());
+#endif
+#ifdef METASTORE_WITH_OXIA
+  schemes.push_back(OxiaScheme());
+#endif
+#ifdef METASTORE_WITH_ETCD
+  schemes.push_back(EtcdScheme());
+#endif
+#ifdef METASTORE_WITH_ROCKSDB
+  schemes.push_back(RocksDbScheme());
+#endif
+  schemes.push_back(MemoryScheme());
+  return schemes;
+}
+
+absl::StatusOr<Store> Open(std::string_view url, const Options& options) {
+  return internal::OpenDualStore(url, options);
+}
+
+Future<Store> Connect(std::string_view url, const Options& options) {
+  absl::StatusOr<Store> store = Open(url, options);
+  if (!store.ok()) return Future<Store>::Ready(store.status());
+  const std::shared_ptr<internal::Engine> engine = internal::StoreAccess::EngineOf(*store);
+  Promise<Store> promise(engine->callbacks());
+  Future<Store> future = promise.future();
+  // On the loop, so that it completes even if the caller blocks the callback executor for it.
+  engine->loop()->Post([engine, store = std::move(store), promise = std::move(promise)]() mutable {
+    engine->Ready().OnReady(
+        [store = std::move(store), promise = std::move(promise)](absl::Status ready) mutable {
+          if (!ready.ok()) store = std::move(ready);
+          promise.Set(std::move(store));
+        });
+  });
+  return future;
+}
+
+}  // namespace metastore

@@ -1,0 +1,470 @@
+#include "core/dispatcher.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "core/text.h"
+
+namespace metastore {
+
+void Histogram::Add(std::uint64_t sample) {
+  const std::size_t bucket = sample == 0 ? 0 : std::bit_width(sample - 1);
+  ++buckets[std::min(bucket, kBuckets - 1)];
+  ++count;
+  sum += sample;
+}
+
+namespace internal {
+namespace {
+
+constexpr std::size_t kMaxListingsInFlight = 256;
+constexpr Duration kLongestTimeout = std::chrono::hours(24 * 365);
+
+absl::Status Unknown(const Call& call, std::string_view cause) {
+  return MakeError(Error::kOutcomeUnknown, fmt::format("the write to {} may have been applied: {}",
+                                                       Quote(call.path()), cause));
+}
+
+bool IsStale(const std::optional<Version>& version, std::uint32_t epoch) {
+  return version && version->epoch() != epoch;
+}
+
+}  // namespace
+
+Dispatcher::Dispatcher(std::shared_ptr<EventLoop> loop, const Options& options,
+                       std::function<void(std::size_t)> discharge)
+    : loop_(std::move(loop)),
+      default_timeout_(options.timeout),
+      read_only_(options.read_only),
+      discharge_(std::move(discharge)),
+      deadline_timer_(*loop_),
+      retry_timer_(*loop_),
+      retry_delays_(std::chrono::milliseconds(10), std::chrono::milliseconds(500)) {}
+
+// Queues.
+
+void Dispatcher::Add(const std::shared_ptr<Call>& call) {
+  call->arrived = loop_->Now();
+  const Time deadline = call->arrived + std::clamp(call->request.timeout.value_or(default_timeout_),
+                                                   Duration::zero(), kLongestTimeout);
+  call->deadline = deadlines_.emplace_hint(deadlines_.end(), deadline, call.get());
+  if (!refusal_.ok()) return Finish(call, refusal_);
+  if (call->writes() && !write_refusal_.ok()) return Finish(call, write_refusal_);
+  if (deadline < deadline_timer_at_) {
+    deadline_timer_at_ = deadline;
+    deadline_timer_.At(deadline, [this] { Expire(); });
+  }
+  Enqueue(call);
+}
+
+void Dispatcher::Move(const std::shared_ptr<Call>& call, Call::Queue* queue, bool front) {
+  Call& moved = *call;
+  Call::Queue* from = std::exchange(moved.queue, queue);
+  if (queue == nullptr) {
+    if (from != nullptr) from->erase(moved.position);
+  } else if (from != nullptr) {
+    queue->splice(front ? queue->begin() : queue->end(), *from, moved.position);
+  } else {
+    moved.position = queue->insert(front ? queue->begin() : queue->end(), call);
+  }
+}
+
+Dispatcher::Lane& Dispatcher::LaneOf(const Call& call) {
+  if (call.writes()) return writes_;
+  if (std::holds_alternative<Call::Get>(call.reply)) return call.fresh ? fresh_gets_ : gets_;
+  return std::holds_alternative<Call::Children>(call.reply) ? children_ : ready_;
+}
+
+void Dispatcher::Enqueue(const std::shared_ptr<Call>& call) {
+  Lane& lane = LaneOf(*call);
+  if (&lane == &writes_ && !call->request.write.sequential) {
+    const auto [turn, free] = turns_.try_emplace(call->path());
+    if (!free) return Move(call, &turn->second);
+    call->has_turn = true;
+  } else if (&lane == &fresh_gets_) {
+    const auto turn = turns_.find(call->path());
+    if (turn != turns_.end()) return Move(call, &turn->second);
+  }
+  Move(call, &lane.queue);
+  Wake();
+}
+
+void Dispatcher::PassTurn(Call& call) {
+  if (!std::exchange(call.has_turn, false)) return;
+  const auto turn = turns_.find(call.path());
+  while (!turn->second.empty()) {
+    const std::shared_ptr<Call> next = turn->second.front();
+    Move(next, &LaneOf(*next).queue);
+    Wake();
+    next->has_turn = next->writes();
+    if (next->has_turn) return;
+  }
+  turns_.erase(turn);
+}
+
+// For a call that is known to have changed nothing.
+void Dispatcher::Retry(const std::shared_ptr<Call>& call, const absl::Status& cause) {
+  call->sent = false;
+  if (call->done) return Finish(call, cause);
+  last_setback_ = MessageOf(cause);
+  Move(call, &resting_);
+  if (retry_timer_.armed()) return;
+  retry_timer_.After(retry_delays_.Next(*loop_), [this] { Requeue(resting_); });
+}
+
+void Dispatcher::Requeue(Call::Queue& calls) {
+  while (!calls.empty()) {
+    const std::shared_ptr<Call> call = calls.back();
+    Move(call, &LaneOf(*call).queue, /*front=*/true);
+  }
+  Wake();
+}
+
+// The route and the gate.
+
+void Dispatcher::Attach(Route route, std::shared_ptr<const Tenure> tenure) {
+  if (tenure != tenure_) ephemerals_ = std::make_shared<EphemeralLedger>();
+  route_ = std::move(route);
+  tenure_ = std::move(tenure);
+  refusal_ = absl::OkStatus();
+  Requeue(resting_);
+}
+
+void Dispatcher::Detach(std::string_view cause) {
+  ++generation_;
+  obstacle_ = cause;
+  while (!in_flight_.empty()) {
+    const std::shared_ptr<Call> call = in_flight_.front();
+    if (call->writes() && call->sent) {
+      Conclude(call, MakeError(Error::kOutcomeUnknown, cause));
+    } else {
+      Retry(call, MakeError(Error::kUnavailable, cause));
+    }
+  }
+  route_ = Route();
+  for (Lane* lane : {&gets_, &fresh_gets_, &children_, &writes_}) lane->in_flight = 0;
+  for (Promise<void>& promise : std::exchange(awaiting_drain_, {})) promise.Set(absl::OkStatus());
+  if (!tenure_ || !tenure_->ended()) return;
+  // Those who wait on the tenure's behalf need not wait for the next one to hear that it is over.
+  Batch orphans;
+  for (const auto& [deadline, call] : deadlines_) {
+    if (call->request.tenure) orphans.push_back(*call->position);
+  }
+  for (const auto& call : orphans) Finish(call, MakeError(Error::kSessionLost, cause));
+}
+
+Future<void> Dispatcher::Shut() {
+  shut_ = true;
+  if (writes_.in_flight == 0) return Future<void>::Ready(absl::OkStatus());
+  return awaiting_drain_.emplace_back().future();
+}
+
+void Dispatcher::Open() {
+  shut_ = false;
+  Wake();
+}
+
+void Dispatcher::RefuseAll(const absl::Status& error) {
+  refusal_ = error;
+  if (!error.ok()) FailUnsent(error, false);
+}
+
+void Dispatcher::RefuseWrites(const absl::Status& error) {
+  write_refusal_ = error;
+  if (!error.ok()) FailUnsent(error, true);
+}
+
+void Dispatcher::FailUnsent(const absl::Status& error, bool writes_only) {
+  Batch calls;
+  for (const auto& [deadline, call] : deadlines_) {
+    if (!call->sent && (call->writes() || !writes_only)) calls.push_back(*call->position);
+  }
+  for (const auto& call : calls) Finish(call, error);
+  if (!deadlines_.empty()) return;
+  deadline_timer_.Cancel();
+  deadline_timer_at_ = Time::max();
+  retry_timer_.Cancel();
+}
+
+// Sending. Nothing lingers: the pump runs after the tasks that are already posted, and packs what
+// they and earlier ones have queued.
+
+void Dispatcher::Wake() {
+  if (std::exchange(pump_posted_, true)) return;
+  loop_->Post([self = shared_from_this()] { self->Pump(); });
+}
+
+void Dispatcher::Pump() {
+  pump_posted_ = false;
+  while (MaySend(ready_, 1)) Finish(Batch::value_type(ready_.queue.front()), absl::OkStatus());
+  if (!route_.session) return;
+  const std::size_t window = route_.session->traits().max_batches_in_flight;
+  while (!shut_ && MaySend(writes_, window)) {
+    Batch batch = TakeBatch(writes_);
+    if (!batch.empty()) SendWrites(std::move(batch)).Detach();
+  }
+  for (Lane* lane : {&gets_, &fresh_gets_}) {
+    while (MaySend(*lane, window)) SendGets(*lane, TakeBatch(*lane)).Detach();
+  }
+  while (MaySend(children_, kMaxListingsInFlight)) SendChildren(children_.queue.front()).Detach();
+}
+
+bool Dispatcher::MaySend(Lane& lane, std::size_t most) const {
+  if (lane.queue.empty() || lane.in_flight >= most) return false;
+  const std::shared_ptr<Session> session = route_.session;
+  return session && session->CheckAlive() && session->connected();
+}
+
+Dispatcher::Batch Dispatcher::TakeBatch(Lane& lane) {
+  const Traits traits = route_.session->traits();
+  Batch batch;
+  std::size_t bytes = 0;
+  while (!lane.queue.empty() && batch.size() < traits.max_batch_operations) {
+    std::shared_ptr<Call> call = lane.queue.front();
+    const std::size_t size = SizeOf(call->request.write);
+    if (!batch.empty() && bytes + size > traits.max_batch_bytes) break;
+    if (call->writes() && !Prepare(call)) continue;
+    bytes += size;
+    batch.push_back(call);
+    call->sent = true;
+    Move(call, &in_flight_);
+  }
+  return batch;
+}
+
+// Whether the write can go now. If not, it has left its queue.
+bool Dispatcher::Prepare(const std::shared_ptr<Call>& call) {
+  const WriteCall& request = call->request;
+  const Write& write = request.write;
+  absl::Status status;
+  if (request.tenure && request.tenure != tenure_) {
+    status = MakeError(Error::kSessionLost, "the session ended before the write was sent");
+  } else if (write.guard && !route_.session->traits().guarded_writes) {
+    status = MakeError(Error::kUnsupported, fmt::format("{} cannot guard a write atomically",
+                                                        route_.session->url().ToString()));
+  } else if (request.precondition) {
+    status = request.precondition();
+  }
+  if (status.ok() && (IsStale(write.if_version, route_.epoch) ||
+                      (write.guard && IsStale(write.guard->version, route_.epoch)))) {
+    Move(call, &in_flight_);
+    Translate(call).Detach();
+    return false;
+  }
+  if (status.ok() && write.ephemeral) status = ephemerals_->Reserve(write, route_.session);
+  if (!status.ok()) Finish(call, status);
+  return status.ok();
+}
+
+Future<void> Dispatcher::Translate(std::shared_ptr<Call> call) {
+  const auto self = shared_from_this();
+  const std::uint64_t generation = generation_;
+  Write& write = call->request.write;
+  const bool of_guard = write.guard && IsStale(write.guard->version, route_.epoch);
+  std::optional<Version>& version = of_guard ? write.guard->version : write.if_version;
+  const std::string path = of_guard ? write.guard->path : write.path;
+  const auto translated = co_await route_.translate(path, *version);
+  if (generation != generation_ || call->done) co_return absl::OkStatus();
+
+  const Error kind = ErrorOf(translated);
+  if (translated.ok()) {
+    version = *translated;
+    Move(call, &writes_.queue, /*front=*/true);
+    Wake();
+  } else if (IsTransient(translated.status())) {
+    Retry(call, translated.status());
+  } else if (kind != Error::kBadVersion && kind != Error::kNotFound) {
+    Finish(call, translated.status());
+  } else {
+    const Error reported = of_guard ? Error::kFenced : write.remove ? kind : Error::kBadVersion;
+    Finish(call, MakeError(reported, MessageOf(translated.status())));
+  }
+  co_return absl::OkStatus();
+}
+
+// No migration commits without this client's leave, which it gives only with its gate shut. A
+// read-only client is not asked, so its fresh reads always check.
+Future<void> Dispatcher::Confirm(bool fresh) {
+  if (shut_ || (read_only_ && fresh)) return route_.confirm();
+  return Future<void>::Ready(absl::OkStatus());
+}
+
+Future<void> Dispatcher::SendGets(Lane& lane, Batch batch) {
+  const auto self = shared_from_this();
+  const std::uint64_t generation = generation_;
+  const bool fresh = &lane == &fresh_gets_;
+  std::vector<std::string> paths;
+  paths.reserve(batch.size());
+  for (const auto& call : batch) paths.push_back(call->path());
+  stats_.read_batch_sizes.Add(batch.size());
+  ++lane.in_flight;
+  auto readings = co_await route_.session->Get(std::move(paths), fresh);
+  if (generation == generation_ && readings.ok()) {
+    const absl::Status current = co_await Confirm(fresh);
+    if (!current.ok()) readings = current;
+  }
+  if (generation != generation_) co_return absl::OkStatus();
+  --lane.in_flight;
+
+  for (std::size_t i = 0; i < batch.size(); ++i) {
+    const std::shared_ptr<Call>& call = batch[i];
+    const absl::Status& status = readings.ok() ? (*readings)[i].status() : readings.status();
+    if (IsTransient(status)) {
+      Retry(call, status);
+    } else if (!status.ok()) {
+      Finish(call, status);
+    } else if (Move(call, nullptr); Retire(*call, status)) {
+      std::optional<Record>& record = *(*readings)[i];
+      if (record) Stamp(record->stat);
+      std::get<Call::Get>(call->reply).promise.Set(std::move(record));
+    }
+  }
+  if (!lane.queue.empty()) Wake();
+  co_return absl::OkStatus();
+}
+
+Future<void> Dispatcher::SendChildren(std::shared_ptr<Call> call) {
+  const auto self = shared_from_this();
+  const std::uint64_t generation = generation_;
+  call->sent = true;
+  Move(call, &in_flight_);
+  ++children_.in_flight;
+  auto names = co_await route_.session->Children(call->path(), call->fresh);
+  if (generation == generation_ && names.ok()) {
+    const absl::Status current = co_await Confirm(call->fresh);
+    if (!current.ok()) names = current;
+  }
+  if (generation != generation_) co_return absl::OkStatus();
+  --children_.in_flight;
+
+  if (IsTransient(names.status())) {
+    Retry(call, names.status());
+  } else if (Move(call, nullptr); Retire(*call, names.status())) {
+    std::get<Call::Children>(call->reply).promise.Set(std::move(names));
+  }
+  if (!children_.queue.empty()) Wake();
+  co_return absl::OkStatus();
+}
+
+Future<void> Dispatcher::SendWrites(Batch batch) {
+  const auto self = shared_from_this();
+  const std::uint64_t generation = generation_;
+  std::vector<Write> writes;
+  writes.reserve(batch.size());
+  for (const auto& call : batch) {
+    Write& write = writes.emplace_back(call->request.write);
+    // Backends know only their own numbers.
+    if (write.if_version) write.if_version = Version(write.if_version->number());
+    if (write.guard && write.guard->version) {
+      write.guard->version = Version(write.guard->version->number());
+    }
+  }
+  stats_.write_batch_sizes.Add(batch.size());
+  ++writes_.in_flight;
+  auto outcomes = co_await route_.session->Apply(std::move(writes));
+  if (generation != generation_) co_return absl::OkStatus();
+
+  for (std::size_t i = 0; i < batch.size(); ++i) {
+    Conclude(batch[i], outcomes.ok() ? std::move((*outcomes)[i]) : outcomes.status());
+  }
+  if (--writes_.in_flight == 0) {
+    for (Promise<void>& promise : std::exchange(awaiting_drain_, {})) promise.Set(absl::OkStatus());
+  }
+  if (!writes_.queue.empty()) Wake();
+  co_return absl::OkStatus();
+}
+
+void Dispatcher::Stamp(Stat& stat) const {
+  stat.version = Version(stat.version.number(), route_.epoch);
+  stat.revision |= std::int64_t{route_.epoch} << kRevisionBits;
+}
+
+// Completing.
+
+// For a write that was sent. It has kept its path's turn until now, even if its caller timed out.
+void Dispatcher::Conclude(const std::shared_ptr<Call>& call, Result<Written> outcome) {
+  ephemerals_->Settle(call->request.write, outcome);
+  if (IsTransient(outcome.status())) return Retry(call, outcome.status());
+  written_.Notify(outcome.ok() ? outcome->path : call->path());
+  call->sent = false;
+  if (ErrorOf(outcome) == Error::kOutcomeUnknown) {
+    return Finish(call, Unknown(*call, MessageOf(outcome.status())));
+  }
+  auto* submit = std::get_if<Call::Submit>(&call->reply);
+  if (!outcome.ok() || submit == nullptr) return Finish(call, outcome.status());
+  Move(call, nullptr);
+  PassTurn(*call);
+  Stamp(outcome->stat);
+  if (Retire(*call, outcome.status())) submit->promise.Set(std::move(outcome));
+}
+
+// Takes the call out of every queue. OK completes one that has no value.
+void Dispatcher::Finish(const std::shared_ptr<Call>& call, const absl::Status& error) {
+  Move(call, nullptr);
+  PassTurn(*call);
+  if (Retire(*call, error)) std::visit([&](auto& kind) { kind.promise.Set(error); }, call->reply);
+}
+
+// Does the bookkeeping of a completion. False if the call has already completed.
+bool Dispatcher::Retire(Call& call, const absl::Status& status) {
+  if (std::exchange(call.done, true)) return false;
+  deadlines_.erase(call.deadline);
+  if (call.charge) discharge_(*call.charge);
+  const auto took = std::chrono::ceil<std::chrono::microseconds>(loop_->Now() - call.arrived);
+  (call.writes() ? stats_.write_microseconds : stats_.read_microseconds).Add(took.count());
+  if (status.ok()) {
+    retry_delays_.Reset();
+    last_setback_.clear();
+  } else {
+    ++stats_.errors[ErrorOf(status)];
+  }
+  return true;
+}
+
+void Dispatcher::Expire() {
+  const Time now = loop_->Now();
+  while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
+    const std::shared_ptr<Call> call = *deadlines_.begin()->second->position;
+    const absl::Status error = Overdue(*call);
+    if (!call->writes() || !call->sent) {
+      Finish(call, error);
+      continue;
+    }
+    written_.Notify(call->path());
+    Retire(*call, error);
+    std::visit([&](auto& kind) { kind.promise.Set(error); }, call->reply);
+  }
+  deadline_timer_at_ = deadlines_.empty() ? Time::max() : deadlines_.begin()->first;
+  if (!deadlines_.empty()) deadline_timer_.At(deadline_timer_at_, [this] { Expire(); });
+}
+
+absl::Status Dispatcher::Overdue(const Call& call) const {
+  const std::string waited = FormatDuration(call.deadline->first - call.arrived);
+  if (call.writes() && call.sent) return Unknown(call, "no answer in " + waited);
+  const auto error = [&](Error kind, std::string_view cause) {
+    return MakeError(kind, fmt::format("{} (gave up after {})", cause, waited));
+  };
+  if (!route_.session) return error(Error::kUnavailable, obstacle_);
+  const std::string url = route_.session->url().ToString();
+  if (!route_.session->connected()) {
+    return error(Error::kUnavailable,
+                 fmt::format("cannot reach {}: {}", url, route_.session->detail()));
+  }
+  if (call.writes() && shut_) {
+    return error(Error::kTimeout, fmt::format("writes to {} are paused for a migration", url));
+  }
+  if (!last_setback_.empty()) return error(Error::kUnavailable, url + ": " + last_setback_);
+  return error(Error::kTimeout, fmt::format("no answer from {} about {}", url, Quote(call.path())));
+}
+
+StoreStats Dispatcher::Stats() const {
+  StoreStats stats = stats_;
+  stats.pending_calls = deadlines_.size();
+  stats.migrations = route_.epoch;
+  return stats;
+}
+
+}  // namespace internal
+}  // namespace metastore

@@ -1,0 +1,183 @@
+// The life of a call: it queues, is packed into a batch, is tried again if that is safe, and
+// completes exactly once.
+#pragma once
+
+#include <metastore/stats.h>
+
+#include <functional>
+#include <list>
+#include <map>
+#include <memory>
+#include <string>
+#include <unordered_map>
+#include <variant>
+
+#include "core/engine.h"
+#include "core/ephemerals.h"
+#include "core/session.h"
+
+namespace metastore::internal {
+
+// A revision's bits above these count migrations, so that it rises across them.
+inline constexpr int kRevisionBits = 53;
+inline constexpr std::uint32_t kMaxEpoch = (1U << (63 - kRevisionBits)) - 1;
+
+// Where calls go.
+struct Route {
+  Route() = default;
+
+  std::shared_ptr<Session> session;
+  // How many migrations and restores the data has been through.
+  std::uint32_t epoch = 0;
+  // Gives today's version of a record that is unchanged since it had a version of another epoch;
+  // otherwise kBadVersion or kNotFound.
+  std::function<Future<Version>(std::string path, Version old)> translate;
+  // Asked after a read that a migration may have overtaken. An error means that the data has moved.
+  std::function<Future<void>()> confirm;
+};
+
+struct Call {
+  using Queue = std::list<std::shared_ptr<Call>>;
+  struct Ready {
+    Promise<void> promise;
+  };
+  struct Get {
+    Promise<std::optional<Record>> promise;
+  };
+  struct Children {
+    Promise<std::vector<std::string>> promise;
+  };
+  // A put, or a delete from inside the library.
+  struct Submit {
+    Promise<Written> promise;
+  };
+  struct Delete {
+    Promise<void> promise;
+  };
+
+  template <typename Kind>
+  Call(Kind kind, WriteCall what) : reply(std::move(kind)), request(std::move(what)) {}
+
+  const std::string& path() const { return request.write.path; }
+  bool writes() const {
+    return std::holds_alternative<Submit>(reply) || std::holds_alternative<Delete>(reply);
+  }
+
+  std::variant<Ready, Get, Children, Submit, Delete> reply;
+  // A read uses only its path and timeout.
+  WriteCall request;
+  bool fresh = false;
+  // What Engine::Admit counted, for a user's call.
+  std::optional<std::size_t> charge;
+
+ private:
+  friend class Dispatcher;
+  bool done = false;
+  bool sent = false;
+  bool has_turn = false;
+  Time arrived;
+  std::multimap<Time, Call*>::iterator deadline;
+  Queue* queue = nullptr;
+  Queue::iterator position;
+};
+
+// Belongs to the loop.
+class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
+ public:
+  // `discharge` is given each charged call's charge, just before the call completes.
+  Dispatcher(std::shared_ptr<EventLoop> loop, const Options& options,
+             std::function<void(std::size_t)> discharge);
+
+  void Add(const std::shared_ptr<Call>& call);
+
+  // Sends calls this way. If the tenure is a new one, so are the ephemeral records.
+  void Attach(Route route, std::shared_ptr<const Tenure> tenure);
+  // Stops sending. Reads in flight queue again; writes in flight get kOutcomeUnknown.
+  void Detach(std::string_view cause);
+  // Call when the session's connection is back.
+  void Wake();
+
+  // The write gate. It is checked in the same task that counts a batch as sent, so once the future
+  // of Shut completes, no write is in flight until Open.
+  Future<void> Shut();
+  void Open();
+  bool shut() const { return shut_; }
+
+  // Fails waiting and later calls, or only writes, with `error`; OK accepts them again.
+  void RefuseAll(const absl::Status& error);
+  void RefuseWrites(const absl::Status& error);
+  // Names why there is no session, for calls that time out.
+  void SetObstacle(std::string obstacle) { obstacle_ = std::move(obstacle); }
+
+  Fanout<const std::string&>& written() { return written_; }
+  const Route& route() const { return route_; }
+  const std::shared_ptr<EphemeralLedger>& ephemerals() const { return ephemerals_; }
+  StoreStats Stats() const;
+
+ private:
+  using Batch = std::vector<std::shared_ptr<Call>>;
+  struct Lane {
+    Call::Queue queue;
+    std::size_t in_flight = 0;
+  };
+
+  static void Move(const std::shared_ptr<Call>& call, Call::Queue* queue, bool front = false);
+  Lane& LaneOf(const Call& call);
+  void Enqueue(const std::shared_ptr<Call>& call);
+  void PassTurn(Call& call);
+  void Retry(const std::shared_ptr<Call>& call, const absl::Status& cause);
+  void Requeue(Call::Queue& calls);
+
+  void Pump();
+  bool MaySend(Lane& lane, std::size_t most) const;
+  Batch TakeBatch(Lane& lane);
+  bool Prepare(const std::shared_ptr<Call>& call);
+  Future<void> Translate(std::shared_ptr<Call> call);
+  Future<void> SendGets(Lane& lane, Batch batch);
+  Future<void> SendChildren(std::shared_ptr<Call> call);
+  Future<void> SendWrites(Batch batch);
+  Future<void> Confirm(bool fresh);
+  void Stamp(Stat& stat) const;
+
+  void Conclude(const std::shared_ptr<Call>& call, Result<Written> outcome);
+  void Finish(const std::shared_ptr<Call>& call, const absl::Status& error);
+  bool Retire(Call& call, const absl::Status& status);
+  void Expire();
+  absl::Status Overdue(const Call& call) const;
+  void FailUnsent(const absl::Status& error, bool writes_only);
+
+  const std::shared_ptr<EventLoop> loop_;
+  const Duration default_timeout_;
+  const bool read_only_;
+  const std::function<void(std::size_t)> discharge_;
+
+  Route route_;
+  std::shared_ptr<const Tenure> tenure_;
+  std::shared_ptr<EphemeralLedger> ephemerals_;
+  // Rises with each Detach, so that a late reply is known for what it is.
+  std::uint64_t generation_ = 0;
+  bool shut_ = false;
+  std::vector<Promise<void>> awaiting_drain_;
+  absl::Status refusal_;
+  absl::Status write_refusal_;
+  std::string obstacle_;
+
+  Lane ready_, gets_, fresh_gets_, children_, writes_;
+  // Calls that wait for the server, and for another try.
+  Call::Queue in_flight_, resting_;
+  // A path has an entry while one of its writes has the turn. Later writes and fresh gets wait.
+  std::unordered_map<std::string, Call::Queue> turns_;
+  // Every call that has not completed.
+  std::multimap<Time, Call*> deadlines_;
+
+  bool pump_posted_ = false;
+  Timer deadline_timer_;
+  Time deadline_timer_at_ = Time::max();
+  Timer retry_timer_;
+  Backoff retry_delays_;
+  std::string last_setback_;
+  Fanout<const std::string&> written_;
+  StoreStats stats_;
+};
+
+}  // namespace metastore::internal

@@ -1,0 +1,272 @@
+// A session's life: opening, heartbeats, the local deadline, and the end.
+#include "core/session.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+
+#include "core/credentials.h"
+#include "core/path.h"
+#include "core/registry.h"
+#include "core/text.h"
+
+namespace metastore {
+
+std::string MemberPath(SessionId session) {
+  return fmt::format("{}/{:016x}", internal::kMembersPath, session);
+}
+
+Write Write::Put(std::string path, std::string value) {
+  Write write;
+  write.path = std::move(path);
+  write.value = std::move(value);
+  return write;
+}
+
+Write Write::Delete(std::string path) {
+  Write write;
+  write.path = std::move(path);
+  write.remove = true;
+  return write;
+}
+
+Future<void> Backend::RaiseVersions(std::int64_t /*floor*/) {
+  return Future<void>::Ready(absl::OkStatus());
+}
+
+namespace internal {
+namespace {
+
+using std::chrono::milliseconds;
+using std::chrono::seconds;
+
+constexpr int kMemberFormat = 1;
+constexpr Duration kLongestClose = seconds(3);
+
+// Shares of the session timeout, counted from the send time of the last answered heartbeat.
+// ZooKeeper's client leaves a silent server at two thirds, which leaves it time to fail over.
+Duration HeartbeatInterval(Duration timeout) { return timeout / 10; }
+Duration SilenceLimit(Duration timeout) { return timeout / 2; }
+Duration LeaseLength(Duration timeout) { return timeout * 9 / 10; }
+
+std::string HostName() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+}  // namespace
+
+ClientProfile::ClientProfile(Options given) : options(std::move(given)), log(options.logger) {
+  if (!options.loop) options.loop = NewEventLoop();
+}
+
+absl::Status ValidateOptions(const Options& options) {
+  const auto in_range = [](Duration duration) {
+    return duration >= milliseconds(1) && duration <= std::chrono::hours(24 * 20);
+  };
+  if (!in_range(options.timeout) || !in_range(options.session_timeout)) {
+    return MakeError(Error::kInvalidArgument,
+                     "the timeout and the session timeout must be from 1ms to 20 days");
+  }
+  if (options.name.size() > 1000) {
+    return MakeError(Error::kInvalidArgument, "the client's name is longer than 1,000 bytes");
+  }
+  return absl::OkStatus();
+}
+
+bool IsTransient(const absl::Status& status) {
+  const Error kind = ErrorOf(status);
+  return kind == Error::kUnavailable || kind == Error::kSessionLost;
+}
+
+Session::Session(std::shared_ptr<ClientProfile> client, Url url, bool read_only)
+    : client_(std::move(client)),
+      url_(std::move(url)),
+      read_only_(read_only),
+      silence_timer_(loop()),
+      deadline_timer_(loop()),
+      beat_(loop()) {}
+
+Future<void> Session::Open() {
+  const auto self = shared_from_this();
+  const Duration limit =
+      std::clamp<Duration>(client_->options.session_timeout, seconds(5), seconds(30));
+  deadline_timer_.After(limit, [this, limit] {
+    End(SessionCause::kDeadline, "no answer in " + FormatDuration(limit));
+  });
+  const absl::Status status = co_await Establish();
+  if (ended()) co_return MakeError(Error::kUnavailable, detail_);
+  if (!status.ok()) {
+    End(SessionCause::kNetwork, MessageOf(status));
+    const bool passing = IsTransient(status) || ErrorOf(status) == Error::kOutcomeUnknown;
+    co_return passing ? MakeError(Error::kUnavailable, detail_) : status;
+  }
+  state_ = State::kLive;
+  KeepAlive().Detach();
+  co_return absl::OkStatus();
+}
+
+Future<void> Session::Establish() {
+  if (ended()) co_return Lost();
+  absl::StatusOr<Credentials> credentials = CredentialsFor(url_, client_->options);
+  METASTORE_CO_CHECK(credentials);
+  if (client_->identity.empty()) {
+    const std::uint64_t high = loop().Random();
+    client_->identity = fmt::format("{:016x}{:016x}", high, loop().Random());
+  }
+  BackendContext context;
+  context.url = url_;
+  context.credentials = *std::move(credentials);
+  context.identity = client_->identity;
+  context.session_timeout = client_->options.session_timeout;
+  context.read_only = read_only_;
+  context.loop = client_->options.loop;
+  context.listener = weak_from_this();
+  context.log = client_->log;
+  const auto& factory = client_->options.backend_factory;
+  backend_ =
+      factory ? factory(std::move(context)) : FindScheme(url_.scheme)->make(std::move(context));
+
+  Time sent = loop().Now();
+  const auto info = co_await backend_->Connect();
+  METASTORE_CO_CHECK(info);
+  info_ = *info;
+
+  member_ = Json::Object().Set("format", kMemberFormat).Set("identity", client_->identity);
+  member_.Set("name", client_->options.name).Set("host", HostName());
+  for (const auto& [key, value] : client_->member.members()) member_.Set(key, value);
+  if (!read_only_) {
+    const absl::Status joined = co_await Announce("pid", getpid());
+    if (!joined.ok()) co_return Annotate(joined, "cannot register as a writer");
+  }
+  // A slow start has used up some of the lease.
+  while (!ended() && loop().Now() - sent > SilenceLimit(info_.timeout) / 2) {
+    sent = loop().Now();
+    const absl::Status beat = co_await backend_->Heartbeat();
+    METASTORE_CO_CHECK(beat);
+  }
+  if (!ended()) Renew(sent);
+  co_return absl::OkStatus();
+}
+
+Future<void> Session::Announce(std::string key, Json value) {
+  const auto self = shared_from_this();
+  member_.Set(key, std::move(value));
+  // No one else writes the record, so writing it again does no harm.
+  for (bool first = true;; first = false) {
+    Write write = Write::Put(MemberPath(id()), member_.Dump());
+    write.ephemeral = true;
+    write.if_absent = first && state_ == State::kOpening;
+    const auto written = co_await Commit(write);
+    const bool outdated = written.ok() && write.value != member_.Dump();
+    if (!outdated && ErrorOf(written) != Error::kOutcomeUnknown) co_return written.status();
+  }
+}
+
+Future<void> Session::KeepAlive() {
+  const auto self = shared_from_this();
+  Duration rest = HeartbeatInterval(info_.timeout) / 2;
+  while (true) {
+    Future<void> due = beat_.Wait(loop().Now() + rest);
+    (void)co_await due;
+    if (!CheckAlive()) break;
+    const Time sent = loop().Now();
+    const absl::Status status = co_await backend_->Heartbeat();
+    Notice(status);
+    if (!CheckAlive()) break;
+    if (status.ok()) {
+      Renew(sent);
+      changes_.Notify();
+    }
+    rest = HeartbeatInterval(info_.timeout) / (status.ok() ? 1 : 4) - (loop().Now() - sent);
+  }
+  co_return absl::OkStatus();
+}
+
+void Session::Renew(Time sent) {
+  deadline_ = sent + LeaseLength(info_.timeout);
+  deadline_timer_.At(deadline_, [this] { CheckAlive(); });
+  silent_ = false;
+  silence_timer_.At(sent + SilenceLimit(info_.timeout), [this] {
+    const auto self = shared_from_this();
+    if (linked_)
+      detail_ = "no heartbeat answered in " + FormatDuration(SilenceLimit(info_.timeout));
+    silent_ = true;
+    changes_.Notify();
+  });
+}
+
+bool Session::CheckAlive() {
+  if (!ended() && loop().Now() >= deadline_) {
+    End(SessionCause::kDeadline,
+        fmt::format("no heartbeat answered in {}{}", FormatDuration(LeaseLength(info_.timeout)),
+                    linked_ ? "" : "; " + detail_));
+  }
+  return !ended();
+}
+
+void Session::Notice(const absl::Status& status) {
+  if (ErrorOf(status) == Error::kSessionLost) End(SessionCause::kExpired, MessageOf(status));
+}
+
+absl::Status Session::Lost() const {
+  return MakeError(Error::kSessionLost,
+                   fmt::format("the session with {} ended: {}", url_.ToString(), detail_));
+}
+
+void Session::OnDisconnected(std::string_view cause) {
+  if (ended()) return;
+  linked_ = false;
+  detail_ = cause;
+  changes_.Notify();
+}
+
+void Session::OnReconnected() {
+  if (!CheckAlive()) return;
+  linked_ = true;
+  beat_.Notify();
+  changes_.Notify();
+}
+
+void Session::OnExpired(std::string_view cause) { End(SessionCause::kExpired, cause); }
+
+Subscription Session::OnChange(std::function<void()> listener) {
+  return changes_.Add(std::move(listener));
+}
+
+void Session::End(SessionCause cause, std::string_view detail) {
+  if (ended()) return;
+  const auto self = shared_from_this();
+  state_ = State::kEnded;
+  cause_ = cause;
+  detail_ = std::string(detail);
+  deadline_ = Time();
+  silence_timer_.Cancel();
+  deadline_timer_.Cancel();
+  beat_.Notify();
+  // Listeners hear first: once the server is told, another client may take this one's locks.
+  changes_.Notify();
+  for (auto& [path, watched] : std::exchange(watches_, {})) {
+    for (Promise<void>& promise : watched.waiting) promise.Set(Lost());
+  }
+
+  closed_ = backend_ == nullptr;
+  if (closed_) return;
+  WithDeadline(loop(), backend_->Close(), loop().Now() + kLongestClose, Lost())
+      .OnReady([self](const absl::Status& /*told*/) {
+        self->closed_ = true;
+        for (Promise<void>& promise : self->awaiting_close_) promise.Set(absl::OkStatus());
+      });
+}
+
+Future<void> Session::Close() {
+  End(SessionCause::kNetwork, "it was closed");
+  if (closed_) return Future<void>::Ready(absl::OkStatus());
+  return awaiting_close_.emplace_back().future();
+}
+
+}  // namespace internal
+}  // namespace metastore

@@ -1,0 +1,329 @@
+// Store: checks a user's call, and carries it to the loop and its answer back.
+#include <fmt/core.h>
+#include <metastore/store.h>
+
+#include <algorithm>
+
+#include "core/listener.h"
+#include "core/path.h"
+#include "core/switchboard.h"
+#include "core/text.h"
+
+namespace metastore {
+
+using internal::Call;
+using internal::Engine;
+using internal::Switchboard;
+using internal::WriteCall;
+
+namespace {
+
+absl::Status Invalid(std::string_view path, std::string_view cause) {
+  return MakeError(Error::kInvalidArgument,
+                   fmt::format("cannot write {}: {}", internal::Quote(path), cause));
+}
+
+absl::Status ValidateWritable(std::string_view path) {
+  absl::Status status = ValidatePath(path);
+  if (!status.ok()) return status;
+  if (path == "/") return Invalid(path, "the root is not a record");
+  if (internal::IsPrivate(path)) return Invalid(path, "that subtree belongs to the library");
+  return status;
+}
+
+absl::StatusOr<WriteCall> MakeRead(std::string_view path, std::optional<Duration> timeout) {
+  if (absl::Status status = ValidatePath(path); !status.ok()) return status;
+  WriteCall request(Write::Put(std::string(path), ""));
+  request.timeout = timeout;
+  return request;
+}
+
+// Blocks until `executor` has run what was posted to it before.
+void Flush(Executor& executor) {
+  Promise<void> promise;
+  Future<void> flushed = promise.future();
+  executor.Post([promise = std::move(promise)]() mutable { promise.Set(absl::OkStatus()); });
+  flushed.Get().IgnoreError();
+}
+
+// Hands events to a user's listener. They take a turn on the loop first, so that caches have seen
+// an event before any user does.
+template <typename Payload>
+class Relay : public std::enable_shared_from_this<Relay<Payload>> {
+ public:
+  Relay(const Engine& engine, std::function<void(const Payload&)> listener)
+      : loop_(engine.loop()), callbacks_(engine.callbacks()), listener_(std::move(listener)) {}
+
+  void Send(Payload payload) {
+    ++backlog_;
+    loop_->Post([self = this->shared_from_this(), payload = std::move(payload)]() mutable {
+      self->callbacks_->Post([self, payload = std::move(payload)] {
+        --self->backlog_;
+        self->gate_->Run([&] { self->listener_(payload); });
+      });
+    });
+  }
+
+  std::size_t backlog() const { return backlog_.load(); }
+
+  // The user's end of `source`.
+  Subscription Subscribe() {
+    return gate_->Subscribe(loop_, [self = this->shared_from_this()] { self->source.Cancel(); });
+  }
+
+  Subscription source;  // on the loop
+
+ private:
+  const std::shared_ptr<EventLoop> loop_;
+  const std::shared_ptr<Executor> callbacks_;
+  const std::function<void(const Payload&)> listener_;
+  const std::shared_ptr<internal::ListenerGate> gate_ = std::make_shared<internal::ListenerGate>();
+  std::atomic<std::size_t> backlog_ = 0;
+};
+
+Future<Subscription> StartWatch(std::shared_ptr<Engine> engine, std::string path,
+                                std::function<void(const Event&)> listener) {
+  const Time deadline = engine->loop()->Now() + engine->options().timeout;
+  const absl::Status ready = co_await engine->Ready();
+  METASTORE_CO_CHECK(ready);
+
+  const auto relay = std::make_shared<Relay<Event>>(*engine, std::move(listener));
+  const std::size_t limit = engine->options().max_pending_events;
+  // Once the backlog is full, it ends in a resync that has yet to be delivered. That covers every
+  // event until the listener has caught up.
+  auto forward = [relay = relay.get(), path, limit,
+                  overflowed = false](const Event& event) mutable {
+    const std::size_t backlog = relay->backlog();
+    if (overflowed && backlog != 0) return;
+    overflowed = backlog >= limit;
+    relay->Send(overflowed ? Event{EventType::kResync, path} : event);
+  };
+  Promise<void> armed;
+  Future<void> arming = armed.future();
+  relay->source = engine->Watch(path, std::move(forward), std::move(armed));
+  Subscription subscription = relay->Subscribe();
+  const absl::Status late =
+      MakeError(Error::kTimeout, "the server did not start to watch " + internal::Quote(path));
+  const absl::Status status =
+      co_await internal::WithDeadline(*engine->loop(), std::move(arming), deadline, late);
+  METASTORE_CO_CHECK(status);
+  co_return subscription;
+}
+
+// Gives whether it deleted anything.
+Future<bool> DeleteSubtree(std::shared_ptr<Engine> engine, std::string path) {
+  constexpr std::size_t kAtOnce = 1000;
+  const auto names = co_await engine->Children(path, ReadOptions{.fresh = true});
+  METASTORE_CO_CHECK(names);
+  // Most children are leaves, which go in one batch. The rest refuse, or are only implied.
+  for (std::size_t first = 0; first < names->size(); first += kAtOnce) {
+    std::vector<std::pair<std::string, Future<Written>>> deletes;
+    for (std::size_t i = first; i < std::min(first + kAtOnce, names->size()); ++i) {
+      const std::string child = internal::JoinPath(path, (*names)[i]);
+      deletes.emplace_back(child, engine->Submit(WriteCall(Write::Delete(child))));
+    }
+    for (auto& [child, deleting] : deletes) {
+      const auto deleted = co_await deleting;
+      if (ErrorOf(deleted) == Error::kNotEmpty || ErrorOf(deleted) == Error::kNotFound) {
+        const auto below = co_await DeleteSubtree(engine, child);
+        METASTORE_CO_CHECK(below);
+      } else {
+        METASTORE_CO_CHECK(deleted);
+      }
+    }
+  }
+  if (path == "/") co_return true;
+  WriteCall last(Write::Delete(path));
+  const auto deleted = co_await engine->Submit(std::move(last));
+  if (ErrorOf(deleted) == Error::kNotFound) co_return !names->empty();
+  METASTORE_CO_CHECK(deleted);
+  co_return true;
+}
+
+Future<void> DeleteExistingTree(std::shared_ptr<Engine> engine, std::string path) {
+  const auto deleted = co_await DeleteSubtree(engine, path);
+  METASTORE_CO_CHECK(deleted);
+  if (*deleted) co_return absl::OkStatus();
+  co_return MakeError(Error::kNotFound, internal::Quote(path) + " does not exist");
+}
+
+}  // namespace
+
+absl::StatusOr<WriteCall> internal::MakePut(std::string_view path, std::string value,
+                                            const PutOptions& options) {
+  absl::Status status = ValidateWritable(options.sequential ? SequentialPath(path, 0) : path);
+  if (!status.ok()) return status;
+  if (value.size() > kMaxValueBytes) {
+    return Invalid(path, fmt::format("the value has {} bytes, and the limit is {}",
+                                     FormatCount(value.size()), FormatCount(kMaxValueBytes)));
+  }
+  if (options.if_version && (options.if_absent || options.sequential)) {
+    return Invalid(path, "a put that must create its record cannot also expect a version");
+  }
+  WriteCall call(Write::Put(std::string(path), std::move(value)));
+  call.write.if_absent = options.if_absent;
+  call.write.if_version = options.if_version;
+  call.write.ephemeral = options.ephemeral;
+  call.write.sequential = options.sequential;
+  call.timeout = options.timeout;
+  return call;
+}
+
+absl::StatusOr<WriteCall> internal::MakeDelete(std::string_view path,
+                                               const DeleteOptions& options) {
+  if (absl::Status status = ValidateWritable(path); !status.ok()) return status;
+  WriteCall call(Write::Delete(std::string(path)));
+  call.write.if_version = options.if_version;
+  call.timeout = options.timeout;
+  return call;
+}
+
+struct Store::Owner {
+  explicit Owner(std::shared_ptr<Engine> owned)
+      : engine(std::move(owned)), board(static_cast<Switchboard*>(engine.get())) {}
+  Owner(const Owner&) = delete;
+  Owner& operator=(const Owner&) = delete;
+
+  // The threads are held to the end, so that they are joined here and not left to the exit.
+  ~Owner() {
+    Future<void> closing = Close();
+    if (!internal::MayBlock()) return;
+    closing.Get().IgnoreError();
+    const std::shared_ptr<EventLoop> loop = engine->loop();
+    const std::shared_ptr<EventLoop> callback_thread = board->callback_thread();
+    const bool in_callback = Executor::Current() == engine->callbacks().get();
+    loop->Post([last = std::move(engine)] {});
+    Flush(*loop);
+    if (callback_thread && !in_callback) Flush(*callback_thread);
+  }
+
+  Future<void> Close() const {
+    Promise<void> promise(engine->callbacks());
+    Future<void> future = promise.future();
+    engine->loop()->Post([engine = engine, promise = std::move(promise)]() mutable {
+      internal::Forward(engine->Close(), std::move(promise));
+    });
+    return future;
+  }
+
+  template <typename Kind>
+  auto Send(absl::StatusOr<WriteCall> request, bool fresh = false) const {
+    Kind kind{decltype(Kind::promise)(engine->callbacks())};
+    auto future = kind.promise.future();
+    const std::size_t bytes = request.ok() ? internal::SizeOf(request->write) : 0;
+    if (absl::Status status = request.ok() ? board->Admit(bytes) : request.status(); !status.ok()) {
+      kind.promise.Set(std::move(status));
+      return future;
+    }
+    auto call = std::make_shared<Call>(std::move(kind), *std::move(request));
+    call->fresh = fresh;
+    call->charge = bytes;
+    engine->loop()->Post([engine = engine, call = std::move(call)] {
+      static_cast<Switchboard&>(*engine).dispatcher().Add(call);
+    });
+    return future;
+  }
+
+  std::shared_ptr<Engine> engine;
+  Switchboard* board;
+};
+
+const std::shared_ptr<Engine>& internal::StoreAccess::EngineOf(const Store& store) {
+  return store.owner_->engine;
+}
+
+Store internal::StoreAccess::Adopt(std::shared_ptr<Engine> engine) {
+  return Store(std::move(engine));
+}
+
+Store::Store(std::shared_ptr<Engine> engine) : owner_(std::make_shared<Owner>(std::move(engine))) {}
+
+Future<void> Store::Ready() const { return owner_->Send<Call::Ready>(MakeRead("/", std::nullopt)); }
+
+Future<std::optional<Record>> Store::Get(std::string_view path, ReadOptions options) const {
+  return owner_->Send<Call::Get>(MakeRead(path, options.timeout), options.fresh);
+}
+
+Future<std::vector<std::string>> Store::Children(std::string_view path, ReadOptions options) const {
+  return owner_->Send<Call::Children>(MakeRead(path, options.timeout), options.fresh);
+}
+
+Future<Written> Store::Put(std::string_view path, std::string value, PutOptions options) const {
+  return owner_->Send<Call::Submit>(internal::MakePut(path, std::move(value), options));
+}
+
+Future<void> Store::Delete(std::string_view path, DeleteOptions options) const {
+  return owner_->Send<Call::Delete>(internal::MakeDelete(path, options));
+}
+
+Future<void> Store::DeleteTree(std::string_view path) const {
+  const std::shared_ptr<Engine>& engine = owner_->engine;
+  absl::Status status = path == "/" ? absl::OkStatus() : ValidateWritable(path);
+  if (!status.ok()) return engine->Refuse<void>(std::move(status));
+  return engine->Run(
+      [engine, path = std::string(path)] { return DeleteExistingTree(engine, path); });
+}
+
+Future<Subscription> Store::Watch(std::string_view path,
+                                  std::function<void(const Event&)> listener) const {
+  const std::shared_ptr<Engine>& engine = owner_->engine;
+  absl::Status status = ValidatePath(path);
+  if (!status.ok()) return engine->Refuse<Subscription>(std::move(status));
+  return engine->Run([engine, path = std::string(path), listener = std::move(listener)]() mutable {
+    return StartWatch(engine, std::move(path), std::move(listener));
+  });
+}
+
+Subscription Store::OnSessionEvent(std::function<void(const SessionEvent&)> listener) const {
+  const auto relay = std::make_shared<Relay<SessionEvent>>(*owner_->engine, std::move(listener));
+  owner_->engine->loop()->Post([relay, engine = owner_->engine, board = owner_->board] {
+    relay->source = engine->OnSessionEvent([relay = relay.get(), board](const SessionEvent& event) {
+      const bool opening =
+          event.type == SessionEventType::kSessionReestablished && board->first_establishment();
+      if (!opening) relay->Send(event);
+    });
+  });
+  return relay->Subscribe();
+}
+
+Future<StoreStats> Store::Stats() const {
+  Promise<StoreStats> promise(owner_->engine->callbacks());
+  Future<StoreStats> future = promise.future();
+  owner_->engine->loop()->Post(
+      [engine = owner_->engine, board = owner_->board, promise = std::move(promise)]() mutable {
+        promise.Set(board->Stats());
+      });
+  return future;
+}
+
+Future<void> Store::Close() const { return owner_->Close(); }
+
+std::string_view Name(SessionEventType type) {
+  switch (type) {
+    case SessionEventType::kConnectionLost:
+      return "connection_lost";
+    case SessionEventType::kReconnected:
+      return "reconnected";
+    case SessionEventType::kSessionLost:
+      return "session_lost";
+    case SessionEventType::kSessionReestablished:
+      break;
+  }
+  return "session_reestablished";
+}
+
+std::string_view Name(SessionCause cause) {
+  switch (cause) {
+    case SessionCause::kNetwork:
+      return "network";
+    case SessionCause::kExpired:
+      return "expired";
+    case SessionCause::kDeadline:
+      return "deadline";
+    case SessionCause::kMigration:
+      break;
+  }
+  return "migration";
+}
+
+}  // namespace metastore

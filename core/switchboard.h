@@ -1,0 +1,125 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+
+#include "core/dispatcher.h"
+#include "core/engine.h"
+#include "core/session.h"
+
+namespace metastore::internal {
+
+// Wraps the executor that runs user code, or a thread of its own, and logs what that code throws.
+std::shared_ptr<Executor> GuardCallbacks(std::shared_ptr<Executor> executor, Log log);
+
+// The Engine: it keeps calls, watches and listeners while sessions come and go. A router, the
+// DualStore, tells it which session to use and when to pause. It belongs to the loop.
+class Switchboard final : public Engine {
+ public:
+  explicit Switchboard(Options options);
+
+  const std::shared_ptr<EventLoop>& loop() const override { return client_->options.loop; }
+  const std::shared_ptr<Executor>& callbacks() const override { return callbacks_; }
+  const Options& options() const override { return client_->options; }
+  const Log& log() const override { return client_->log; }
+  absl::Status Admit(std::size_t bytes) override;
+  void Discharge(std::size_t bytes) override;
+
+  Future<void> Ready() override;
+  Future<std::optional<Record>> Get(std::string path, ReadOptions options) override;
+  Future<std::vector<std::string>> Children(std::string path, ReadOptions options) override;
+  Future<Written> Submit(WriteCall call) override;
+  Subscription Watch(std::string path, std::function<void(const Event&)> listener,
+                     std::optional<Promise<void>> armed) override;
+  Subscription OnSessionEvent(std::function<void(const SessionEvent&)> listener) override;
+  Subscription OnWrite(std::function<void(const std::string&)> listener) override;
+  Subscription OnStats(std::function<void(StoreStats&)> listener) override;
+  Subscription OnClose(std::function<void()> listener) override;
+  bool closed() const override { return closed_; }
+  Future<void> Close() override;
+  Future<void> Sleep(Duration delay) override;
+  std::shared_ptr<const Tenure> tenure() const override { return tenure_; }
+  bool paused() const override { return dispatcher_->shut(); }
+  const Traits& traits() const override { return traits_; }
+  bool IsEarlierSession(SessionId session) const override;
+
+  // For Store.
+  Dispatcher& dispatcher() { return *dispatcher_; }
+  StoreStats Stats() const;
+  // Whether the kSessionReestablished that is being reported is the store's first.
+  bool first_establishment() const { return establishments_ == 1; }
+  // Null if the user's executor runs the callbacks. Any thread.
+  const std::shared_ptr<EventLoop>& callback_thread() const { return callback_thread_; }
+
+  // For the router.
+  ClientProfile& client() { return *client_; }
+  // A session that has not been opened yet. Close ends it, if nothing else has.
+  std::shared_ptr<Session> NewSession(Url url, bool read_only);
+  // Tells waiting calls why there is no session. They fail at once, unless the error is transient.
+  void ReportSetback(const absl::Status& error);
+  // Sends calls this way, until its session ends. If another route is in use, this one takes over
+  // its tenure, and so must already have its ephemeral records.
+  void Attach(Route route);
+  // Shuts the write gate, and completes when no write is in flight. Events are withheld meanwhile:
+  // once others have moved on, the source reports the end of records that live on in the target.
+  Future<void> Pause(std::string_view detail);
+  void Resume();
+  // Keeps the tenure within this session's deadline too. Null undoes it.
+  void BindTenure(std::shared_ptr<Session> twin);
+
+ private:
+  struct Watcher {
+    std::string path;
+    std::function<void(const Event&)> listener;
+    // Until it is first armed.
+    std::optional<Promise<void>> armed;
+    bool owed_resync = false;
+    Subscription on_session;
+  };
+
+  std::shared_ptr<Switchboard> self();
+  template <typename Kind>
+  auto Enqueue(WriteCall request, bool fresh);
+  Future<void> Arm(const std::shared_ptr<Watcher>& watcher);
+  void RearmWatches();
+  void SendResyncs();
+  void RememberOwner(const Session& session);
+  void OnSessionChange();
+  void Announce(SessionEventType type, SessionCause cause, std::string_view detail);
+
+  const std::shared_ptr<ClientProfile> client_;
+  const std::shared_ptr<EventLoop> callback_thread_;
+  const std::shared_ptr<Executor> callbacks_;
+  std::atomic<std::size_t> admitted_calls_ = 0;
+  std::atomic<std::size_t> admitted_bytes_ = 0;
+  const std::shared_ptr<Dispatcher> dispatcher_;
+
+  std::shared_ptr<Session> session_;
+  std::shared_ptr<Session> twin_;
+  Subscription session_changes_;
+  Subscription twin_changes_;
+  std::vector<std::weak_ptr<Session>> sessions_;
+  // Those that may own records of ours. Ids mean nothing without their store.
+  std::vector<std::pair<Url, SessionId>> owners_;
+  std::shared_ptr<Tenure> tenure_;
+  Traits traits_;
+
+  // What listeners were last told.
+  bool told_established_ = false;
+  bool told_disconnected_ = false;
+  SessionCause loss_cause_ = SessionCause::kNetwork;
+  std::uint64_t establishments_ = 0;
+  std::uint64_t sessions_lost_ = 0;
+  bool in_setback_ = false;
+  bool closed_ = false;
+
+  std::map<std::uint64_t, std::shared_ptr<Watcher>> watchers_;
+  std::uint64_t last_watcher_ = 0;
+  bool rearming_ = false;
+  Fanout<const SessionEvent&> session_events_;
+  Fanout<StoreStats&> stats_;
+  Fanout<> closing_;
+};
+
+}  // namespace metastore::internal

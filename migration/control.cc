@@ -1,0 +1,277 @@
+#include "migration/control.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+
+#include "core/dispatcher.h"
+#include "core/json.h"
+#include "core/path.h"
+#include "core/text.h"
+
+namespace metastore {
+namespace {
+
+constexpr std::array<std::string_view, 5> kPhaseNames = {"NOT_STARTED", "PREPARATION", "COPYING",
+                                                         "COMPLETED", "FAILED"};
+
+}  // namespace
+
+std::string_view Name(MigrationPhase phase) { return kPhaseNames.at(static_cast<int>(phase)); }
+
+namespace internal {
+namespace {
+
+using std::chrono::milliseconds;
+
+constexpr int kFormat = 1;
+constexpr std::array<std::string_view, 3> kStateNames = {"vacant", "proposed", "active"};
+constexpr std::int64_t kLongestPauseMs = 24 * 3'600'000;
+
+absl::Status Corrupt(std::string_view cause) { return MakeError(Error::kCorrupt, cause); }
+
+std::string Text(const Json& object, std::string_view key) {
+  return object[key].AsString().value_or("");
+}
+
+// Checks what flags and markers share. Pulsar's flag has neither a format nor an epoch.
+absl::StatusOr<Json> ParseObject(std::string_view text) {
+  absl::StatusOr<Json> json = Json::Parse(text);
+  if (!json.ok()) return json;
+  if (json->type() != Json::Type::kObject) return Corrupt("it is not a JSON object");
+  if ((*json)["format"].AsInteger().value_or(kFormat) != kFormat) {
+    return Corrupt("its format is that of a later release");
+  }
+  for (const char* key : {"epoch", "sourceEpoch"}) {
+    const std::int64_t epoch = (*json)[key].AsInteger().value_or(0);
+    if (epoch < 0 || epoch > kMaxEpoch) return Corrupt("its epoch is out of range");
+  }
+  return json;
+}
+
+template <typename Enum, std::size_t N>
+std::optional<Enum> Lookup(const std::array<std::string_view, N>& names, std::string_view name) {
+  const auto found = std::find(names.begin(), names.end(), name);
+  if (found == names.end()) return std::nullopt;
+  return static_cast<Enum>(found - names.begin());
+}
+
+int Progress(const Flag& flag) {
+  if (flag.phase == MigrationPhase::kCompleted) return 4;
+  if (flag.pending()) return flag.pauses() ? 3 : 2;
+  return flag.phase == MigrationPhase::kFailed ? 1 : 0;
+}
+
+template <typename T>
+absl::StatusOr<T> ParseRecord(const std::optional<Record>& record, std::string_view path,
+                              const Url& url) {
+  absl::StatusOr<T> parsed = record ? T::Parse(record->value) : T();
+  if (parsed.ok()) return parsed;
+  return Corrupt(
+      fmt::format("cannot tell whether {} has moved, since {} is unreadable ({}); "
+                  "mend that record with the store's own tools",
+                  url.ToString(), path, MessageOf(parsed.status())));
+}
+
+}  // namespace
+
+bool IsData(std::string_view path) { return !IsPrivate(path) && !IsWithin(path, kPulsarRoot); }
+
+absl::StatusOr<Flag> Flag::Parse(std::string_view text) {
+  const absl::StatusOr<Json> json = ParseObject(text);
+  if (!json.ok()) return json.status();
+  const auto phase = Lookup<MigrationPhase>(kPhaseNames, Text(*json, "phase"));
+  if (!phase) return Corrupt("its phase is unknown");
+  Flag flag;
+  flag.phase = *phase;
+  flag.target = Text(*json, "targetUrl");
+  flag.attempt = Text(*json, "attempt");
+  flag.witness = Text(*json, "witness");
+  flag.reason = Text(*json, "reason");
+  flag.epoch = (*json)["epoch"].AsInteger().value_or(0);
+  flag.max_pause = milliseconds(
+      std::clamp<std::int64_t>((*json)["maxPauseMs"].AsInteger().value_or(0), 0, kLongestPauseMs));
+  const bool needs_target = flag.pending() || flag.phase == MigrationPhase::kCompleted;
+  if (needs_target && flag.target.empty()) return Corrupt("it names no target");
+  if (!flag.witness.empty() && !ValidatePath(flag.witness).ok()) {
+    return Corrupt("its witness is not a path");
+  }
+  return flag;
+}
+
+std::string Flag::Serialize() const {
+  Json json = Json::Object().Set("phase", Name(phase));
+  if (!target.empty()) json.Set("targetUrl", target);
+  json.Set("format", kFormat);
+  if (ours()) {
+    json.Set("attempt", attempt).Set("witness", witness).Set("epoch", epoch);
+    json.Set("maxPauseMs", std::chrono::ceil<milliseconds>(max_pause).count());
+  }
+  if (!reason.empty()) json.Set("reason", reason);
+  return json.Dump();
+}
+
+absl::StatusOr<Marker> Marker::Parse(std::string_view text) {
+  const absl::StatusOr<Json> json = ParseObject(text);
+  if (!json.ok()) return json.status();
+  const auto state = Lookup<State>(kStateNames, Text(*json, "state"));
+  if (!state) return Corrupt("its state is unknown");
+  Marker marker;
+  marker.state = *state;
+  marker.source = Text(*json, "source");
+  marker.attempt = Text(*json, "attempt");
+  marker.epoch = (*json)["epoch"].AsInteger().value_or(0);
+  marker.source_epoch = (*json)["sourceEpoch"].AsInteger().value_or(0);
+  return marker;
+}
+
+std::string Marker::Serialize() const {
+  Json json = Json::Object().Set("format", kFormat);
+  json.Set("state", kStateNames.at(static_cast<int>(state))).Set("epoch", epoch);
+  return json.Set("source", source).Set("sourceEpoch", source_epoch).Set("attempt", attempt).Dump();
+}
+
+Future<Control> ReadControl(std::shared_ptr<Session> session) {
+  const std::array paths = {kFlagPath, kPulsarFlagPath, kPulsarRoot, kMarkerPath, kClaimPath};
+  std::vector<std::string> wanted(paths.begin(), paths.end());
+  auto records = co_await session->ReadAll(std::move(wanted));
+  METASTORE_CO_CHECK(records);
+  Control control;
+  control.pulsar = (*records)[1] || (*records)[2];
+  // Pulsar's comes second, so that it wins a tie in a store that has it.
+  for (std::size_t i = 0; i < (control.pulsar ? 2 : 1); ++i) {
+    auto flag = ParseRecord<Flag>((*records)[i], paths.at(i), session->url());
+    METASTORE_CO_CHECK(flag);
+    if (Progress(*flag) < Progress(control.flag) && Progress(control.flag) > 1) continue;
+    control.flag = *std::move(flag);
+    control.flag_path = paths.at(i);
+    control.flag_record = std::move((*records)[i]);
+  }
+  control.marker_record = std::move((*records)[3]);
+  auto marker = ParseRecord<Marker>(control.marker_record, kMarkerPath, session->url());
+  METASTORE_CO_CHECK(marker);
+  control.marker = *std::move(marker);
+  control.claim = std::move((*records)[4]);
+  co_return control;
+}
+
+Future<Record> Swap(std::shared_ptr<Session> session, std::optional<Record> seen, Write write) {
+  write.if_absent = !seen;
+  if (seen) write.if_version = seen->stat.version;
+  while (true) {
+    const auto written = co_await session->Commit(write);
+    if (written.ok()) co_return Record{write.value, written->stat};
+    const Error kind = ErrorOf(written);
+    if (kind != Error::kBadVersion && kind != Error::kOutcomeUnknown) co_return written.status();
+    auto found = co_await session->Read(write.path);
+    METASTORE_CO_CHECK(found);
+    if (*found && (*found)->value == write.value) co_return **std::move(found);
+    const bool unchanged =
+        *found && seen ? (*found)->stat.revision == seen->stat.revision : !*found && !seen;
+    if (!unchanged) co_return MakeError(Error::kBadVersion, "someone else changed " + write.path);
+  }
+}
+
+Future<Control> FailAttempt(std::shared_ptr<Session> source, std::string attempt,
+                            std::string reason) {
+  while (true) {
+    auto control = co_await ReadControl(source);
+    METASTORE_CO_CHECK(control);
+    Flag& flag = control->flag;
+    if (!flag.ours() || flag.attempt != attempt || !flag.pending()) co_return control;
+    flag.phase = MigrationPhase::kFailed;
+    flag.reason = reason.substr(0, 4000);
+    Write write = Write::Put(control->flag_path, flag.Serialize());
+    auto failed = co_await Swap(source, control->flag_record, std::move(write));
+    if (ErrorOf(failed) == Error::kBadVersion) continue;
+    METASTORE_CO_CHECK(failed);
+    control->flag_record = *std::move(failed);
+    co_return control;
+  }
+}
+
+Future<void> Activate(std::shared_ptr<Session> target, Marker committed) {
+  while (true) {
+    const auto record = co_await target->Read(kMarkerPath);
+    METASTORE_CO_CHECK(record);
+    const auto present = ParseRecord<Marker>(*record, kMarkerPath, target->url());
+    METASTORE_CO_CHECK(present);
+    const bool proposed = present->state == Marker::State::kProposed;
+    if (proposed ? present->attempt != committed.attempt : present->epoch >= committed.epoch) {
+      co_return absl::OkStatus();
+    }
+    // Everyone writes the same bytes for one proposal, so that no one meets a conflict.
+    Marker active = proposed ? *present : committed;
+    active.state = Marker::State::kActive;
+    if (proposed) active.epoch = committed.epoch;
+    Write write = Write::Put(kMarkerPath, active.Serialize());
+    const auto written = co_await Swap(target, *record, std::move(write));
+    if (ErrorOf(written) != Error::kBadVersion) co_return written.status();
+  }
+}
+
+Marker MarkerFor(const Flag& flag, const Url& source, std::uint32_t source_epoch) {
+  Marker marker;
+  marker.source = source.ToString();
+  marker.attempt = flag.attempt;
+  marker.source_epoch = source_epoch;
+  marker.epoch = flag.ours() ? flag.epoch : std::min(source_epoch + 1, kMaxEpoch);
+  return marker;
+}
+
+std::string LabelOf(std::string_view member) {
+  const Json json = Json::Parse(member).value_or(Json());
+  if (json["host"].is_null()) return "a client with an unreadable record";
+  const std::string place =
+      fmt::format("pid {} on {}", json["pid"].AsInteger().value_or(0), Text(json, "host"));
+  const std::string name = Text(json, "name");
+  return Printable(name.empty() ? place : fmt::format("{} ({})", name, place));
+}
+
+Future<std::vector<Member>> ReadMembers(std::shared_ptr<Session> session) {
+  const std::string parent(kMembersPath);
+  auto paths = co_await session->List(parent);
+  METASTORE_CO_CHECK(paths);
+  for (std::string& name : *paths) name = JoinPath(parent, name);
+  const auto records = co_await session->ReadAll(*paths);
+  METASTORE_CO_CHECK(records);
+  std::vector<Member> members;
+  for (std::size_t i = 0; i < paths->size(); ++i) {
+    const std::optional<Record>& record = (*records)[i];
+    if (!record || !record->stat.ephemeral) continue;
+    const Json json = Json::Parse(record->value).value_or(Json());
+    Member& member = members.emplace_back();
+    member.path = (*paths)[i];
+    member.label = LabelOf(record->value);
+    member.is_operator = Text(json, "role") == "operator";
+    member.reached = Text(json["probe"], "attempt");
+    member.problem = Printable(Text(json["probe"], "problem"));
+    member.acknowledged = Text(json, "acknowledged");
+    for (const Json& url : json["via"].elements())
+      member.via.push_back(url.AsString().value_or(""));
+  }
+  co_return members;
+}
+
+Future<std::vector<std::string>> WaitingFor(std::shared_ptr<Session> source, Flag flag,
+                                            bool pulsar) {
+  std::vector<std::string> waiting;
+  if (flag.ours()) {
+    const auto members = co_await ReadMembers(source);
+    METASTORE_CO_CHECK(members);
+    for (const Member& member : *members) {
+      const std::string& answered = flag.pauses() ? member.acknowledged : member.reached;
+      if (!member.is_operator && answered != flag.attempt) waiting.push_back(member.label);
+    }
+  }
+  if (pulsar && flag.pauses()) {
+    const auto names = co_await source->List(kPulsarParticipants);
+    METASTORE_CO_CHECK(names);
+    for (const std::string& name : *names) waiting.push_back("Pulsar participant " + name);
+  }
+  co_return waiting;
+}
+
+}  // namespace internal
+}  // namespace metastore

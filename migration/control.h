@@ -1,0 +1,133 @@
+// The records by which a coordinator and its participants agree. docs/formats.md has their layout.
+#pragma once
+
+#include <metastore/migration.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/session.h"
+
+namespace metastore::internal {
+
+inline constexpr const char* kFlagPath = "/.metastore/migration";
+inline constexpr const char* kMarkerPath = "/.metastore/marker";
+inline constexpr const char* kClaimPath = "/.metastore/coordinator";
+inline constexpr const char* kPulsarRoot = "/pulsar/migration-coordinator";
+inline constexpr const char* kPulsarFlagPath = "/pulsar/migration-coordinator/migration";
+inline constexpr const char* kPulsarParticipants = "/pulsar/migration-coordinator/participants";
+
+// Whether `path` is a user's, and so is copied, compared and dumped.
+bool IsData(std::string_view path);
+
+// In the source: how far a migration has come. Pulsar reads `phase` and `target`.
+struct Flag {
+  Flag() = default;
+  // kCorrupt for a record that this release cannot read.
+  static absl::StatusOr<Flag> Parse(std::string_view text);
+  std::string Serialize() const;
+
+  // Pulsar's coordinator names no attempt. Its flags are not ours to fail.
+  bool ours() const { return !attempt.empty(); }
+  bool pauses() const {
+    return phase == MigrationPhase::kPreparation || phase == MigrationPhase::kCopying;
+  }
+  // The plan or the pre-copy, which have no phase of their own because Pulsar knows none.
+  bool probes() const { return phase == MigrationPhase::kNotStarted && ours(); }
+  bool pending() const { return pauses() || probes(); }
+
+  MigrationPhase phase = MigrationPhase::kNotStarted;
+  std::string target;
+  std::string attempt;
+  // The coordinator's member record in the target: proof that a URL leads to the same store.
+  std::string witness;
+  std::uint32_t epoch = 0;  // the target's
+  Duration max_pause{};
+  std::string reason;
+};
+
+// In the target: whose data this is. It is never deleted, since writes are guarded on its version.
+struct Marker {
+  enum class State {
+    kVacant,    // an attempt was undone
+    kProposed,  // an attempt is filling the store, which takes no other writes
+    kActive,    // the store is in service
+  };
+
+  Marker() = default;
+  static absl::StatusOr<Marker> Parse(std::string_view text);
+  std::string Serialize() const;
+
+  State state = State::kActive;
+  // Empty after a restore. A source without an attempt means that Pulsar did the copy.
+  std::string source;
+  std::string attempt;
+  // How many migrations and restores the data has been through. A proposal does not raise it.
+  std::uint32_t epoch = 0;
+  std::uint32_t source_epoch = 0;
+};
+
+// One store's control records, read fresh.
+struct Control {
+  Control() = default;
+
+  // Of ours and Pulsar's, the one that has come furthest.
+  Flag flag;
+  std::string flag_path;
+  std::optional<Record> flag_record;
+  // Without a record: active, at epoch 0.
+  Marker marker;
+  std::optional<Record> marker_record;
+  // Describes the coordinator, if one is at work.
+  std::optional<Record> claim;
+  // Pulsar's brokers use this store.
+  bool pulsar = false;
+};
+
+// kCorrupt names a record that cannot be read.
+Future<Control> ReadControl(std::shared_ptr<Session> session);
+
+// Replaces `seen` with the write's value, and settles a lost reply by reading.
+//   kBadVersion: someone else wrote first.
+Future<Record> Swap(std::shared_ptr<Session> session, std::optional<Record> seen, Write write);
+
+// Fails `attempt` if it is still pending, and gives the records as they then stand.
+Future<Control> FailAttempt(std::shared_ptr<Session> source, std::string attempt,
+                            std::string reason);
+
+// Puts the target of a committed migration in service, unless someone has already.
+Future<void> Activate(std::shared_ptr<Session> target, Marker committed);
+
+// The marker that the target of `flag` has once the migration commits.
+Marker MarkerFor(const Flag& flag, const Url& source, std::uint32_t source_epoch);
+
+// A session that may write to a store.
+struct Member {
+  Member() = default;
+
+  std::string path;
+  // Who it is, for an operator.
+  std::string label;
+  // A coordinator: it is not waited for.
+  bool is_operator = false;
+  // The last attempt whose target it has reached or failed to reach, and that it has paused for.
+  std::string reached;
+  std::string problem;
+  std::string acknowledged;
+  // The stores that it needs in order to start: its URL's, and those that forwarded it.
+  std::vector<std::string> via;
+};
+
+Future<std::vector<Member>> ReadMembers(std::shared_ptr<Session> session);
+
+// Those who have yet to answer `flag`: our clients, and Pulsar's if `pulsar`.
+Future<std::vector<std::string>> WaitingFor(std::shared_ptr<Session> source, Flag flag,
+                                            bool pulsar);
+
+// "NAME (pid 7 on HOST)" for the value of a member record.
+std::string LabelOf(std::string_view member);
+
+}  // namespace metastore::internal

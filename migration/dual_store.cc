@@ -1,0 +1,368 @@
+// No write without registration: the gate opens only on a session that has made its member record
+// and then read the flag. A coordinator waits for every member, so either it waits for this client
+// or this client sees its flag.
+#include "migration/dual_store.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "core/credentials.h"
+#include "core/path.h"
+#include "core/switchboard.h"
+#include "core/text.h"
+#include "migration/participant.h"
+#include "migration/versions.h"
+
+namespace metastore::internal {
+namespace {
+
+using std::chrono::milliseconds;
+
+class DualStore : public std::enable_shared_from_this<DualStore> {
+ public:
+  DualStore(std::shared_ptr<Switchboard> board, Url url)
+      : board_(std::move(board)), wake_(loop()), backoff_(milliseconds(20), milliseconds(2000)) {
+    board_->client().member.Set("url", url.ToString());
+    Enter(std::move(url));
+  }
+
+  Future<void> Run() {
+    const auto self = shared_from_this();
+    const Subscription closing = board_->OnClose([this] { wake_.Notify(); });
+    const Subscription stats =
+        board_->OnStats([this](StoreStats& figures) { figures.migration_phase = Name(phase_); });
+    while (!board_->closed()) {
+      const std::uint64_t moves = moves_;
+      if (home_ && home_->session->ended()) LoseHome();
+      Future<void> step = home_ ? Reconcile(home_) : Connect();
+      const absl::Status status = co_await step;
+      if (status.ok() || moves != moves_) continue;
+      if (!attached_) {
+        const char* verb = IsTransient(status) ? "cannot reach " : "cannot open ";
+        board_->ReportSetback(Annotate(status, verb + url_.ToString()));
+      }
+      if (!attached_ || !home_->session->ended()) {
+        (void)co_await wake_.Wait(loop().Now() + backoff_.Next(loop()));
+      }
+    }
+    Withdraw();
+    co_return absl::OkStatus();
+  }
+
+ private:
+  EventLoop& loop() const { return *board_->loop(); }
+  bool read_only() const { return board_->options().read_only; }
+
+  std::function<void()> Waker() {
+    return [weak = weak_from_this()] {
+      if (const auto self = weak.lock()) self->wake_.Notify();
+    };
+  }
+
+  void Enter(Url url) {
+    url_ = std::move(url);
+    via_.push_back(url_.ToString());
+    board_->client().member.Set("via", Json::Array(via_));
+  }
+
+  Future<void> Connect() {
+    const std::uint64_t moves = moves_;
+    connecting_ = board_->NewSession(url_, read_only());
+    const auto post = co_await Outpost::Open(connecting_, Waker());
+    METASTORE_CO_CHECK(post);
+    if (moves == moves_) {
+      home_ = *post;
+      connecting_ = nullptr;
+    }
+    co_return absl::OkStatus();
+  }
+
+  // The twins must end with their originals. The commit may still show in the target first.
+  void LoseHome() {
+    home_ = nullptr;
+    attached_ = false;
+    if (participant_ && participant_->home()) TakePart(Flag(participant_->flag()), nullptr);
+  }
+
+  // Reads the control records, brings the store in line with them, and waits for a change.
+  Future<void> Reconcile(std::shared_ptr<Outpost> home) {
+    if (arrival_ && !read_only()) {
+      const absl::Status activated = co_await Activate(home->session, *arrival_);
+      if (ErrorOf(activated) != Error::kCorrupt) METASTORE_CO_CHECK(activated);
+    }
+    const auto control = co_await ReadControl(home->session);
+    if (home != home_) co_return absl::OkStatus();
+    if (ErrorOf(control) == Error::kCorrupt) co_return co_await Refuse(control.status());
+    METASTORE_CO_CHECK(control);
+    const Flag& flag = control->flag;
+    phase_ = flag.phase;
+    if (flag.phase == MigrationPhase::kCompleted) {
+      co_return Move(flag, MarkerFor(flag, url_, control->marker.epoch));
+    }
+    backoff_.Reset();
+
+    // A store that only reads leaves the marker to those that write.
+    const Marker marker =
+        arrival_ && control->marker.epoch < arrival_->epoch ? *arrival_ : control->marker;
+    if (!read_only()) {
+      arrival_.reset();
+      if (marker.state == Marker::State::kProposed) co_return co_await AwaitCommit(marker);
+      if (control->pulsar && !home->pulsar_entry && !(flag.pauses() && TakesPart(flag))) {
+        co_return co_await JoinPulsar(home);
+      }
+    }
+    DropLookout();
+    co_return co_await Serve(home, *control, marker);
+  }
+
+  Future<void> Serve(std::shared_ptr<Outpost> home, Control control, Marker marker) {
+    const Flag& flag = control.flag;
+    const bool orphaned = flag.ours() && !control.claim;
+    if (!flag.pauses() || flag.attempt != paused_for_) pause_ends_ = Time::max();
+    if (flag.pauses()) {
+      board_->Pause("moving to " + flag.target).Detach();
+      paused_for_ = flag.attempt;
+      if (flag.ours()) pause_ends_ = std::min(pause_ends_, loop().Now() + flag.max_pause);
+    }
+    if (read_only() || !flag.pending() || (orphaned && flag.probes())) {
+      Withdraw();
+    } else if (!TakesPart(flag)) {
+      TakePart(flag, home);
+    }
+    AcceptWrites(absl::OkStatus());
+    Attach(marker);
+    if (!flag.pauses()) board_->Resume();
+    if (!flag.pauses() || !participant_) co_return co_await wake_.Wait();
+
+    participant_->Prepare();
+    std::string reason;
+    if (!participant_->broken().ok()) {
+      reason = fmt::format("{} {}", LabelOf(home->session->member().Dump()),
+                           MessageOf(participant_->broken()));
+    } else if (orphaned) {
+      reason = "its coordinator died";
+    } else if (loop().Now() >= pause_ends_) {
+      const auto waiting = co_await WaitingFor(home->session, flag, control.pulsar);
+      METASTORE_CO_CHECK(waiting);
+      reason = "writes were paused for " + FormatDuration(flag.max_pause);
+      if (!waiting->empty()) reason += ", waiting for " + waiting->front();
+    } else {
+      (void)co_await wake_.Wait(pause_ends_);
+      co_return absl::OkStatus();
+    }
+    if (flag.ours()) {
+      const auto failed = co_await FailAttempt(home->session, flag.attempt, reason);
+      co_return failed.status();
+    }
+    // The migration will go on without this client's records.
+    home->session->End(SessionCause::kExpired, reason);
+    co_return absl::OkStatus();
+  }
+
+  // Whether this session already takes part in the attempt of `flag`.
+  bool TakesPart(const Flag& flag) const {
+    return participant_ && participant_->home() == home_ &&
+           participant_->flag().attempt == flag.attempt &&
+           participant_->flag().target == flag.target;
+  }
+
+  void TakePart(const Flag& flag, const std::shared_ptr<Outpost>& home) {
+    Withdraw();
+    participant_ = std::make_shared<Participant>(board_, home, flag, [weak = weak_from_this()] {
+      const auto self = weak.lock();
+      if (!self) return;
+      self->wake_.Notify();
+      const std::shared_ptr<Participant> participant = self->participant_;
+      if (!participant || !participant->committed()) return;
+      self->Move(participant->flag(), *participant->committed()).IgnoreError();
+    });
+    participant_->Start();
+  }
+
+  void Withdraw() {
+    if (participant_) std::exchange(participant_, nullptr)->Withdraw();
+  }
+
+  // Leaves for the target of a committed migration.
+  absl::Status Move(const Flag& flag, const Marker& committed) {
+    absl::StatusOr<Url> target = Url::Parse(flag.target);
+    if (target.ok() && std::count(via_.begin(), via_.end(), target->ToString()) != 0) {
+      target = MakeError(Error::kCorrupt, "the stores forward to each other in a circle");
+    }
+    const bool matches = TakesPart(flag);
+    const std::shared_ptr<Participant> participant = std::exchange(participant_, nullptr);
+    const std::shared_ptr<Outpost> old = std::exchange(home_, nullptr);
+    if (matches && target.ok()) home_ = participant->HandOver();
+    const std::string news = fmt::format("{} has moved to {}", url_.ToString(), flag.target);
+    attached_ = false;
+    if (home_) {
+      home_->changed = Waker();
+      Attach(committed);
+    }
+    if (old)
+      old->session->End(read_only() ? SessionCause::kMigration : SessionCause::kExpired, news);
+    if (connecting_) std::exchange(connecting_, nullptr)->Close().Detach();
+    if (participant && !home_) participant->Withdraw();
+    DropLookout();
+    if (!target.ok()) return Annotate(target.status(), news);
+
+    board_->log().Info(news);
+    Enter(*std::move(target));
+    arrival_ = committed;
+    ++moves_;
+    wake_.Notify();
+    return absl::OkStatus();
+  }
+
+  void Attach(const Marker& marker) {
+    if (attached_ && marker.epoch == board_->dispatcher().route().epoch) return;
+    if (home_->session->ended()) return;
+    Route route;
+    route.session = home_->session;
+    route.epoch = marker.epoch;
+    route.translate = [table = std::make_shared<VersionTable>(route.session, marker)](
+                          std::string path, Version old) {
+      return table->Translate(std::move(path), old);
+    };
+    route.confirm = [session = route.session] { return ConfirmNotMoved(session); };
+    attached_ = true;
+    board_->Attach(std::move(route));
+  }
+
+  static Future<void> ConfirmNotMoved(std::shared_ptr<Session> session) {
+    const auto control = co_await ReadControl(session);
+    if (ErrorOf(control) == Error::kCorrupt) co_return absl::OkStatus();
+    METASTORE_CO_CHECK(control);
+    if (control->flag.phase != MigrationPhase::kCompleted) co_return absl::OkStatus();
+    co_return MakeError(Error::kUnavailable, "the store has moved to " + control->flag.target);
+  }
+
+  void AcceptWrites(absl::Status refusal) {
+    if (read_only()) refusal = MakeError(Error::kReadOnly, "the store was opened read-only");
+    board_->dispatcher().RefuseWrites(refusal);
+  }
+
+  // Serves reads alone until something changes.
+  Future<void> Refuse(const absl::Status& why) {
+    // Having acknowledged, this client cannot tell whether its records live on here or there.
+    if (participant_ && participant_->home() && board_->paused()) {
+      home_->session->End(SessionCause::kExpired, MessageOf(why));
+      return Future<void>::Ready(absl::OkStatus());
+    }
+    Withdraw();
+    AcceptWrites(why);
+    if (!attached_) Attach(Marker());
+    board_->Resume();
+    return wake_.Wait();
+  }
+
+  // Pulsar's coordinator waits for those that have an entry. The flag is read again afterwards.
+  static Future<void> JoinPulsar(std::shared_ptr<Outpost> home) {
+    Write write = Write::Put(
+        JoinPath(kPulsarParticipants, fmt::format("id-{:016x}", home->session->id())), "");
+    write.ephemeral = true;
+    const auto written = co_await home->session->Commit(write);
+    METASTORE_CO_CHECK(written);
+    home->pulsar_entry = write.path;
+    co_return absl::OkStatus();
+  }
+
+  // This store is the target of an attempt, and only its source knows whether that has committed.
+  Future<void> AwaitCommit(const Marker& marker) {
+    const absl::Status refusal = MakeError(
+        Error::kReadOnly, fmt::format("{} takes no writes until the migration from {} commits",
+                                      url_.ToString(), marker.source));
+    if (lookout_for_ != marker.attempt) {
+      DropLookout();
+      lookout_for_ = marker.attempt;
+      LookOut(marker).Detach();
+    }
+    // A client that has just come waits for the first answer, so that no commit goes unseen.
+    return attached_ || source_seen_ ? Refuse(refusal) : wake_.Wait();
+  }
+
+  Future<void> LookOut(Marker marker) {
+    const auto self = shared_from_this();
+    const std::uint64_t turn = lookouts_;
+    const absl::StatusOr<Url> url = Url::Parse(marker.source);
+    const auto changed = std::make_shared<Signal>(loop());
+    const std::function<void()> notify = [changed] { changed->Notify(); };
+    while (url.ok() && turn == lookouts_ && !board_->closed()) {
+      const std::shared_ptr<Session> source = board_->NewSession(*url, /*read_only=*/true);
+      lookout_ = source;
+      const auto post = co_await Outpost::Open(source, notify);
+      while (post.ok()) {
+        const auto control = co_await ReadControl(source);
+        if (!control.ok() || turn != lookouts_) break;
+        const Flag& flag = control->flag;
+        if (flag.phase == MigrationPhase::kCompleted && flag.attempt == marker.attempt) {
+          arrival_ = MarkerFor(flag, *url, marker.source_epoch);
+        }
+        source_seen_ = true;
+        wake_.Notify();
+        (void)co_await changed->Wait();
+      }
+      source->Close().Detach();
+      if (turn != lookouts_) break;
+      source_seen_ = true;
+      wake_.Notify();
+      (void)co_await board_->Sleep(milliseconds(1000));
+    }
+    if (!url.ok()) {
+      source_seen_ = true;
+      wake_.Notify();
+    }
+    co_return absl::OkStatus();
+  }
+
+  void DropLookout() {
+    ++lookouts_;
+    lookout_for_.reset();
+    source_seen_ = false;
+    if (lookout_) std::exchange(lookout_, nullptr)->Close().Detach();
+  }
+
+  const std::shared_ptr<Switchboard> board_;
+  Signal wake_;
+  Backoff backoff_;
+
+  // The store that has the data, as far as this client knows, and all that led to it.
+  Url url_;
+  std::vector<std::string> via_;
+  std::uint64_t moves_ = 0;
+  // The marker that the store must have, by a commit that this client has seen.
+  std::optional<Marker> arrival_;
+  std::shared_ptr<Session> connecting_;
+  std::shared_ptr<Outpost> home_;
+  // Whether calls go to `home_`.
+  bool attached_ = false;
+
+  MigrationPhase phase_ = MigrationPhase::kNotStarted;
+  std::shared_ptr<Participant> participant_;
+  std::string paused_for_;
+  Time pause_ends_ = Time::max();
+
+  // The watch on the source of a proposed marker.
+  std::shared_ptr<Session> lookout_;
+  std::optional<std::string> lookout_for_;
+  std::uint64_t lookouts_ = 0;
+  bool source_seen_ = false;
+};
+
+}  // namespace
+
+absl::StatusOr<Store> OpenDualStore(std::string_view url, const Options& options) {
+  absl::StatusOr<Url> parsed = Url::Parse(url);
+  absl::Status status = parsed.status();
+  if (status.ok()) status = ValidateOptions(options);
+  if (status.ok()) status = CredentialsFor(*parsed, options).status();
+  if (!status.ok()) return status;
+  const auto board = std::make_shared<Switchboard>(options);
+  board->loop()->Post([board, url = *std::move(parsed)] {
+    std::make_shared<DualStore>(board, url)->Run().Detach();
+  });
+  return StoreAccess::Adopt(board);
+}
+
+}  // namespace metastore::internal

@@ -1,0 +1,234 @@
+#include "migration/participant.h"
+
+#include <fmt/core.h>
+
+#include "core/path.h"
+#include "core/text.h"
+
+namespace metastore::internal {
+namespace {
+
+using std::chrono::milliseconds;
+
+constexpr int kTriesBeforeReport = 3;
+constexpr Duration kLongestWaitForTwin = std::chrono::seconds(3);
+
+absl::Status Withdrawn() { return MakeError(Error::kCancelled, "the attempt is over"); }
+
+}  // namespace
+
+Future<std::shared_ptr<Outpost>> Outpost::Open(std::shared_ptr<Session> session,
+                                               std::function<void()> changed) {
+  const absl::Status opened = co_await session->Open();
+  METASTORE_CO_CHECK(opened);
+  const auto post = std::make_shared<Outpost>();
+  post->session = session;
+  post->changed = std::move(changed);
+  Outpost* const self = post.get();
+  post->subscriptions.push_back(session->OnChange([self] {
+    if (self->session->ended()) std::function(self->changed)();
+  }));
+
+  const auto on_control = [self](const Event& event) {
+    const bool noise =
+        event.type == EventType::kChildrenChanged || ParentOf(event.path) == kPulsarParticipants;
+    if (!noise) std::function(self->changed)();
+  };
+  std::vector<Future<void>> arming;
+  for (const char* path : {kFlagPath, kMarkerPath, kClaimPath, kPulsarRoot}) {
+    Promise<void> armed;
+    arming.push_back(armed.future());
+    post->subscriptions.push_back(session->Watch(path, on_control, std::move(armed)));
+  }
+  // No coordinator waits for a session that lacks its member record, so that one must not go on.
+  post->subscriptions.push_back(
+      session->Watch(MemberPath(session->id()), [self](const Event& event) {
+        if (event.type != EventType::kDeleted) return;
+        self->session->End(SessionCause::kExpired, "its member record is gone");
+      }));
+  const absl::Status watching = co_await AllOf(std::move(arming));
+  if (watching.ok()) co_return post;
+  session->Close().Detach();
+  co_return watching;
+}
+
+Participant::Participant(std::shared_ptr<Switchboard> board, std::shared_ptr<Outpost> home,
+                         Flag flag, std::function<void()> changed)
+    : board_(std::move(board)),
+      home_(std::move(home)),
+      flag_(std::move(flag)),
+      changed_(std::move(changed)),
+      wake_(*board_->loop()) {}
+
+void Participant::Start() { Run().Detach(); }
+
+void Participant::Prepare() {
+  if (!std::exchange(asked_, true)) wake_.Notify();
+}
+
+void Participant::Withdraw() {
+  over_ = true;
+  wake_.Notify();
+  if (std::exchange(bound_, false)) board_->BindTenure(nullptr);
+  if (session_) session_->Close().Detach();
+}
+
+std::shared_ptr<Outpost> Participant::HandOver() {
+  if (!has_twins_ || !session_->CheckAlive() || !home_->session->CheckAlive()) {
+    // The tenure stays bound: with its twins gone, it must not become valid again.
+    bound_ = false;
+    Withdraw();
+    return nullptr;
+  }
+  over_ = true;
+  wake_.Notify();
+  return target_;
+}
+
+Future<void> Participant::Run() {
+  const auto self = shared_from_this();
+  Backoff backoff(milliseconds(50), milliseconds(1000));
+  for (int tries = 1; !over_ && !board_->closed(); ++tries) {
+    absl::Status status = co_await Reach();
+    const bool reached = status.ok();
+    if (reached) status = co_await Attend();
+    if (over_) break;
+    if (session_) session_->Close().Detach();
+    const bool hopeless = !reached && (!IsTransient(status) || tries == kTriesBeforeReport);
+    if (bound_ || (hopeless && asked_ && flag_.ours())) {
+      broken_ = Annotate(status, "cannot prepare " + flag_.target);
+      changed_();
+      break;
+    }
+    if (hopeless) (void)co_await Report(MessageOf(status));
+    (void)co_await wake_.Wait(board_->loop()->Now() + backoff.Next(*board_->loop()));
+  }
+  co_return absl::OkStatus();
+}
+
+Future<void> Participant::Reach() {
+  const absl::StatusOr<Url> url = Url::Parse(flag_.target);
+  METASTORE_CO_CHECK(url);
+  session_ = board_->NewSession(*url, /*read_only=*/home_ == nullptr);
+  auto opening = Outpost::Open(session_, [weak = weak_from_this()] {
+    if (const auto self = weak.lock()) self->wake_.Notify();
+  });
+  const auto target = co_await opening;
+  METASTORE_CO_CHECK(target);
+  target_ = *target;
+  if (!home_ || flag_.witness.empty()) co_return absl::OkStatus();
+  const auto witness = co_await session_->Read(flag_.witness);
+  METASTORE_CO_CHECK(witness);
+  if (*witness) co_return absl::OkStatus();
+  co_return MakeError(Error::kInvalidArgument,
+                      "from this client, the URL leads to another store than the coordinator's");
+}
+
+// Does what is asked for as long as the target's session lives.
+Future<void> Participant::Attend() {
+  if (!asked_) (void)co_await Report("");
+  bool acknowledged = false;
+  while (!over_) {
+    if (asked_ && !std::exchange(acknowledged, true)) {
+      const absl::Status status = co_await Acknowledge();
+      METASTORE_CO_CHECK(status);
+    }
+    // The source may be shut down before this client has read the commit there.
+    const auto control = co_await ReadControl(session_);
+    METASTORE_CO_CHECK(control);
+    const Marker& marker = control->marker;
+    if (!over_ && flag_.ours() && marker.attempt == flag_.attempt &&
+        marker.state == Marker::State::kActive) {
+      committed_ = marker;
+      changed_();
+    }
+    if (!over_) (void)co_await wake_.Wait();
+  }
+  co_return Withdrawn();
+}
+
+Future<void> Participant::Report(std::string problem) {
+  if (!home_ || !flag_.ours()) return Future<void>::Ready(absl::OkStatus());
+  Json probe = Json::Object().Set("attempt", flag_.attempt);
+  if (!problem.empty()) probe.Set("problem", std::move(problem));
+  return home_->session->Announce("probe", std::move(probe));
+}
+
+Future<void> Participant::Acknowledge() {
+  (void)co_await board_->dispatcher().Shut();
+  if (over_ || home_->session->ended()) co_return Withdrawn();
+  bound_ = true;
+  board_->BindTenure(session_);
+  auto originals = co_await board_->dispatcher().ephemerals()->Collect(home_->session);
+  METASTORE_CO_CHECK(originals);
+  const absl::Status created = co_await CreateTwins(*std::move(originals));
+  METASTORE_CO_CHECK(created);
+  if (over_) co_return Withdrawn();
+  has_twins_ = true;
+
+  if (flag_.ours()) {
+    Json attempt(flag_.attempt);
+    const absl::Status announced = co_await home_->session->Announce("acknowledged", attempt);
+    METASTORE_CO_CHECK(announced);
+  }
+  // Pulsar's way to acknowledge.
+  while (home_->pulsar_entry && !over_) {
+    Write write = Write::Delete(*home_->pulsar_entry);
+    const auto deleted = co_await home_->session->Commit(write);
+    if (ErrorOf(deleted) == Error::kOutcomeUnknown) continue;
+    if (ErrorOf(deleted) != Error::kNotFound) METASTORE_CO_CHECK(deleted);
+    home_->pulsar_entry.reset();
+    // The attempt may have failed meanwhile, and then this client must join again.
+    if (over_) home_->changed();
+  }
+  co_return absl::OkStatus();
+}
+
+Future<void> Participant::CreateTwins(std::vector<Entry> originals) {
+  std::vector<Write> writes;
+  for (Entry& original : originals) {
+    Write& write = writes.emplace_back(Write::Put(original.path, std::move(original.record.value)));
+    write.ephemeral = write.if_absent = true;
+    const std::int64_t version = original.record.stat.version.number();
+    if (!flag_.ours() && session_->traits().imports_versions && version >= 0) {
+      write.import_version = version;
+    }
+  }
+  const Time deadline = board_->loop()->Now() + kLongestWaitForTwin;
+  while (!writes.empty() && !over_) {
+    const auto outcomes = co_await session_->CommitAll(writes);
+    METASTORE_CO_CHECK(outcomes);
+    std::vector<Write> unsettled;
+    std::vector<std::string> paths;
+    for (std::size_t i = 0; i < writes.size(); ++i) {
+      const Error kind = ErrorOf((*outcomes)[i]);
+      if (kind == Error::kNone) continue;
+      if (kind != Error::kBadVersion && kind != Error::kOutcomeUnknown) {
+        co_return Annotate((*outcomes)[i].status(), Quote(writes[i].path));
+      }
+      paths.push_back(writes[i].path);
+      unsettled.push_back(std::move(writes[i]));
+    }
+    const auto found = co_await session_->ReadAll(std::move(paths));
+    METASTORE_CO_CHECK(found);
+
+    // A persistent record there is an outdated copy. Another session's is the twin of an original
+    // that has ended, and will follow it.
+    writes.clear();
+    for (std::size_t i = 0; i < unsettled.size(); ++i) {
+      const std::optional<Record>& record = (*found)[i];
+      if (record && record->stat.in_this_session) continue;
+      Write& write = writes.emplace_back(std::move(unsettled[i]));
+      write.if_absent = !record || record->stat.ephemeral;
+      write.if_version = write.if_absent ? std::nullopt : std::optional(record->stat.version);
+    }
+    if (writes.empty()) break;
+    if (board_->loop()->Now() >= deadline) {
+      co_return MakeError(Error::kBadVersion, "another session has " + Quote(writes[0].path));
+    }
+    (void)co_await board_->Sleep(milliseconds(20));
+  }
+  co_return absl::OkStatus();
+}
+
+}  // namespace metastore::internal
