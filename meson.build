@@ -47,6 +47,13 @@ metastore_dep = declare_dependency(
 internal_dep = declare_dependency(
   link_with: [entry] + parts, include_directories: includes, dependencies: common_deps)
 
+# A project that has this one as a subproject finds it by name, and builds only the library.
+meson.override_dependency('metastore', metastore_dep)
+if meson.is_subproject()
+  subdir_done()
+endif
+
+subdir('packaging')
 subdir('cli')
 subdir('examples')
 if get_option('tests')

@@ -1,0 +1,23 @@
+libedit_dep = dependency('libedit', include_type: 'system')
+
+cli_flags = have_server ? ['-DMETASTORE_WITH_SERVER'] : []
+
+# All but main, so that tests can call the parsers.
+cli_dep = declare_dependency(dependencies: [internal_dep, libedit_dep],
+  link_with: static_library('cli',
+    'arguments.cc', 'commands.cc', 'context.cc', 'coordination.cc', 'help.cc', 'lock.cc',
+    'migrate.cc', 'process.cc', 'progress.cc', 'records.cc', 'servers.cc', 'shell.cc',
+    cpp_args: cli_flags, include_directories: includes, dependencies: common_deps + libedit_dep))
+
+metastore_command = executable('metastore', 'main.cc',
+  cpp_args: '-DMETASTORE_VERSION="@0@"'.format(meson.project_version()),
+  link_args: '-Wl,--unresolved-symbols=ignore-all',  # until locks and migration are complete
+  dependencies: cli_dep, install: true)
+
+if meson.can_run_host_binaries()
+  custom_target('manual', output: 'metastore.1', command: [metastore_command, 'manual'],
+    capture: true, install: true, install_dir: get_option('mandir') / 'man1')
+  custom_target('completion', output: 'metastore.bash', command: [metastore_command, 'completion'],
+    capture: true, install: true,
+    install_dir: get_option('datadir') / 'bash-completion/completions')
+endif

@@ -67,6 +67,10 @@ configure_debug() {
   configure build/debug --buildtype=plain -Dcpp_args=-g1 -Dwerror=true -Dtests=true
 }
 
+configure_release() {
+  configure build/release --buildtype=release --prefix=/usr
+}
+
 # compile FOLDER [TARGET...]
 compile() {
   ninja -C "$1" -j "$(nproc)" "${@:2}" >&2

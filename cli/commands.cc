@@ -1,0 +1,327 @@
+#include "cli/commands.h"
+
+#include <fmt/core.h>
+
+namespace metastore::cli {
+namespace {
+
+constexpr Option kFresh = {"fresh", "", "see every completed write, past replica lag"};
+constexpr Option kIfVersion = {"if-version", "V", "only if the record is at this version"};
+constexpr Option kTo = {.name = "to", .value = "URL", .help = "the target", .required = true};
+constexpr Option kReuseTarget = {"reuse-target", "",
+                                 "use a target left by an unclean stop, whose process is dead"};
+constexpr Option kDropAcls = {"drop-acls", "", "copy records although their ACLs are lost"};
+
+std::vector<Command> RecordCommands() {
+  return {
+      {.name = "get",
+       .operands = "PATH",
+       .run = Get,
+       .in_shell = true,
+       .summary = "print a record's value",
+       .details = "Prints the exact bytes. On a terminal, control characters are escaped.",
+       .options = {kFresh},
+       .examples = {"get /app/greeting", "get /app/state > state.bin"}},
+      {.name = "stat",
+       .operands = "PATH",
+       .run = ShowStat,
+       .in_shell = true,
+       .summary = "print a record's version and kind",
+       .options = {kFresh},
+       .examples = {"stat /app/greeting --json"}},
+      {.name = "ls",
+       .operands = "PATH",
+       .run = List,
+       .in_shell = true,
+       .summary = "list a path's children",
+       .details = "Parents are implied, so a path that is absent has no children.",
+       .options = {{"recursive", "", "list the full path of everything below", 'R'}, kFresh},
+       .examples = {"ls /", "ls -R /app"}},
+      {.name = "tree",
+       .operands = "[PATH]",
+       .run = Tree,
+       .in_shell = true,
+       .summary = "draw everything below a path",
+       .options = {kFresh},
+       .examples = {"tree /app"}},
+      {.name = "put",
+       .operands = "PATH VALUE",
+       .run = Put,
+       .in_shell = true,
+       .summary = "write a record",
+       .details = "A VALUE of - is read from standard input, except in the shell. Put -- before a "
+                  "value that starts with a dash.",
+       .options = {kIfVersion,
+                   {"if-absent", "", "only if there is no record"},
+                   {"sequential", "", "append a rising number to the path, and print the path"},
+                   {"ephemeral", "", "in the shell only: delete the record when the shell ends"}},
+       .examples = {"put /app/greeting hello", "put /app/state - < state.bin",
+                    "put /jobs/job- compact --sequential"}},
+      {.name = "rm",
+       .operands = "PATH",
+       .run = Remove,
+       .in_shell = true,
+       .summary = "delete a record",
+       .options = {{"recursive", "", "delete everything below too, not atomically", 'r'},
+                   kIfVersion},
+       .examples = {"rm /app/greeting", "--store zk://zk1/test rm -r /app"}},
+      {.name = "watch",
+       .operands = "PATH",
+       .run = Watch,
+       .summary = "stream the changes at and below a path",
+       .details = "The first event is ready. Then come created, modified, deleted, "
+                  "children_changed, and resync when events may have been missed.",
+       .examples = {"watch /app --json"}},
+      {.name = "shell",
+       .operands = "",
+       .run = Shell,
+       .summary = "run one command a line on one session",
+       .details = "On a terminal it keeps a history, and Tab completes commands and paths. With "
+                  "--json each command gets exactly one line in reply. Without, a script exits "
+                  "with the code of its last failure.",
+       .examples = {"shell", "shell --json < commands.txt"}},
+  };
+}
+
+std::vector<Command> CoordinationCommands() {
+  return {
+      {.name = "lock",
+       .operands = "PATH -- CMD...",
+       .run = RunUnderLock,
+       .summary = "run a program under a queued lock",
+       .details = "The program finds the fencing token in $METASTORE_FENCE, and its exit code is "
+                  "passed on. If the lock is lost, it and all that it started get SIGTERM, and two "
+                  "seconds later SIGKILL.",
+       .options = {{"wait", "DURATION", "give up after waiting this long for others"},
+                   {"no-wait", "", "give up at once if the lock is busy"},
+                   {"shared", "", "share the lock with other readers"},
+                   {"permits", "N", "allow N holders at a time"}},
+       .examples = {"lock /locks/backup -- ./backup.sh",
+                    "lock /locks/builds --permits 4 --wait 2m -- make"}},
+      {.name = "hold",
+       .operands = "PATH VALUE",
+       .run = Hold,
+       .summary = "hold a self-healing lock until signalled",
+       .details = "Prints held, suspended, lost and released as they happen.",
+       .options = {{"takeover", "", "replace a holder that has the same value"}},
+       .examples = {"hold /shards/7 node-1"}},
+      {.name = "locks",
+       .operands = "[PATH]",
+       .run = ListLocks,
+       .in_shell = true,
+       .summary = "list locks with their holders and waiters",
+       .details = "Any ephemeral record outside a lock's queue is listed as a held lock.",
+       .examples = {"locks", "locks /shards --json"}},
+      {.name = "elect",
+       .operands = "PATH VALUE",
+       .run = Elect,
+       .summary = "stand for election until signalled",
+       .details = "Prints leading, following and no_leader as they happen.",
+       .examples = {"elect /controller node-1:8080"}},
+      {.name = "config get",
+       .operands = "PATH [KEY]",
+       .run = ConfigGet,
+       .in_shell = true,
+       .summary = "print dynamic configuration",
+       .examples = {"config get /config", "config get /config flush_ms"}},
+      {.name = "config set",
+       .operands = "PATH KEY VALUE",
+       .run = ConfigSet,
+       .in_shell = true,
+       .summary = "override one setting",
+       .examples = {"config set /config flush_ms 250"}},
+      {.name = "config unset",
+       .operands = "PATH KEY",
+       .run = ConfigUnset,
+       .in_shell = true,
+       .summary = "remove an override",
+       .examples = {"config unset /config flush_ms"}},
+      {.name = "config watch",
+       .operands = "PATH [KEY]",
+       .run = ConfigWatch,
+       .summary = "print the configuration whenever it changes",
+       .examples = {"config watch /config --json"}},
+  };
+}
+
+std::vector<Command> MigrationCommands() {
+  return {
+      {.name = "migrate plan",
+       .operands = "",
+       .run = MigratePlan,
+       .summary = "say go or no-go, pausing nobody",
+       .options = {kTo, kReuseTarget, kDropAcls},
+       .examples = {"--store zk://zk1/prod migrate plan --to oxia://db1/prod"}},
+      {.name = "migrate start",
+       .operands = "",
+       .run = MigrateStart,
+       .summary = "move the store and its running clients",
+       .details = "Runs to the end. Ctrl-C aborts it, and clients go on with the source.",
+       .options = {kTo,
+                   {"max-pause", "DURATION", "fail if writes pause for this long (default 10s)"},
+                   {"rehearse", "", "do everything but the commit, the pause included"},
+                   {"offline", "", "copy everything during the pause"},
+                   kReuseTarget,
+                   kDropAcls},
+       .examples = {"--store zk://zk1/prod migrate start --to oxia://db1/prod --rehearse",
+                    "--store zk://zk1/prod migrate start --to oxia://db1/prod"}},
+      {.name = "migrate status",
+       .operands = "",
+       .run = MigrateStatus,
+       .summary = "print a migration's phase, and whom it waits for",
+       .details = "It speaks of the named store, not of the one that it forwards to.",
+       .examples = {"--store zk://zk1/prod migrate status"}},
+      {.name = "migrate abort",
+       .operands = "",
+       .run = MigrateAbort,
+       .summary = "fail the migration under way",
+       .examples = {"--store zk://zk1/prod migrate abort"}},
+      {.name = "migrate verify",
+       .operands = "",
+       .run = MigrateVerify,
+       .summary = "compare two stores record by record",
+       .options = {kTo},
+       .examples = {"--store zk://zk1/prod migrate verify --to oxia://db1/prod"}},
+      {.name = "migrate retire",
+       .operands = "",
+       .run = MigrateRetire,
+       .summary = "say whether the old store can be shut down",
+       .examples = {"--store zk://zk1/prod migrate retire"}},
+      {.name = "dump",
+       .operands = "[PATH]",
+       .run = DumpRecords,
+       .summary = "write records to standard output as JSON Lines",
+       .examples = {"dump > backup.jsonl", "dump /app | gzip > app.jsonl.gz"}},
+      {.name = "restore",
+       .operands = "[FILE]",
+       .run = RestoreRecords,
+       .summary = "write a dump into the store",
+       .details = "A file is checked in full before anything is written. Standard input is "
+                  "checked as it is read.",
+       .options = {{"overwrite", "", "replace records that exist"}},
+       .examples = {"--store zk://zk1/copy restore backup.jsonl"}},
+  };
+}
+
+std::vector<Command> OtherCommands() {
+  return {
+      {.name = "ensemble show",
+       .operands = "",
+       .run = EnsembleShow,
+       .summary = "list the servers of a ZooKeeper ensemble",
+       .examples = {"--store zk://zk1 ensemble show"}},
+      {.name = "ensemble add",
+       .operands = "SERVER...",
+       .run = EnsembleAdd,
+       .summary = "add running servers to the ensemble",
+       .examples = {"--store zk://zk1 ensemble add 'server.4=zk4:2888:3888;2181'"}},
+      {.name = "ensemble remove",
+       .operands = "ID...",
+       .run = EnsembleRemove,
+       .summary = "remove servers from the ensemble",
+       .examples = {"--store zk://zk1 ensemble remove 1"}},
+      {.name = "serve",
+       .operands = "",
+       .run = Serve,
+       .summary = "run a single-node Oxia-protocol server",
+       .details = "It is for development and tests, and has no authentication.",
+       .options = {{"listen", "HOST:PORT", "default 127.0.0.1:6648; port 0 picks a free one"},
+                   {"data", "DIR", "keep records in this folder, not only in memory"},
+                   {"shards", "N", "shards in each namespace"}},
+       .examples = {"serve", "serve --listen 127.0.0.1:0 --data ./data"}},
+      {.name = "help",
+       .operands = "[COMMAND...]",
+       .run = Help,
+       .in_shell = true,
+       .summary = "explain a command",
+       .examples = {"help migrate start"}},
+      {.name = "manual",
+       .operands = "",
+       .run = Manual,
+       .summary = "print the man page",
+       .examples = {"manual | man -l -"}},
+      {.name = "completion",
+       .operands = "[bash]",
+       .run = Completion,
+       .summary = "print a completion script for bash",
+       .examples = {"completion > ~/.local/share/bash-completion/completions/metastore"}},
+  };
+}
+
+}  // namespace
+
+const std::vector<Command>& Commands() {
+  static const std::vector<Command> all = [] {
+    std::vector<Command> commands;
+    for (auto* group : {RecordCommands, CoordinationCommands, MigrationCommands, OtherCommands}) {
+      for (Command& command : group()) commands.push_back(std::move(command));
+    }
+    return commands;
+  }();
+  return all;
+}
+
+const std::vector<Option>& GlobalOptions() {
+  static const std::vector<Option> all = {
+      {"store", "URL", "default $METASTORE_URL, then oxia://localhost:6648"},
+      {"json", "", "print one JSON object a line"},
+      {"timeout", "DURATION", "the deadline of each call (default 30s)"},
+      {"session-timeout", "DURATION", "how long locks outlive a silent client (default 30s)"},
+      {"credentials", "FILE", "passwords, tokens and TLS files, by endpoint"},
+      {"verbose", "", "log to standard error", 'v'},
+      {"help", "", "explain the command", 'h'},
+      {"version", "", "print the version"},
+  };
+  return all;
+}
+
+const Command* FindCommand(std::string_view name) {
+  for (const Command& command : Commands()) {
+    if (command.name == name) return &command;
+  }
+  return nullptr;
+}
+
+std::vector<std::string> NamesAfter(std::string_view group) {
+  const std::string prefix = group.empty() ? "" : fmt::format("{} ", group);
+  std::vector<std::string> names;
+  for (const Command& command : Commands()) {
+    if (!command.name.starts_with(prefix)) continue;
+    const std::string_view rest = command.name.substr(prefix.size());
+    const std::string_view word = rest.substr(0, rest.find(' '));
+    if (names.empty() || names.back() != word) names.emplace_back(word);
+  }
+  return names;
+}
+
+std::vector<const Option*> OptionsOf(const Command* command) {
+  std::vector<const Option*> options;
+  if (command != nullptr) {
+    for (const Option& option : command->options) options.push_back(&option);
+  }
+  for (const Option& option : GlobalOptions()) options.push_back(&option);
+  return options;
+}
+
+std::string Usage(const Command& command) {
+  std::string usage = fmt::format("metastore {}", command.name);
+  bool has_more = false;
+  for (const Option& option : command.options) {
+    if (option.required) usage += fmt::format(" --{} {}", option.name, option.value);
+    has_more |= !option.required;
+  }
+  if (has_more) usage += " [OPTIONS]";
+  if (!command.operands.empty()) usage += fmt::format(" {}", command.operands);
+  return usage;
+}
+
+std::string Join(const std::vector<std::string>& words, std::string_view separator) {
+  std::string text;
+  for (const std::string& word : words) {
+    if (&word != words.data()) text += separator;
+    text += word;
+  }
+  return text;
+}
+
+}  // namespace metastore::cli

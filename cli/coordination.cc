@@ -1,0 +1,175 @@
+// The commands for self-healing locks, elections and dynamic configuration.
+#include <metastore/config.h>
+#include <metastore/election.h>
+#include <metastore/resource_lock.h>
+
+#include <fmt/core.h>
+
+#include <utility>
+
+#include "cli/context.h"
+#include "core/text.h"
+
+namespace metastore::cli {
+namespace {
+
+using internal::Printable;
+
+std::string TokenText(Token token) { return token == 0 ? "" : fmt::format(", token {}", token); }
+
+void PrintLockEvent(const Context& context, const LockEvent& event) {
+  context.Print(Json::Object().Set("event", Name(event.state)).Set("token", event.token),
+                fmt::format("{}{}\n", Name(event.state), TokenText(event.token)));
+}
+
+struct LockSummary {
+  std::vector<std::string> holders;
+  std::vector<std::string> waiters;
+};
+
+// The values of the ephemeral records in `subtree`, by path.
+std::map<std::string, std::string> ReadEphemerals(const Store& store, const Subtree& subtree) {
+  std::map<std::string, std::string> ephemerals;
+  for (auto next = subtree.begin(); next != subtree.end();) {
+    std::map<std::string, Future<std::optional<Record>>> reads;
+    for (; next != subtree.end() && reads.size() < kReadsInFlight; ++next) {
+      const auto& [path, children] = *next;
+      if (children.empty() && ValidatePath(path).ok()) reads.emplace(path, store.Get(path));
+    }
+    for (auto& [path, read] : reads) {
+      std::optional<Record> record = Await(std::move(read));
+      if (record && record->stat.ephemeral) ephemerals[path] = std::move(record->value);
+    }
+  }
+  return ephemerals;
+}
+
+std::map<std::string, LockSummary> FindLocks(const Store& store, const std::string& root) {
+  std::map<std::string, LockSummary> locks;
+  for (const auto& [path, value] : ReadEphemerals(store, ReadSubtree(store, root))) {
+    locks[path].holders.push_back(value);
+  }
+  return locks;
+}
+
+std::optional<std::string> KeyOf(const Arguments& arguments) {
+  if (arguments.operands.size() < 2) return std::nullopt;
+  return arguments.operands[1];
+}
+
+// All settings, or only the one with `key`.
+Json Describe(const Settings& settings, const std::optional<std::string>& key = std::nullopt) {
+  Json config = Json::Object();
+  for (const auto& [name, value] : settings) {
+    if (!key || name == *key) config.Set(name, value);
+  }
+  return Json::Object().Set("config", std::move(config));
+}
+
+std::string Assignments(const Json& described) {
+  std::vector<std::string> lines;
+  for (const auto& [name, value] : described["config"].members()) {
+    lines.push_back(fmt::format("{}={}", name, *value.AsString()));
+  }
+  return Lines(lines);
+}
+
+}  // namespace
+
+void Hold(Context& context, const Arguments& arguments) {
+  const std::string& path = PathOf(arguments);
+  const LockManager locks(context.Writer());
+  const ResourceLock lock =
+      Await(locks.Acquire(path, arguments.operands[1], {.takeover = arguments.Has("takeover")}));
+
+  // Listeners run in order, so `ended` comes after every earlier event has been printed.
+  Latch ended;
+  LockEvent last;
+  const Subscription changes = lock.OnStateChange([&](const LockEvent& event) {
+    if (event.state == LockState::kHeld || event.state == LockState::kSuspended) {
+      return PrintLockEvent(context, event);
+    }
+    last = event;
+    ended.Set();
+  });
+  if (WaitReadable(ended.descriptor())) {
+    PrintLockEvent(context, last);
+    Fail(Error::kLockLost, fmt::format("lost the lock {}: {}", path, last.detail));
+  }
+  // A script may take the lock as soon as it reads "released", so the record goes first.
+  Must(lock.Release().Get());
+  PrintLockEvent(context, {.state = LockState::kReleased, .token = 0, .detail = ""});
+}
+
+void ListLocks(Context& context, const Arguments& arguments) {
+  const std::string root = RootOf(arguments);
+  Json locks = Json::Array();
+  std::string text;
+  for (const auto& [path, lock] : FindLocks(context.Reader(), root)) {
+    locks.Append(Json::Object()
+                     .Set("path", path)
+                     .Set("holders", Json::Array(lock.holders))
+                     .Set("waiters", Json::Array(lock.waiters)));
+    text += path + '\n' + Lines(lock.holders, "  holds  ") + Lines(lock.waiters, "  waits  ");
+  }
+  context.Print(Json::Object().Set("locks", std::move(locks)), text);
+}
+
+void Elect(Context& context, const Arguments& arguments) {
+  const std::string& path = PathOf(arguments);
+  const Candidate candidate = Await(Election(context.Writer(), path).Stand(arguments.operands[1]));
+  Subscription changes = candidate.OnChange([&context](const Leadership& now) {
+    const bool vacant = now.role == Role::kNoLeader;
+    context.Print(Json::Object()
+                      .Set("event", Name(now.role))
+                      .Set("leader", vacant ? Json() : Json(now.leader))
+                      .Set("token", now.token),
+                  fmt::format("{}{}{}{}\n", Name(now.role), vacant ? "" : " ",
+                              Printable(now.leader), TokenText(now.token)));
+  });
+  WaitForSignal();
+  changes.Cancel();
+  Must(candidate.Resign().Get());
+}
+
+void ConfigGet(Context& context, const Arguments& arguments) {
+  const std::string& path = PathOf(arguments);
+  const auto snapshot = Await(DynamicConfig::Open(context.Reader(), path)).Snapshot();
+  const std::optional<std::string> key = KeyOf(arguments);
+  const Json object = Describe(snapshot->values, key);
+  if (!key) return context.Print(object, Assignments(object));
+  if (!snapshot->values.contains(*key)) {
+    Fail(Error::kNotFound, fmt::format("{} has no setting {}", path, internal::Quote(*key)));
+  }
+  context.Print(object, ForOutput(snapshot->values.at(*key)) + '\n');
+}
+
+void ConfigSet(Context& context, const Arguments& arguments) {
+  const std::string& path = PathOf(arguments);
+  const DynamicConfig config = Await(DynamicConfig::Open(context.Writer(), path));
+  AwaitWrite(config.Set(arguments.operands[1], arguments.operands[2]));
+  context.Print(Describe(config.Snapshot()->values), "");
+}
+
+void ConfigUnset(Context& context, const Arguments& arguments) {
+  const std::string& path = PathOf(arguments);
+  const DynamicConfig config = Await(DynamicConfig::Open(context.Writer(), path));
+  AwaitWrite(config.Unset(arguments.operands[1]));
+  context.Print(Describe(config.Snapshot()->values), "");
+}
+
+void ConfigWatch(Context& context, const Arguments& arguments) {
+  const std::string& path = PathOf(arguments);
+  const DynamicConfig config = Await(DynamicConfig::Open(context.Reader(), path));
+  std::string printed;
+  const Subscription changes =
+      config.OnChange([&](const ConfigSnapshot& now, const std::vector<std::string>& /*changed*/) {
+        if (!now.problem.ok()) Complain(MessageOf(now.problem));
+        const Json object = Describe(now.values, KeyOf(arguments));
+        if (std::exchange(printed, object.Dump()) == object.Dump()) return;
+        context.Print(object, Assignments(object) + '\n');
+      });
+  WaitWhileRead();
+}
+
+}  // namespace metastore::cli

@@ -1,0 +1,202 @@
+// The operator's commands: `metastore migrate ...`, dump and restore.
+#include <metastore/dump.h>
+#include <metastore/migration.h>
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+#include <iostream>
+
+#include "cli/context.h"
+#include "cli/progress.h"
+#include "core/text.h"
+
+namespace metastore::cli {
+namespace {
+
+using internal::FormatCount;
+using internal::Printable;
+
+Migrator OpenSource(const Context& context) {
+  return Must(Migrator::Open(context.NamedUrl("migrate"), context.options()));
+}
+
+MigrationOptions OptionsFrom(const Arguments& arguments, const ProgressScope& scope) {
+  MigrationOptions options;
+  options.max_pause = arguments.Time("max-pause").value_or(options.max_pause);
+  options.rehearse = arguments.Has("rehearse");
+  options.offline = arguments.Has("offline");
+  options.reuse_target = arguments.Has("reuse-target");
+  options.drop_acls = arguments.Has("drop-acls");
+  options.on_progress = [progress = scope.progress](const MigrationProgress& now) {
+    progress->Update(now.step, now.done, now.total);
+  };
+  return options;
+}
+
+std::string Section(std::string_view title, const std::vector<std::string>& items) {
+  return items.empty() ? "" : fmt::format("{}:\n{}", title, Lines(items, "  "));
+}
+
+void PrintStatus(const Context& context, const MigrationStatus& status) {
+  std::string text = fmt::format("phase: {}\n", Name(status.phase));
+  if (!status.target.empty()) text += Lines({status.target}, "target: ");
+  if (status.running) text += "a coordinator is at work\n";
+  if (!status.reason.empty()) text += Lines({status.reason}, "reason: ");
+  context.Print(Json::Object()
+                    .Set("phase", Name(status.phase))
+                    .Set("target", status.target)
+                    .Set("waiting_for", Json::Array(status.waiting_for))
+                    .Set("running", status.running)
+                    .Set("reason", status.reason),
+                text + Section("waiting for", status.waiting_for));
+}
+
+MigrationReport Migrate(const Context& context, const Arguments& arguments) {
+  const ProgressScope scope;
+  const MigrationOptions options = OptionsFrom(arguments, scope);
+  std::optional<Migrator> migrator = OpenSource(context);
+  Call call(migrator->Start(*arguments.Text("to"), options));
+  if (!call.Wait()) {
+    scope.progress->Finish();
+    Complain("aborting the migration");
+    // Unlike Abort, this cannot hit someone else's. It may have committed already; the call tells.
+    migrator.reset();
+  }
+  return Must(call.Get());
+}
+
+// Standard input as a stream that fails at a signal. It cannot seek.
+class InputBuffer : public std::streambuf {
+  int_type underflow() override {
+    bytes_ = ReadInput();
+    setg(bytes_.data(), bytes_.data(), bytes_.data() + bytes_.size());
+    return bytes_.empty() ? traits_type::eof() : traits_type::to_int_type(bytes_[0]);
+  }
+
+  std::string bytes_;
+};
+
+std::unique_ptr<std::streambuf> OpenDump(const Arguments& arguments) {
+  std::string name = arguments.operands.empty() ? "-" : arguments.operands[0];
+  if (name == "-") {
+    // A redirected file deserves the same check before writing as a named one.
+    if (lseek(STDIN_FILENO, 0, SEEK_CUR) != 0) return std::make_unique<InputBuffer>();
+    name = "/dev/stdin";
+  }
+  auto file = std::make_unique<std::filebuf>();
+  if (file->open(name, std::ios::in | std::ios::binary) == nullptr) {
+    Refuse(fmt::format("cannot read {}: {}", internal::Quote(name), std::strerror(errno)));
+  }
+  return file;
+}
+
+}  // namespace
+
+void MigratePlan(Context& context, const Arguments& arguments) {
+  const ProgressScope scope;
+  const MigrationOptions options = OptionsFrom(arguments, scope);
+  const Migrator migrator = OpenSource(context);
+  const MigrationPlan plan = Await(migrator.Plan(*arguments.Text("to"), options));
+  scope.progress->Finish();
+  context.Print(
+      Json::Object()
+          .Set("records", plan.records)
+          .Set("bytes", plan.bytes)
+          .Set("participants", Json::Array(plan.participants))
+          .Set("blockers", Json::Array(plan.blockers)),
+      fmt::format("records: {}\nbytes: {}\n{}{}{}", FormatCount(plan.records),
+                  FormatCount(plan.bytes), Section("participants", plan.participants),
+                  Section("blockers", plan.blockers), plan.blockers.empty() ? "go\n" : ""));
+  if (!plan.blockers.empty()) {
+    Fail(Error::kMigrationFailed, "no-go: clear the blockers, then plan again");
+  }
+}
+
+void MigrateStart(Context& context, const Arguments& arguments) {
+  const MigrationReport report = Migrate(context, arguments);
+  const auto pause = std::chrono::round<std::chrono::milliseconds>(report.pause);
+  const bool moved = report.phase == MigrationPhase::kCompleted;
+  context.Print(Json::Object()
+                    .Set("phase", Name(report.phase))
+                    .Set("target", report.target)
+                    .Set("records", report.records)
+                    .Set("pause_ms", pause.count()),
+                fmt::format("{} {} records to {}; writes paused for {}\n",
+                            moved ? "moved" : "rehearsed moving", FormatCount(report.records),
+                            Printable(report.target), internal::FormatDuration(pause)));
+}
+
+void MigrateStatus(Context& context, const Arguments& /*arguments*/) {
+  PrintStatus(context, Await(OpenSource(context).Status()));
+}
+
+void MigrateAbort(Context& context, const Arguments& /*arguments*/) {
+  PrintStatus(context, AwaitWrite(OpenSource(context).Abort()));
+}
+
+void MigrateVerify(Context& context, const Arguments& arguments) {
+  const Comparison found = Await(OpenSource(context).Verify(*arguments.Text("to")));
+  const std::string verdict =
+      fmt::format("compared {} records; differences: {}", FormatCount(found.records),
+                  FormatCount(found.difference_count));
+  context.Print(Json::Object()
+                    .Set("records", found.records)
+                    .Set("differences", Json::Array(found.differences))
+                    .Set("difference_count", found.difference_count),
+                found.difference_count == 0 ? verdict + '\n' : Lines(found.differences));
+  if (found.difference_count != 0) Fail(Error::kMigrationFailed, verdict);
+}
+
+void MigrateRetire(Context& context, const Arguments& /*arguments*/) {
+  const Retirement found = Await(OpenSource(context).Retire());
+  const std::string obstacles =
+      Section("restart these clients with the new URL", found.clients) +
+      Section("written here after the commit; copy what you need, and stop the writer",
+              found.changed);
+  context.Print(Json::Object()
+                    .Set("clients", Json::Array(found.clients))
+                    .Set("changed", Json::Array(found.changed)),
+                obstacles.empty() ? "the old store can be shut down\n" : obstacles);
+  if (!obstacles.empty()) Fail(Error::kMigrationFailed, "the old store cannot be shut down yet");
+}
+
+void DumpRecords(Context& context, const Arguments& arguments) {
+  DumpOptions options;
+  options.path = RootOf(arguments);
+  const ProgressScope scope;
+  // A bar would be drawn across the records.
+  if (isatty(STDOUT_FILENO) == 0) {
+    options.on_progress = [&](std::uint64_t done) { scope.progress->Update("dumping", done, 0); };
+  }
+  ReleaseSignals();
+  Must(Dump(context.url(), std::cout, options, context.options()));
+  if (!std::cout.flush()) Fail(Error::kInternal, "cannot write the dump to standard output");
+}
+
+void RestoreRecords(Context& context, const Arguments& arguments) {
+  const std::string& url = context.NamedUrl("restore");
+  const std::unique_ptr<std::streambuf> buffer = OpenDump(arguments);
+  std::istream in(buffer.get());
+  const ProgressScope scope;
+  RestoreOptions options;
+  options.overwrite = arguments.Has("overwrite");
+  options.on_progress = [&](std::uint64_t done, std::uint64_t total) {
+    scope.progress->Update("restoring", done, total);
+    if (PendingSignal() != 0) in.setstate(std::ios::badbit);
+  };
+  const auto restored = Restore(url, in, options, context.options());
+  scope.progress->Finish();
+  if (!restored.ok() && PendingSignal() != 0) {
+    Complain("interrupted; some records may have been restored, so run it again");
+    FailInterrupted();
+  }
+  const std::uint64_t records = Must(restored);
+  context.Print(Json::Object().Set("records", records),
+                fmt::format("restored {} records\n", FormatCount(records)));
+}
+
+}  // namespace metastore::cli
