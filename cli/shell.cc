@@ -8,6 +8,8 @@
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
+#include <cwchar>
+#include <utility>
 
 #include "cli/context.h"
 #include "core/path.h"
@@ -74,6 +76,9 @@ class Editor : public LineSource {
   explicit Editor(const Store& store) : store_(store) {
     current_ = this;
     std::setlocale(LC_CTYPE, "");
+    // libedit's own handler would pass each signal on to the whole process group.
+    rl_catch_signals = 0;
+    rl_getc_function = ReadCharacter;
     rl_readline_name = "metastore";
     rl_basic_word_break_characters = " \t";
     rl_attempted_completion_function = Complete;
@@ -92,7 +97,8 @@ class Editor : public LineSource {
       const std::unique_ptr<char, decltype(&std::free)> typed(readline("metastore> "), std::free);
       if (typed == nullptr) {
         WriteOutput("\n");
-        if (PendingSignal() != SIGINT) return std::nullopt;
+        if (PendingSignal() == 0) return std::nullopt;
+        if (PendingSignal() != SIGINT) FailInterrupted();
         TakeSignal();
         continue;
       }
@@ -103,6 +109,19 @@ class Editor : public LineSource {
   }
 
  private:
+  // -1 at the end of input, and at a signal.
+  static int ReadCharacter(FILE* /*input*/) {
+    std::mbstate_t state{};
+    char byte = 0;
+    while (WaitReadable(STDIN_FILENO) && read(STDIN_FILENO, &byte, 1) == 1) {
+      wchar_t character = 0;
+      const std::size_t length = std::mbrtowc(&character, &byte, 1, &state);
+      if (length <= 1) return character;
+      if (length == static_cast<std::size_t>(-1)) state = {};
+    }
+    return -1;
+  }
+
   static char** Complete(const char* word, int start, int /*end*/) {
     rl_attempted_completion_over = 1;  // never fall back on file names
     rl_completion_append_character = *word == '/' ? '\0' : ' ';

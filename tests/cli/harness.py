@@ -96,7 +96,8 @@ class CommandTest(unittest.TestCase):
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
 
     def environment(self) -> dict[str, str]:
-        return {**os.environ, "METASTORE_URL": self.url, "HOME": str(self.folder), "TERM": "xterm"}
+        terminal = {"TERM": "xterm", "LC_ALL": "C.UTF-8"}
+        return {**os.environ, **terminal, "METASTORE_URL": self.url, "HOME": str(self.folder)}
 
     def call(
         self, *words: str, code: int = 0, stdin: bytes = b""
@@ -138,7 +139,7 @@ class CommandTest(unittest.TestCase):
         """The process, the descriptor to type on, and the screen."""
         ours, its = os.openpty()
         self.addCleanup(os.close, ours)
-        process = self.spawn(*words, stdin=its, stdout=its, stderr=its)
+        process = self.spawn(*words, stdin=its, stdout=its, stderr=its, process_group=0)
         os.close(its)
         return process, ours, Output(ours)
 

@@ -4,8 +4,16 @@ import base64
 import json
 import os
 import signal
+import subprocess
+import termios
 
 from tests.cli.harness import CommandTest, wait_for
+
+
+def await_prompt(keyboard, screen):
+    screen.until(b"metastore> ")
+    # The prompt comes just before the editor takes the keyboard over.
+    wait_for(lambda: not termios.tcgetattr(keyboard)[3] & termios.ICANON)
 
 
 class RecordsTest(CommandTest):
@@ -112,22 +120,31 @@ class ShellTest(CommandTest):
         self.call("put", "/apple/core", "seeds")
         for keys in [b"ge\t/ap\t/c\t\n", b"\x1b[A\n"]:
             shell, keyboard, screen = self.on_terminal("shell")
-            screen.until(b"metastore> ")
+            await_prompt(keyboard, screen)
             os.write(keyboard, keys)
             screen.until(b"seeds")
-            screen.until(b"metastore> ")
+            await_prompt(keyboard, screen)
+            os.write(keyboard, b"\x04")
+            self.assertEqual(shell.wait(60), 0)
+
+    def test_a_signal_at_the_prompt_spares_the_rest_of_the_process_group(self):
+        shell, keyboard, screen = self.on_terminal("shell")
+        await_prompt(keyboard, screen)
+        with subprocess.Popen("cat", stdin=subprocess.PIPE, process_group=shell.pid) as neighbour:
             shell.terminate()
-            wait_for(lambda shell=shell: shell.poll() is not None)
+            code = shell.wait(60)
+        self.assertEqual((neighbour.returncode, code), (0, 143))
 
     def test_ctrl_c_at_the_prompt_drops_only_the_line(self):
         shell, keyboard, screen = self.on_terminal("shell")
-        screen.until(b"metastore> ")
+        await_prompt(keyboard, screen)
         os.write(keyboard, b"nonsense")
         screen.until(b"nonsense")
         shell.send_signal(signal.SIGINT)
-        screen.until(b"metastore> ")
-        os.write(keyboard, b"exit\n")
+        await_prompt(keyboard, screen)
+        os.write(keyboard, "put /a é\nexit\n".encode())
         self.assertEqual(shell.wait(60), 0)
+        self.assertEqual(self.text("get", "/a"), "é")
 
 
 class ServeTest(CommandTest):
