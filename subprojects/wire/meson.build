@@ -7,7 +7,7 @@ protoc = find_program('protoc')
 protobuf = dependency('protobuf-lite', include_type: 'system')
 
 # NAME.proto gives the variable NAME_dep and the header <NAME.pb.h>.
-foreach name : ['oxia']
+foreach name : ['etcd', 'oxia']
   generated = custom_target(name + '_pb',
     input: name + '.proto',
     output: [name + '.pb.h', name + '.pb.cc'],

@@ -1,0 +1,397 @@
+#include "backends/etcd/writes.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+#include <span>
+#include <utility>
+
+#include "backends/etcd/reads.h"
+#include "core/async.h"
+#include "core/path.h"
+#include "core/text.h"
+
+namespace metastore::internal::etcd {
+namespace {
+
+// Well under etcd's default limit of 1.5 MiB, which one write alone always fits.
+constexpr std::size_t kMaxTxnBytes = 1 << 20;
+// Each takes one of the transaction's operations.
+constexpr int kMaxAncestorsChecked = 64;
+// These fit beside that many ancestors, though each takes two operations.
+constexpr std::size_t kMaxDrawsAtOnce = 28;
+constexpr std::size_t kMaxDrawBytes = 512 << 10;
+constexpr int kMaxDrawAttempts = 40;
+
+// What a write needs to be true.
+enum class Check {
+  kSessionLives,
+  kGuardHolds,
+  kAncestorsPersist,
+  kChildless,
+  kExists,
+  kAbsent,
+  kAtVersion,
+  kCounterUnmoved,
+};
+
+// A change behind a series of checks. Each check is a transaction nested in the one before, so the
+// depth of the reply tells which one failed.
+class Plan {
+ public:
+  // Starts a check, and returns its first compare.
+  pb::Compare& Require(Check check, std::string key) {
+    innermost_ = innermost_ ? innermost_->add_then()->mutable_txn() : outermost_.get();
+    checks_.push_back(check);
+    return And(std::move(key));
+  }
+
+  // Adds a compare to the latest check. Unless it is changed, it says that `key` is absent.
+  pb::Compare& And(std::string key) {
+    ++cost_;
+    pb::Compare& compare = *innermost_->add_compares();
+    compare.set_key(std::move(key));
+    compare.set_version(0);
+    return compare;
+  }
+
+  void Put(std::string key, const std::string& value, std::int64_t lease) {
+    pb::Put& put = *AddChange().mutable_put();
+    put.set_key(std::move(key));
+    put.set_value(value);
+    put.set_lease(lease);
+  }
+
+  void Delete(std::string key) { AddChange().mutable_remove()->set_key(std::move(key)); }
+
+  const pb::Txn& txn() const { return *outermost_; }
+  // How much of kMaxOperations it takes. Nested transactions share what their parent leaves.
+  std::size_t cost() const { return cost_; }
+
+  std::optional<Check> Failed(const pb::OperationReply& reply) const {
+    const pb::TxnReply* level = &reply.txn();
+    for (const Check check : checks_) {
+      if (!level->held() || level->replies().empty()) return check;
+      level = &level->replies(0).txn();
+    }
+    return std::nullopt;
+  }
+
+ private:
+  pb::Operation& AddChange() {
+    if (innermost_->then_size() >= innermost_->compares_size()) ++cost_;
+    return *innermost_->add_then();
+  }
+
+  std::unique_ptr<pb::Txn> outermost_ = std::make_unique<pb::Txn>();
+  pb::Txn* innermost_ = nullptr;
+  std::vector<Check> checks_;
+  std::size_t cost_ = 0;
+};
+
+void SaysPresent(pb::Compare& compare) { compare.set_relation(pb::Compare::NOT_EQUAL); }
+
+void SaysLease(pb::Compare& compare, std::int64_t lease) {
+  compare.set_field(pb::Compare::LEASE);
+  compare.set_lease(lease);
+}
+
+void SaysRevision(pb::Compare& compare, std::int64_t revision) {
+  compare.set_field(pb::Compare::MOD_REVISION);
+  compare.set_mod_revision(revision);
+}
+
+// An absent key is at revision 0, and no version may match it.
+void SaysVersion(pb::Compare& compare, Version version) {
+  SaysRevision(compare, version.number() == 0 ? -1 : version.number());
+}
+
+void RequireMayWrite(Plan& plan, const Session& session, const std::optional<Guard>& guard) {
+  const Layout& layout = session.connection->layout();
+  SaysLease(plan.Require(Check::kSessionLives, layout.Key(MemberPath(session.lease))),
+            session.lease);
+  if (!guard) return;
+  pb::Compare& compare = plan.Require(Check::kGuardHolds, layout.Key(guard->path));
+  guard->version ? SaysVersion(compare, *guard->version) : SaysPresent(compare);
+}
+
+void RequirePersistent(Plan& plan, const Layout& layout, std::string_view parent) {
+  for (int i = 0; i < kMaxAncestorsChecked && parent != "/"; ++i, parent = ParentOf(parent)) {
+    std::string key = layout.Key(parent);
+    SaysLease(i == 0 ? plan.Require(Check::kAncestorsPersist, key) : plan.And(key), 0);
+  }
+}
+
+bool CreatesMemberRecord(const Session& session, const Write& write) {
+  return !session.registered && write.ephemeral && write.path == MemberPath(session.lease);
+}
+
+Plan PlanWrite(const Session& session, const Write& write) {
+  const Layout& layout = session.connection->layout();
+  const std::string key = layout.Key(write.path);
+  Plan plan;
+  // The member record's creation needs no check: etcd refuses a put with a lease that is gone.
+  if (!CreatesMemberRecord(session, write)) RequireMayWrite(plan, session, write.guard);
+  if (!write.remove) RequirePersistent(plan, layout, ParentOf(write.path));
+  if (write.if_absent) plan.Require(Check::kAbsent, key);
+  if (write.remove || write.ephemeral) {
+    const std::string below = layout.Below(write.path);
+    plan.Require(Check::kChildless, below).set_end(EndOf(below));
+  }
+  if (write.remove) SaysPresent(plan.Require(Check::kExists, key));
+  if (write.if_version) SaysVersion(plan.Require(Check::kAtVersion, key), *write.if_version);
+
+  if (write.remove) {
+    plan.Delete(key);
+    plan.Delete(layout.CounterKey(write.path));
+  } else {
+    plan.Put(key, write.value, write.ephemeral ? session.lease : 0);
+  }
+  return plan;
+}
+
+absl::Status Refusal(const Session& session, Check failed, const Write& write) {
+  const auto error = [&](Error kind, std::string_view what) {
+    return MakeError(kind, fmt::format("{} {}", Quote(write.path), what));
+  };
+  switch (failed) {
+    case Check::kSessionLives:
+      return session.connection->Expire("the session's member record is gone from etcd");
+    case Check::kGuardHolds:
+      return error(Error::kFenced, fmt::format("is guarded by {}, which is gone or has changed",
+                                               Quote(write.guard.value_or(Guard()).path)));
+    case Check::kAncestorsPersist:
+      return error(Error::kInvalidArgument,
+                   "is below an ephemeral record, which takes no children");
+    case Check::kChildless:
+      return error(Error::kNotEmpty, "has children");
+    case Check::kExists:
+      return error(Error::kNotFound, "does not exist");
+    case Check::kAbsent:
+      return error(Error::kBadVersion, "exists already");
+    case Check::kAtVersion:
+      return error(Error::kBadVersion, "is not at the expected version");
+    case Check::kCounterUnmoved:
+      break;
+  }
+  return error(Error::kUnavailable, "got no sequence number: other clients kept drawing first");
+}
+
+// etcd 3.4 checks a user's permissions only on a transaction's outermost operations. So each key
+// is also named there, in the branch that never runs, and the operator's roles hold.
+void AskPermission(pb::Txn& txn, std::string key) {
+  pb::Put& put = *txn.add_otherwise()->mutable_put();
+  put.set_key(std::move(key));
+  put.set_keep_value(true);
+  put.set_keep_lease(true);
+}
+
+Written Outcome(const Session& session, const Write& write, std::string path,
+                const pb::TxnReply& reply) {
+  Written written;
+  written.path = std::move(path);
+  if (!write.remove) {
+    written.stat =
+        StatOf(reply.header().revision(), write.ephemeral ? session.lease : 0, session.lease);
+  }
+  return written;
+}
+
+// A write of a batch, and the place for its result.
+struct Job {
+  const Write* write;
+  Result<Written>* result;
+  Plan plan;  // empty for a sequential put
+};
+
+// etcd makes all of a transaction's compares before any of its changes, so a write must not share
+// one with another whose change it has to see.
+bool MustSee(const Write& write, const Write& other) {
+  return (write.guard && write.guard->path == other.path) ||
+         (write.ephemeral && IsWithin(other.path, write.path));
+}
+
+// How many of `jobs`, from the first on, can share a transaction.
+std::size_t CountSharing(std::span<const Job> jobs) {
+  std::size_t deepest = 0;
+  std::size_t bytes = 0;
+  std::size_t count = 0;
+  for (const Job& job : jobs) {
+    deepest = std::max(deepest, job.plan.cost());
+    bytes += job.plan.txn().ByteSizeLong() + job.write->path.size();
+    const bool clashes = std::ranges::any_of(jobs.first(count), [&](const Job& other) {
+      return MustSee(*job.write, *other.write) || MustSee(*other.write, *job.write);
+    });
+    if (count > 0 && (count + 1 + deepest > kMaxOperations || bytes > kMaxTxnBytes || clashes)) {
+      break;
+    }
+    ++count;
+  }
+  return count;
+}
+
+Future<void> Commit(Session session, std::span<const Job> jobs) {
+  pb::Txn txn;
+  for (const Job& job : jobs) {
+    *txn.add_then()->mutable_txn() = job.plan.txn();
+    AskPermission(txn, session.connection->layout().Key(job.write->path));
+  }
+  const auto reply = co_await session.connection->Transact(txn, Effect::kWrites);
+
+  if (jobs.size() > 1 && IsWorthSplitting(reply.status())) {
+    std::vector<Future<void>> halves;
+    halves.push_back(Commit(session, jobs.first(jobs.size() / 2)));
+    halves.push_back(Commit(session, jobs.subspan(jobs.size() / 2)));
+    auto both = AllOf(std::move(halves));
+    co_return co_await both;
+  }
+  int index = 0;
+  for (const Job& job : jobs) {
+    if (!reply.ok()) {
+      *job.result = reply.status();
+    } else if (const auto failed = job.plan.Failed(reply->replies(index++))) {
+      *job.result = Refusal(session, *failed, *job.write);
+    } else {
+      *job.result = Outcome(session, *job.write, job.write->path, *reply);
+    }
+  }
+  co_return absl::OkStatus();
+}
+
+// Creates the records of `jobs`, numbered from `first`, and moves the counter past them.
+Plan PlanDraw(const Session& session, const std::string& parent, const Sequence& seen,
+              std::int64_t first, std::span<const Job> jobs) {
+  const Layout& layout = session.connection->layout();
+  Plan plan;
+  RequireMayWrite(plan, session, jobs.empty() ? std::nullopt : jobs[0].write->guard);
+  RequirePersistent(plan, layout, parent);
+  SaysRevision(plan.Require(Check::kCounterUnmoved, layout.CounterKey(parent)),
+               seen.counter_revision);
+  plan.And(layout.Key(parent)).set_version(seen.parent_version);
+
+  std::vector<std::string> keys;
+  for (const Job& job : jobs) {
+    keys.push_back(layout.Key(SequentialPath(job.write->path, first + std::ssize(keys))));
+    keys.size() == 1 ? plan.Require(Check::kAbsent, keys.back()) : plan.And(keys.back());
+  }
+  for (std::size_t i = 0; i < jobs.size(); ++i) {
+    plan.Put(keys[i], jobs[i].write->value, jobs[i].write->ephemeral ? session.lease : 0);
+  }
+  plan.Put(layout.CounterKey(parent), std::to_string(first + std::ssize(jobs)), 0);
+  // The counter goes when its parent is deleted, so there has to be one.
+  if (seen.parent_version == 0 && parent != "/") plan.Put(layout.Key(parent), "", 0);
+  return plan;
+}
+
+// Numbers `jobs`, which share a parent and a guard, from `floor` at least, and sets their results
+// if it succeeds. With no jobs it only raises the counter.
+Future<void> Draw(Session session, std::string parent, std::int64_t floor,
+                  std::span<const Job> jobs) {
+  Connection& connection = *session.connection;
+  const Write about = Write::Put(jobs.empty() ? parent : jobs[0].write->path, "");
+  Backoff backoff(std::chrono::milliseconds(1), std::chrono::milliseconds(30));
+  std::int64_t skip = 1;
+  for (int attempt = 0; attempt < kMaxDrawAttempts; ++attempt) {
+    auto reading = ReadSequence(session, parent);
+    const auto seen = co_await reading;
+    METASTORE_CO_CHECK(seen);
+    if (jobs.empty() && seen->counter_revision != 0 && seen->next >= floor) {
+      co_return absl::OkStatus();
+    }
+    // The version is past Pulsar's numbers even if the parent has since been given a value.
+    const std::int64_t first = std::max({floor, seen->next, seen->parent_version});
+    const Plan plan = PlanDraw(session, parent, *seen, first, jobs);
+    pb::Txn txn;
+    *txn.add_then()->mutable_txn() = plan.txn();
+    for (std::int64_t i = 0; i < std::ssize(jobs); ++i) {
+      AskPermission(txn, connection.layout().Key(SequentialPath(jobs[i].write->path, first + i)));
+    }
+    const auto reply = co_await connection.Transact(txn, Effect::kWrites);
+    METASTORE_CO_CHECK(reply);
+
+    const std::optional<Check> failed = plan.Failed(reply->replies(0));
+    if (!failed) {
+      std::int64_t number = first;
+      for (const Job& job : jobs) {
+        *job.result =
+            Outcome(session, *job.write, SequentialPath(job.write->path, number++), *reply);
+      }
+      co_return absl::OkStatus();
+    }
+    if (*failed == Check::kAbsent) {
+      // Plain puts have taken numbered names. Leave a gap, and a longer one each time.
+      floor = first + skip;
+      skip *= 2;
+    } else if (*failed == Check::kCounterUnmoved) {
+      static_cast<void>(co_await Sleep(connection.loop(), backoff.Next(connection.loop())));
+    } else {
+      co_return Refusal(session, *failed, jobs.empty() ? about : *jobs[0].write);
+    }
+  }
+  co_return Refusal(session, Check::kCounterUnmoved, about);
+}
+
+// How many of `jobs`, from the first on, can draw their numbers in one transaction.
+std::size_t CountDrawing(std::span<const Job> jobs) {
+  std::size_t count = 1;
+  std::size_t bytes = jobs[0].write->value.size();
+  for (; count < std::min(jobs.size(), kMaxDrawsAtOnce); ++count) {
+    bytes += jobs[count].write->value.size();
+    if (bytes > kMaxDrawBytes || jobs[0].write->guard || jobs[count].write->guard) break;
+  }
+  return count;
+}
+
+// One group after another, since they would only race each other for the counter.
+Future<void> DrawAll(Session session, std::string parent, std::span<const Job> jobs) {
+  bool singly = false;
+  while (!jobs.empty()) {
+    const auto group = jobs.first(singly ? 1 : CountDrawing(jobs));
+    auto drawing = Draw(session, parent, 0, group);
+    const absl::Status drawn = co_await drawing;
+    if (group.size() > 1 && IsWorthSplitting(drawn)) {
+      singly = true;
+      continue;
+    }
+    if (!drawn.ok()) {
+      for (const Job& job : group) *job.result = drawn;
+    }
+    jobs = jobs.subspan(group.size());
+  }
+  co_return absl::OkStatus();
+}
+
+}  // namespace
+
+Future<std::vector<Result<Written>>> Apply(Session session, std::vector<Write> writes) {
+  std::vector<Result<Written>> results(writes.size());
+  std::vector<Job> plain;
+  std::map<std::string, std::vector<Job>> sequential;
+  for (std::size_t i = 0; i < writes.size(); ++i) {
+    const Write& write = writes[i];
+    if (write.sequential) {
+      sequential[std::string(ParentOf(write.path))].push_back({&write, &results[i], Plan()});
+    } else {
+      plain.push_back({&write, &results[i], PlanWrite(session, write)});
+    }
+  }
+
+  std::vector<Future<void>> requests;
+  for (std::span<const Job> rest = plain; !rest.empty();) {
+    const std::size_t count = CountSharing(rest);
+    requests.push_back(Commit(session, rest.first(count)));
+    rest = rest.subspan(count);
+  }
+  for (const auto& [parent, jobs] : sequential) requests.push_back(DrawAll(session, parent, jobs));
+  auto all = AllOf(std::move(requests));
+  const absl::Status done = co_await all;
+  if (!done.ok()) co_return MakeError(Error::kOutcomeUnknown, MessageOf(done));
+  co_return std::move(results);
+}
+
+Future<void> AdvanceSequence(Session session, std::string parent, std::int64_t next) {
+  return Draw(std::move(session), std::move(parent), next, {});
+}
+
+}  // namespace metastore::internal::etcd
