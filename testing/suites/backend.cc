@@ -283,11 +283,11 @@ TEST_P(BackendSuite, AChangeBelowNestedWatchesIsReportedOnce) {
     session.Put(expected.back().path);
   };
 
-  for (const char* path : {"/a/b", "/a", "/a/b/c", "/"}) {
+  for (const char* path : {"/a/b/c", "/a", "/a/b", "/"}) {
     Must(session.Call(&Backend::Watch, path));
     change();
   }
-  for (const char* path : {"/", "/a/b", "/a"}) {
+  for (const char* path : {"/", "/a", "/a/b"}) {
     session.Unwatch(path);
     change();
   }

@@ -1,0 +1,18 @@
+// The check that a backend rides out the loss of any one server of a cluster.
+#pragma once
+
+#include "tests/support/launched_server.h"
+
+namespace metastore::testing {
+
+enum class Fault {
+  kKill,    // the sockets close
+  kFreeze,  // the sockets stay open
+};
+
+// Hits each of the cluster's three nodes in turn, the leader first, while clients write, hold locks
+// and watch. Fails the running test if an acknowledged write, a session or a lock is lost, if a
+// refused write was applied, or if a watcher misses a change.
+void CheckFailover(LaunchedServer& cluster, Fault fault = Fault::kKill);
+
+}  // namespace metastore::testing
