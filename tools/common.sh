@@ -8,7 +8,7 @@ build_packages=(
   libzookeeper-st-dev librocksdb-dev libgtest-dev libgmock-dev
 )
 server_packages=(zookeeper libslf4j-java)
-test_packages=(etcd-server etcd-client python3-kazoo libcurator-recipes-java default-jdk-headless)
+test_packages=(etcd-server etcd-client openssl python3-kazoo libcurator-recipes-java default-jdk-headless)
 lint_packages=(git clang-format-19 clang-tidy-19 shellcheck python3-venv)
 
 venv=${XDG_CACHE_HOME:-$HOME/.cache}/metastore/venv

@@ -346,12 +346,17 @@ class Connection {
   std::size_t prune_at_ = 0;
 };
 
-// gRPC reports these as it does any failure to connect, and only its words tell them apart.
+// gRPC gives every failure to connect one code, and only its words tell them apart.
+bool FailedToConnect(const Status& status, std::string_view cause) {
+  return status.message.find("failed to connect") != std::string::npos &&
+         status.message.find(cause) != std::string::npos;
+}
+
 bool IsRefusedHandshake(const Status& status) {
-  const auto says = [&](std::string_view words) {
-    return status.message.find(words) != std::string::npos;
-  };
-  return says("Ssl handshake failed") || says("is not in peer certificate");
+  // In TLS 1.3 a server refuses a client's certificate after the handshake, in the first read.
+  return FailedToConnect(status, "Ssl handshake failed") ||
+         FailedToConnect(status, "is not in peer certificate") ||
+         FailedToConnect(status, "Endpoint read failed");
 }
 
 }  // namespace
@@ -368,6 +373,9 @@ absl::Status ToError(const Status& status, std::string_view address) {
       if (IsRefusedHandshake(status)) {
         return error(Error::kUnauthenticated,
                      "failed the TLS handshake; check tls, ca_file, cert_file and key_file");
+      }
+      if (FailedToConnect(status, "Socket closed")) {
+        return error(Error::kUnavailable, "hung up at once; if it expects TLS, set tls or ca_file");
       }
       return error(Error::kUnavailable, "is unavailable");
     case Code::kCancelled:
