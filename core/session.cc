@@ -63,7 +63,7 @@ ClientProfile::ClientProfile(Options given) : options(std::move(given)), log(opt
   if (!options.loop) options.loop = NewEventLoop();
 }
 
-absl::Status ValidateOptions(const Options& options) {
+absl::StatusOr<Url> CheckOpening(std::string_view url, const Options& options) {
   const auto in_range = [](Duration duration) {
     return duration >= milliseconds(1) && duration <= std::chrono::hours(24 * 20);
   };
@@ -74,7 +74,11 @@ absl::Status ValidateOptions(const Options& options) {
   if (options.name.size() > 1000) {
     return MakeError(Error::kInvalidArgument, "the client's name is longer than 1,000 bytes");
   }
-  return absl::OkStatus();
+  absl::StatusOr<Url> parsed = Url::Parse(url);
+  if (!parsed.ok()) return parsed;
+  const absl::StatusOr<Credentials> credentials = CredentialsFor(*parsed, options);
+  if (!credentials.ok()) return credentials.status();
+  return parsed;
 }
 
 bool IsTransient(const absl::Status& status) {

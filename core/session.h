@@ -30,8 +30,8 @@ struct ClientProfile {
   Json member = Json::Object();
 };
 
-// kInvalidArgument for an option that cannot work.
-absl::Status ValidateOptions(const Options& options);
+// Parses `url`, and gives kInvalidArgument if it, an option or the credentials file cannot work.
+absl::StatusOr<Url> CheckOpening(std::string_view url, const Options& options);
 
 // Whether a call that failed so changed nothing, and may succeed later or on another session.
 bool IsTransient(const absl::Status& status);

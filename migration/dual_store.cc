@@ -7,7 +7,6 @@
 
 #include <algorithm>
 
-#include "core/credentials.h"
 #include "core/path.h"
 #include "core/switchboard.h"
 #include "core/text.h"
@@ -353,11 +352,8 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
 }  // namespace
 
 absl::StatusOr<Store> OpenDualStore(std::string_view url, const Options& options) {
-  absl::StatusOr<Url> parsed = Url::Parse(url);
-  absl::Status status = parsed.status();
-  if (status.ok()) status = ValidateOptions(options);
-  if (status.ok()) status = CredentialsFor(*parsed, options).status();
-  if (!status.ok()) return status;
+  absl::StatusOr<Url> parsed = CheckOpening(url, options);
+  if (!parsed.ok()) return parsed.status();
   const auto board = std::make_shared<Switchboard>(options);
   board->loop()->Post([board, url = *std::move(parsed)] {
     std::make_shared<DualStore>(board, url)->Run().Detach();

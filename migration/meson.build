@@ -1,6 +1,13 @@
 parts += static_library('migration',
+  'blockers.cc',
   'control.cc',
+  'coordinator.cc',
+  'copier.cc',
   'dual_store.cc',
+  'dump.cc',
+  'dump_format.cc',
+  'inspect.cc',
+  'operator.cc',
   'participant.cc',
   'versions.cc',
   include_directories: includes, dependencies: common_deps)

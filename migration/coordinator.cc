@@ -1,0 +1,596 @@
+// One attempt, from the claim to the commit or the undoing. The only commit point is the
+// compare-and-set that makes the source's flag COMPLETED; anyone may set FAILED before it.
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "core/path.h"
+#include "core/text.h"
+#include "migration/blockers.h"
+#include "migration/copier.h"
+#include "migration/operator.h"
+
+namespace metastore::internal {
+namespace {
+
+using std::chrono::milliseconds;
+
+constexpr int kTriesAtTarget = 4;
+// The pre-copy ends once a round has this little to do, or stops gaining on the writers.
+constexpr std::size_t kLittleWork = 100;
+constexpr int kMostRounds = 100;
+constexpr Duration kLongestWaitForTwins = std::chrono::seconds(1);
+
+absl::Status Failed(std::string_view reason) { return MakeError(Error::kMigrationFailed, reason); }
+
+std::optional<Guard> GuardOn(const Session& target, const Record& marker) {
+  if (!target.traits().guarded_writes) return std::nullopt;
+  return Guard{kMarkerPath, marker.stat.version};
+}
+
+// Empties a target whose `proposal` did not commit, and frees it for the next.
+Future<void> Vacate(std::shared_ptr<Session> target, Record proposal, Checkpoint checkpoint) {
+  const std::optional<Guard> guard = GuardOn(*target, proposal);
+  const absl::Status wiped = co_await Wipe(target, guard, checkpoint);
+  METASTORE_CO_CHECK(wiped);
+  Marker vacant;
+  vacant.state = Marker::State::kVacant;
+  vacant.epoch = Marker::Parse(proposal.value)->epoch;
+  Write write = Write::Put(kMarkerPath, vacant.Serialize());
+  const auto written = co_await Swap(target, proposal, write);
+  co_return written.status();
+}
+
+// Does what the dead coordinator of a settled attempt left undone in its target, and gives whether
+// there was anything. A target that cannot shut that coordinator out is left for --reuse-target.
+Future<bool> Settle(std::shared_ptr<Operator> op, Control control) {
+  const absl::StatusOr<Url> url = Url::Parse(control.flag.target);
+  if (!control.flag.ours() || !url.ok()) co_return false;
+  const auto target = co_await op->Dial(*url, /*read_only=*/false, /*tries=*/1);
+  METASTORE_CO_CHECK(target);
+  const SessionScope scope(*target);
+  const auto found = co_await ReadControl(*target);
+  METASTORE_CO_CHECK(found);
+  Marker marker = found->marker;
+  if (marker.state != Marker::State::kProposed || marker.attempt != control.flag.attempt) {
+    co_return false;
+  }
+  absl::Status status;
+  if (control.flag.phase == MigrationPhase::kCompleted) {
+    status =
+        co_await Activate(*target, MarkerFor(control.flag, op->source(), control.marker.epoch));
+  } else if ((*target)->traits().guarded_writes) {
+    marker.attempt += " undone";
+    Write fence = Write::Put(kMarkerPath, marker.Serialize());
+    const auto fenced = co_await Swap(*target, found->marker_record, fence);
+    METASTORE_CO_CHECK(fenced);
+    const Checkpoint unwatched = [](auto, auto) { return absl::OkStatus(); };
+    status = co_await Vacate(*target, *fenced, unwatched);
+  }
+  METASTORE_CO_CHECK(status);
+  co_return true;
+}
+
+class Attempt : public std::enable_shared_from_this<Attempt> {
+ public:
+  Attempt(std::shared_ptr<Operator> op, Url target, MigrationOptions options)
+      : op_(std::move(op)),
+        target_url_(std::move(target)),
+        options_(std::move(options)),
+        wake_(op_->loop()),
+        watchdog_(op_->loop()) {}
+
+  Future<MigrationPlan> Plan() {
+    const auto self = shared_from_this();
+    absl::Status status = co_await Examine();
+    if (flag_record_) {
+      const absl::Status restored = co_await SetFlag(control_.flag);
+      status.Update(restored);
+    }
+    (void)co_await Leave();
+    if (ErrorOf(status) == Error::kMigrationFailed) {
+      plan_.blockers.push_back(MessageOf(status));
+    } else if (!status.ok()) {
+      co_return status;
+    }
+    co_return plan_;
+  }
+
+  Future<MigrationReport> Migrate() {
+    const auto self = shared_from_this();
+    absl::Status status = co_await Examine();
+    if (ErrorOf(status) == Error::kMigrationFailed &&
+        control_.flag.phase == MigrationPhase::kCompleted && !options_.rehearse) {
+      const auto finished = co_await Settle(op_, control_);
+      if (finished.value_or(false) && control_.flag.target == target_url_.ToString()) {
+        (void)co_await Leave();
+        co_return Report(MigrationPhase::kCompleted);
+      }
+    }
+    if (status.ok() && !plan_.blockers.empty()) {
+      std::string reasons;
+      for (const std::string& blocker : plan_.blockers) {
+        reasons += (plan_.blockers.size() > 1 ? "\n  - " : "") + blocker;
+      }
+      status = Failed(reasons);
+    }
+    if (status.ok()) status = co_await Copy();
+    if (status.ok()) status = co_await Commit();
+    if (!status.ok()) status = co_await Undo(status);
+    (void)co_await Leave();
+    if (!status.ok()) co_return Annotate(status, "cannot migrate to " + target_url_.ToString());
+    co_return Report(options_.rehearse ? MigrationPhase::kNotStarted : MigrationPhase::kCompleted);
+  }
+
+ private:
+  Time Now() const { return op_->loop().Now(); }
+
+  MigrationReport Report(MigrationPhase phase) const {
+    return {phase, target_url_.ToString(), copier_ ? copier_->CountRecords() : 0, pause_};
+  }
+
+  // Stopping.
+
+  void Stop(const std::string& reason) {
+    if (!stopped_.ok()) return;
+    stopped_ = Failed(reason);
+    wake_.Notify();
+    // At once, since the step under way may be stuck on the target while writers wait.
+    if (flag_record_) FailAttempt(source_, flag_.attempt, reason).Detach();
+  }
+
+  absl::Status Progress(std::string_view step, std::uint64_t done) {
+    if (options_.on_progress && !step.empty() && (step != step_ || Now() >= next_progress_)) {
+      step_ = step;
+      next_progress_ = Now() + milliseconds(50);
+      const bool whole = step == "copying" || step == "verifying";
+      const MigrationProgress progress{step, done, whole ? std::max(plan_.records, done) : 0};
+      op_->callbacks()->Post([tell = options_.on_progress, progress] { tell(progress); });
+    }
+    // The claim may have run out while this process was suspended.
+    if (!source_->CheckAlive()) return Failed("lost the source: " + source_->detail());
+    return step == "cleaning up" ? absl::OkStatus() : stopped_;
+  }
+
+  Checkpoint AsCheckpoint() {
+    return [this](std::string_view step, std::uint64_t done) { return Progress(step, done); };
+  }
+
+  Future<void> NoticeFailure() {
+    const auto self = shared_from_this();
+    const auto control = co_await ReadControl(source_);
+    if (control.ok() && control->flag.attempt == flag_.attempt &&
+        control->flag.phase == MigrationPhase::kFailed) {
+      Stop(control->flag.reason);
+    }
+    co_return absl::OkStatus();
+  }
+
+  // Planning.
+
+  // Fills in the plan. kMigrationFailed is a blocker that rules out looking for more.
+  Future<void> Examine() {
+    subscriptions_.push_back(op_->stops().Add([this](const std::string& why) { Stop(why); }));
+    if (options_.max_pause < milliseconds(1) || options_.max_pause > std::chrono::hours(24)) {
+      co_return MakeError(Error::kInvalidArgument, "the longest pause must be from 1ms to 24h");
+    }
+    const std::string overlap = OverlapBlocker(op_->source(), target_url_);
+    if (!overlap.empty()) co_return Failed(overlap);
+    absl::Status status = co_await Claim();
+    if (status.ok()) status = co_await ExamineTarget();
+    const bool probing = status.ok() && plan_.blockers.empty();
+    if (probing) status = co_await StartProbe();
+    if (!status.ok()) co_return stopped_.ok() ? status : stopped_;
+
+    auto surveyed = co_await SurveySource(AsProspect(), AsCheckpoint());
+    METASTORE_CO_CHECK(surveyed);
+    surveyed->blockers.insert(surveyed->blockers.begin(), plan_.blockers.begin(),
+                              plan_.blockers.end());
+    plan_ = *std::move(surveyed);
+    co_return co_await ExamineClients(probing);
+  }
+
+  Prospect AsProspect() const {
+    Prospect prospect;
+    prospect.source = source_;
+    prospect.target = target_;
+    prospect.control = control_;
+    prospect.options = options_;
+    return prospect;
+  }
+
+  Future<void> Claim() {
+    const auto source = co_await op_->Dial(op_->source(), /*read_only=*/false);
+    METASTORE_CO_CHECK(source);
+    source_ = *source;
+    subscriptions_.push_back(source_->OnChange([this] {
+      if (!source_->ended()) return;
+      // Without its claim this coordinator must not touch the target again.
+      if (target_) target_->Close().Detach();
+      Stop("lost the source: " + source_->detail());
+    }));
+    flag_.attempt = fmt::format("{:016x}", op_->loop().Random());
+    Write claim =
+        Write::Put(kClaimPath, Json(source_->member()).Set("attempt", flag_.attempt).Dump());
+    claim.ephemeral = true;
+    const auto claimed = co_await Swap(source_, std::nullopt, claim);
+    if (ErrorOf(claimed) != Error::kBadVersion) METASTORE_CO_CHECK(claimed);
+    auto control = co_await ReadControl(source_);
+    METASTORE_CO_CHECK(control);
+    if (!claimed.ok()) {
+      co_return Failed(fmt::format(
+          "another migration is under way, run by {}; wait for it or abort it. The claim of a "
+          "coordinator that has died lapses within 10s",
+          control->claim ? LabelOf(control->claim->value) : "a coordinator that has just left"));
+    }
+    if (control->flag.pending() && control->flag.ours()) {
+      const std::string reason = "its coordinator died";
+      control = co_await FailAttempt(source_, control->flag.attempt, reason);
+      METASTORE_CO_CHECK(control);
+    }
+    control_ = *std::move(control);
+    if (!control_.claim) co_return Failed("someone deleted the coordinator's claim");
+    if (control_.flag.phase == MigrationPhase::kCompleted) {
+      co_return Failed("the source has already moved to " + control_.flag.target);
+    }
+    if (control_.flag.pauses()) {
+      co_return Failed("Pulsar is moving the source to " + control_.flag.target);
+    }
+    if (control_.marker.state == Marker::State::kProposed) {
+      co_return Failed("the source is the target of a migration from " + control_.marker.source);
+    }
+    co_return stopped_;
+  }
+
+  Future<void> ExamineTarget() {
+    const auto target = co_await op_->Dial(target_url_, /*read_only=*/false, kTriesAtTarget);
+    if (!target.ok()) {
+      plan_.blockers.push_back(MessageOf(target.status()));
+      co_return stopped_;
+    }
+    target_ = *target;
+    if (source_->ended()) co_return stopped_;
+    auto found = co_await ReadControl(target_);
+    METASTORE_CO_CHECK(found);
+    target_control_ = *std::move(found);
+    auto blockers = co_await TargetBlockers(AsProspect(), target_control_);
+    METASTORE_CO_CHECK(blockers);
+    plan_.blockers = *std::move(blockers);
+    co_return stopped_;
+  }
+
+  Future<void> StartProbe() {
+    std::vector<Future<void>> arming;
+    const auto watch = [&](std::string path, std::function<void(const Event&)> listener) {
+      Promise<void> armed;
+      arming.push_back(armed.future());
+      subscriptions_.push_back(
+          source_->Watch(std::move(path), std::move(listener), std::move(armed)));
+    };
+    watch(std::string(kMembersPath), [this](const Event&) { wake_.Notify(); });
+    watch(kPulsarParticipants, [this](const Event&) { wake_.Notify(); });
+    watch(control_.flag_path, [this](const Event&) { NoticeFailure().Detach(); });
+    const absl::Status watching = co_await AllOf(std::move(arming));
+    METASTORE_CO_CHECK(watching);
+
+    flag_.target = target_url_.ToString();
+    flag_.witness = MemberPath(target_->id());
+    flag_.epoch = std::max(control_.marker.epoch, target_control_.marker.epoch) + 1;
+    flag_.max_pause = options_.max_pause;
+    probe_ends_ = Now() + std::min(options_.max_pause, op_->options().timeout);
+    co_return co_await SetFlag(flag_);
+  }
+
+  Future<void> ExamineClients(bool probing) {
+    std::vector<std::string> silent;
+    if (probing) {
+      // A client that has yet to connect gets longer than it would in the pause.
+      auto waiting = co_await AwaitAnswers(std::max(probe_ends_, Now() + std::chrono::seconds(2)));
+      METASTORE_CO_CHECK(waiting);
+      silent = *std::move(waiting);
+    }
+    const auto members = co_await ReadMembers(source_);
+    METASTORE_CO_CHECK(members);
+    for (const Member& member : *members) {
+      if (member.is_operator) continue;
+      plan_.participants.push_back(member.label);
+      if (member.reached != flag_.attempt || member.problem.empty()) continue;
+      clients_at_fault_ = true;
+      plan_.blockers.push_back(
+          fmt::format("{} cannot use the target: {}; mend its network or "
+                      "credentials",
+                      member.label, member.problem));
+    }
+    if (!silent.empty()) {
+      clients_at_fault_ = true;
+      plan_.blockers.push_back(
+          fmt::format("no answer from {}; resume or stop each, and let the "
+                      "session of a dead one expire",
+                      Enumerate(silent, silent.size())));
+    }
+    if (!control_.pulsar) co_return absl::OkStatus();
+    const auto names = co_await source_->List(kPulsarParticipants);
+    METASTORE_CO_CHECK(names);
+    for (const std::string& name : *names) {
+      // Ours have an entry there too, named after their member record.
+      const auto ours = [&](const Member& member) { return name.ends_with(NameOf(member.path)); };
+      if (std::any_of(members->begin(), members->end(), ours)) continue;
+      plan_.participants.push_back("Pulsar participant " + name);
+      has_brokers_ = true;
+    }
+    if (has_brokers_ && target_ && !target_->traits().imports_versions) {
+      plan_.blockers.emplace_back(
+          "Pulsar's brokers can follow only to Oxia; choose that as the target");
+    }
+    co_return absl::OkStatus();
+  }
+
+  // Gives those who have not answered the flag by `deadline`.
+  Future<std::vector<std::string>> AwaitAnswers(Time deadline) {
+    while (stopped_.ok()) {
+      auto waiting = co_await WaitingFor(source_, flag_, control_.pulsar);
+      METASTORE_CO_CHECK(waiting);
+      waiting_for_ = *waiting;
+      if (waiting->empty() || Now() >= deadline) co_return waiting;
+      (void)co_await wake_.Wait(deadline);
+    }
+    co_return stopped_;
+  }
+
+  Future<void> SetFlag(Flag flag) {
+    Write write = Write::Put(control_.flag_path, flag.Serialize());
+    const std::optional<Record> seen = flag_record_ ? flag_record_ : control_.flag_record;
+    auto written = co_await Swap(source_, seen, write);
+    if (written.ok()) flag_record_ = *written;
+    if (ErrorOf(written) != Error::kBadVersion) co_return written.status();
+    (void)co_await NoticeFailure();
+    co_return stopped_.ok() ? Failed("someone else changed the migration flag") : stopped_;
+  }
+
+  Future<void> SetPhase(MigrationPhase phase) {
+    flag_.phase = phase;
+    return stopped_.ok() ? SetFlag(flag_) : Future<void>::Ready(stopped_);
+  }
+
+  // Copying.
+
+  Future<void> Copy() {
+    if (control_.flag.phase == MigrationPhase::kFailed && control_.flag.target != flag_.target) {
+      (void)co_await Settle(op_, control_);
+    }
+    absl::Status status = co_await Propose();
+    if (status.ok() && !options_.offline) {
+      status = co_await CatchUp();
+      if (status.ok()) status = co_await copier_->SaveVersions();
+      if (status.ok()) status = co_await CatchUp();
+    }
+    if (status.ok()) status = co_await PauseWriters();
+    if (status.ok()) status = co_await SetPhase(MigrationPhase::kCopying);
+    if (status.ok()) status = co_await CopyRemainder();
+    if (status.ok()) status = co_await copier_->SaveVersions();
+    co_return status;
+  }
+
+  Future<void> Propose() {
+    Marker marker = MarkerFor(flag_, op_->source(), control_.marker.epoch);
+    marker.state = Marker::State::kProposed;
+    marker.epoch = target_control_.marker.epoch;
+    Write write = Write::Put(kMarkerPath, marker.Serialize());
+    const auto proposed = co_await Swap(target_, target_control_.marker_record, write);
+    METASTORE_CO_CHECK(proposed);
+    proposal_ = *proposed;
+
+    Copier::Setup setup;
+    setup.source = source_;
+    setup.target = target_;
+    setup.attempt = flag_.attempt;
+    setup.guard = GuardOn(*target_, *proposal_);
+    setup.import_versions = has_brokers_;
+    setup.checkpoint = AsCheckpoint();
+    copier_.emplace(setup);
+    if (target_control_.marker.state == Marker::State::kActive) co_return absl::OkStatus();
+    co_return co_await Wipe(target_, setup.guard, setup.checkpoint);
+  }
+
+  Future<void> CatchUp() {
+    std::size_t before = SIZE_MAX;
+    for (int round = 0, stalls = 0; round < kMostRounds && stalls < 3; ++round) {
+      const auto work = co_await copier_->Round();
+      METASTORE_CO_CHECK(work);
+      if (*work <= kLittleWork && round != 0) break;
+      if (*work >= std::exchange(before, *work)) ++stalls;
+    }
+    co_return stopped_;
+  }
+
+  Future<void> PauseWriters() {
+    Progress("pausing", 0).IgnoreError();
+    paused_at_ = Now();
+    // With no one waiting, an offline copy may take as long as it needs.
+    if (!options_.offline || !plan_.participants.empty()) {
+      watchdog_.After(options_.max_pause, [this] {
+        const std::string cause =
+            waiting_for_.empty() ? "the copy needs longer, so raise --max-pause"
+                                 : "no answer from " + Enumerate(waiting_for_, waiting_for_.size());
+        Stop(fmt::format("writes were paused for {}: {}", FormatDuration(options_.max_pause),
+                         cause));
+      });
+    }
+    const absl::Status flagged = co_await SetPhase(MigrationPhase::kPreparation);
+    METASTORE_CO_CHECK(flagged);
+    const auto waiting = co_await AwaitAnswers(paused_at_ + 2 * options_.max_pause);
+    METASTORE_CO_CHECK(waiting);
+    if (waiting->empty()) co_return absl::OkStatus();
+    co_return Failed("no answer from " + Enumerate(*waiting, waiting->size()));
+  }
+
+  // Ends with a round that finds the stores equal.
+  Future<void> CopyRemainder() {
+    std::optional<Time> patience;
+    for (int busy_rounds = 0; stopped_.ok();) {
+      const auto work = co_await copier_->Round();
+      METASTORE_CO_CHECK(work);
+      if (*work != 0 && ++busy_rounds < kMostRounds) continue;
+      if (*work != 0) {
+        co_return Failed(fmt::format("a client that does not take part keeps writing {}; stop it",
+                                     Quote(copier_->last_changed())));
+      }
+      const std::set<std::string>& alone = copier_->without_twin();
+      if (alone.empty()) co_return absl::OkStatus();
+      // A session that has just ended may be swept a little later on another shard.
+      if (!patience) patience = Now() + std::min(kLongestWaitForTwins, options_.max_pause / 4);
+      if (Now() >= *patience) {
+        co_return Failed(fmt::format(
+            "no client re-created the ephemeral record {}{}; stop its owner, which does not take "
+            "part",
+            Quote(*alone.begin()),
+            alone.size() > 1 ? fmt::format(" and {} more", FormatCount(alone.size() - 1)) : ""));
+      }
+      (void)co_await wake_.Wait(Now() + milliseconds(50));
+    }
+    co_return stopped_;
+  }
+
+  // Ending.
+
+  Future<void> Commit() {
+    const absl::Status go_on = Progress("switching", 0);
+    METASTORE_CO_CHECK(go_on);
+    if (options_.rehearse) co_return co_await EndRehearsal();
+    if (!target_->CheckAlive()) co_return Failed("lost the target: " + target_->detail());
+    commit_sent_ = true;
+    const absl::Status committed = co_await SetPhase(MigrationPhase::kCompleted);
+    pause_ = Now() - paused_at_;
+    METASTORE_CO_CHECK(committed);
+    watchdog_.Cancel();
+    // If this fails, the first client that comes does it.
+    (void)co_await Activate(target_, MarkerFor(flag_, op_->source(), control_.marker.epoch));
+    co_return absl::OkStatus();
+  }
+
+  Future<void> EndRehearsal() {
+    Flag idle;
+    // Pulsar's brokers resume on nothing but FAILED.
+    if (control_.pulsar) {
+      idle.phase = MigrationPhase::kFailed;
+      idle.target = flag_.target;
+      idle.reason = "it was a rehearsal";
+    }
+    const absl::Status resumed = co_await SetFlag(idle);
+    pause_ = Now() - paused_at_;
+    METASTORE_CO_CHECK(resumed);
+    watchdog_.Cancel();
+    co_return co_await Vacate(target_, *proposal_, AsCheckpoint());
+  }
+
+  // Gives what to tell the operator: OK if the attempt committed after all.
+  Future<void> Undo(absl::Status cause) {
+    watchdog_.Cancel();
+    if (!stopped_.ok()) cause = stopped_;
+    if (!flag_record_) co_return cause;
+    const std::string reason = MessageOf(cause);
+    if (!proposal_ && !clients_at_fault_ && stopped_.ok()) {
+      const absl::Status restored = co_await SetFlag(control_.flag);
+      if (restored.ok()) co_return Failed(reason);
+    }
+    auto control = co_await FailAttempt(source_, flag_.attempt, reason);
+    if (!control.ok() && commit_sent_) control = co_await FailOnNewSession(reason);
+    if (!control.ok()) {
+      if (!commit_sent_) co_return Failed(reason);
+      co_return MakeError(Error::kOutcomeUnknown,
+                          reason + "; the commit was not answered, so see `migrate status`");
+    }
+    if (control->flag.phase == MigrationPhase::kCompleted &&
+        control->flag.attempt == flag_.attempt) {
+      (void)co_await Settle(op_, *control);
+      co_return absl::OkStatus();
+    }
+    if (!proposal_) co_return Failed(reason);
+    const absl::Status vacated = co_await Vacate(target_, *proposal_, AsCheckpoint());
+    if (vacated.ok()) co_return Failed(reason);
+    co_return Failed(reason + "; the target keeps its partial copy until the next attempt");
+  }
+
+  Future<Control> FailOnNewSession(std::string reason) {
+    const auto source = co_await op_->Dial(op_->source(), /*read_only=*/false);
+    METASTORE_CO_CHECK(source);
+    const SessionScope scope(*source);
+    co_return co_await FailAttempt(*source, flag_.attempt, reason);
+  }
+
+  // The claim goes last, and before the caller hears, so that the next attempt can start at once.
+  Future<void> Leave() {
+    watchdog_.Cancel();
+    subscriptions_.clear();
+    if (target_) (void)co_await target_->Close();
+    if (source_) (void)co_await source_->Close();
+    co_return absl::OkStatus();
+  }
+
+  const std::shared_ptr<Operator> op_;
+  const Url target_url_;
+  const MigrationOptions options_;
+  Signal wake_;
+  Timer watchdog_;
+  std::vector<Subscription> subscriptions_;
+  absl::Status stopped_;
+  std::string_view step_;
+  Time next_progress_;
+
+  std::shared_ptr<Session> source_;
+  std::shared_ptr<Session> target_;
+  // Both stores' records, as this attempt found them.
+  Control control_;
+  Control target_control_;
+  MigrationPlan plan_;
+  Time probe_ends_;
+  bool clients_at_fault_ = false;
+  bool has_brokers_ = false;
+
+  Flag flag_;
+  // The flag and the marker, once this attempt has written them.
+  std::optional<Record> flag_record_;
+  std::optional<Record> proposal_;
+  std::optional<Copier> copier_;
+  std::vector<std::string> waiting_for_;
+  Time paused_at_;
+  Duration pause_{};
+  bool commit_sent_ = false;
+};
+
+}  // namespace
+
+Future<MigrationPlan> PlanMigration(std::shared_ptr<Operator> op, Url target,
+                                    MigrationOptions options) {
+  return std::make_shared<Attempt>(std::move(op), std::move(target), std::move(options))->Plan();
+}
+
+Future<MigrationReport> RunMigration(std::shared_ptr<Operator> op, Url target,
+                                     MigrationOptions options) {
+  return std::make_shared<Attempt>(std::move(op), std::move(target), std::move(options))->Migrate();
+}
+
+Future<MigrationStatus> AbortMigration(std::shared_ptr<Operator> op) {
+  const std::string reason = "an operator aborted it";
+  op->stops().Notify(reason);
+  const auto source = co_await op->Dial(op->source(), /*read_only=*/false);
+  METASTORE_CO_CHECK(source);
+  const SessionScope scope(*source);
+  auto control = co_await ReadControl(*source);
+  METASTORE_CO_CHECK(control);
+  if (control->flag.pauses() && !control->flag.ours()) {
+    co_return Failed("Pulsar's coordinator runs this migration, and alone can fail it safely");
+  }
+  control = co_await FailAttempt(*source, control->flag.attempt, reason);
+  METASTORE_CO_CHECK(control);
+  if (!control->claim) (void)co_await Settle(op, *control);
+  if (control->flag.phase == MigrationPhase::kCompleted) {
+    co_return Failed(
+        fmt::format("too late to abort: the store has moved to {}; the way back is a "
+                    "migration to a fresh chroot",
+                    control->flag.target));
+  }
+  co_return co_await ReadStatus(op);
+}
+
+}  // namespace metastore::internal

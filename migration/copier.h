@@ -1,0 +1,110 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "core/session.h"
+#include "migration/versions.h"
+
+namespace metastore::internal {
+
+// Told how far a step has come. An error stops the work.
+using Checkpoint = std::function<absl::Status(std::string_view step, std::uint64_t done)>;
+
+// Deletes all data in the target of an attempt that did not commit, guarded by `guard` if given.
+Future<void> Wipe(std::shared_ptr<Session> target, std::optional<Guard> guard,
+                  Checkpoint checkpoint);
+
+// Makes a target equal to a source that keeps changing. It watches both, and a path that either
+// reports is dirty until both have been read and found equal, so every write is verified. All its
+// writes are conditional, so one that lands late does no harm.
+//
+// It belongs to the loop. One call at a time, and it must outlive the call.
+class Copier {
+ public:
+  struct Setup {
+    Setup() = default;
+
+    std::shared_ptr<Session> source;
+    std::shared_ptr<Session> target;
+    std::string attempt;
+    std::optional<Guard> guard;
+    // Give each copy its original's version number, which Pulsar's brokers count on.
+    bool import_versions = false;
+    Checkpoint checkpoint;
+  };
+
+  explicit Copier(Setup setup) : setup_(std::move(setup)) {}
+
+  // Brings over all that changed before the call: the first time, everything. Gives how much there
+  // was to do; 0 means that the stores were equal.
+  Future<std::size_t> Round();
+
+  // Stores what has changed in the table of versions.
+  Future<void> SaveVersions();
+
+  std::uint64_t CountRecords() const;
+  // Ephemeral records of the source that have no twin, as of the last round.
+  const std::set<std::string>& without_twin() const { return without_twin_; }
+  // One of the paths that the last round handled.
+  const std::string& last_changed() const { return last_changed_; }
+
+ private:
+  struct Tracked {
+    Lineage lineage;
+    // The surveys that last met it.
+    std::uint32_t in_source = 0;
+    std::uint32_t in_target = 0;
+  };
+
+  Future<void> StartWatch(const std::shared_ptr<Session>& session, Subscription& watch);
+  void Notice(const Event& event, bool in_source);
+  void MarkDirty(const std::string& path);
+  void Track(const std::string& path, const Stat& source, std::int64_t target_revision);
+  void Forget(PathKey key);
+  Write CopyOf(const std::string& path, Record original);
+
+  Future<void> Survey();
+  Future<void> TakeSourcePage(std::vector<Entry> page);
+  Future<void> TakeImport();
+  Future<void> Import(std::vector<Write> writes, std::vector<Stat> originals);
+  Future<void> TakeTargetPage(const std::vector<Entry>& page);
+  Future<void> CarryCounters();
+  Future<void> CarryCounter(std::string parent);
+  Future<void> Sync(std::vector<std::string> paths);
+  absl::StatusOr<std::optional<Write>> Remedy(const std::string& path, std::optional<Record> source,
+                                              const std::optional<Record>& target);
+
+  const Setup setup_;
+  Subscription source_watch_;
+  Subscription target_watch_;
+
+  std::unordered_map<PathKey, Tracked> tracked_;
+  std::uint32_t survey_ = 0;
+  bool needs_survey_ = true;
+  std::uint64_t surveyed_ = 0;
+  Future<void> importing_ = Future<void>::Ready(absl::OkStatus());
+  std::unordered_set<std::string> dirty_;
+  std::set<std::string> without_twin_;
+  std::string last_changed_;
+  std::size_t largest_value_ = 1;
+
+  // The next number that each sequence has been given in the target.
+  std::map<std::string, std::int64_t> counters_;
+  std::set<std::string> dirty_counters_;
+  std::int64_t highest_version_ = 0;
+  std::int64_t raised_to_ = 0;
+
+  VersionTableWriter table_;
+  // Since the table's first layer was saved.
+  std::optional<std::unordered_set<PathKey>> unsaved_;
+};
+
+}  // namespace metastore::internal

@@ -1,0 +1,278 @@
+// Dump and Restore. Streams are read and written on the caller's thread, which may block.
+#include <fmt/core.h>
+#include <metastore/dump.h>
+
+#include <istream>
+#include <map>
+#include <ostream>
+
+#include "core/switchboard.h"
+#include "core/text.h"
+#include "migration/control.h"
+#include "migration/dual_store.h"
+#include "migration/dump_format.h"
+
+namespace metastore {
+namespace {
+
+using internal::DumpedRecord;
+using internal::DumpReader;
+using internal::Quote;
+using internal::Route;
+using internal::Switchboard;
+
+constexpr std::size_t kRecordsAtOnce = 2000;
+constexpr std::size_t kBytesAtOnce = 8 << 20;
+
+std::shared_ptr<Switchboard> BoardOf(const Store& store) {
+  return std::static_pointer_cast<Switchboard>(internal::StoreAccess::EngineOf(store));
+}
+
+Future<Route> CurrentRoute(std::shared_ptr<Switchboard> board) {
+  while (true) {
+    const absl::Status ready = co_await board->Ready();
+    METASTORE_CO_CHECK(ready);
+    if (board->dispatcher().route().session) co_return board->dispatcher().route();
+  }
+}
+
+// Text on its way from the loop to the caller, who answers with the next parcel's promise.
+struct Parcel {
+  std::string text;
+  std::uint64_t records = 0;
+  // Absent in the last.
+  std::optional<Promise<Promise<Parcel>>> taken;
+};
+
+class Dumper {
+ public:
+  explicit Dumper(Promise<Parcel> first) : next_(std::move(first)) {}
+
+  static Future<void> Run(std::shared_ptr<Switchboard> board, std::string path,
+                          Promise<Parcel> first) {
+    Dumper dumper(std::move(first));
+    const absl::Status status = co_await dumper.Scan(board, path);
+    if (!status.ok()) dumper.next_.Set(status);
+    co_return status;
+  }
+
+ private:
+  Future<void> Scan(std::shared_ptr<Switchboard> board, std::string path) {
+    const auto route = co_await CurrentRoute(board);
+    METASTORE_CO_CHECK(route);
+    text_ = internal::DumpHeader(path, route->epoch);
+    const PageHandler take = [this](std::vector<Entry> page) { return Take(std::move(page)); };
+    absl::Status status = co_await route->session->Scan(path, ScanOptions(), take);
+    if (status.ok()) status = co_await route->confirm();
+    METASTORE_CO_CHECK(status);
+    if (!found_ && path != "/") {
+      co_return MakeError(Error::kNotFound, Quote(path) + " does not exist");
+    }
+    Parcel last;
+    last.text = text_ + internal::DumpTrailer(records_);
+    last.records = records_;
+    next_.Set(std::move(last));
+    co_return absl::OkStatus();
+  }
+
+  Future<void> Take(std::vector<Entry> page) {
+    for (Entry& entry : page) {
+      if (!internal::IsData(entry.path)) continue;
+      found_ = true;
+      if (entry.record.stat.ephemeral) continue;
+      absl::Status valid = ValidatePath(entry.path);
+      if (valid.ok() && entry.record.value.size() > kMaxValueBytes) {
+        valid = MakeError(Error::kInvalidArgument, Quote(entry.path) + " has an oversized value");
+      }
+      if (!valid.ok()) co_return Annotate(valid, "a record could not be restored");
+      if (entry.path == "/") {
+        entry.record.value.clear();
+      } else {
+        ++records_;
+      }
+      text_ += internal::DumpLine(
+          DumpedRecord{std::move(entry.path), std::move(entry.record.value), entry.next_sequence});
+    }
+    if (!found_) co_return absl::OkStatus();
+    Parcel parcel;
+    parcel.text = std::exchange(text_, "");
+    parcel.records = records_;
+    auto taking = parcel.taken.emplace().future();
+    next_.Set(std::move(parcel));
+    auto next = co_await taking;
+    METASTORE_CO_CHECK(next);
+    next_ = *std::move(next);
+    co_return absl::OkStatus();
+  }
+
+  Promise<Parcel> next_;
+  std::string text_;
+  std::uint64_t records_ = 0;
+  bool found_ = false;
+};
+
+// These writes pass by the store's gate, so they must not meet a migration.
+Future<void> RestoreCounters(std::shared_ptr<Switchboard> board,
+                             std::map<std::string, std::int64_t> counters, std::uint32_t epoch) {
+  const auto route = co_await CurrentRoute(board);
+  METASTORE_CO_CHECK(route);
+  const std::shared_ptr<internal::Session> session = route->session;
+  while (!counters.empty()) {
+    std::vector<Future<void>> advancing;
+    while (!counters.empty() && advancing.size() < 200) {
+      const auto counter = counters.extract(counters.begin());
+      advancing.push_back(session->AdvanceSequence(counter.key(), counter.mapped()));
+    }
+    const absl::Status advanced = co_await internal::AllOf(std::move(advancing));
+    METASTORE_CO_CHECK(advanced);
+  }
+  internal::Marker marker;
+  marker.epoch = epoch + 1;
+  const absl::Status raised = co_await internal::Activate(session, marker);
+  METASTORE_CO_CHECK(raised);
+  const auto control = co_await internal::ReadControl(session);
+  METASTORE_CO_CHECK(control);
+  if (control->marker.state == internal::Marker::State::kActive && !control->claim &&
+      !control->flag.pauses() && control->flag.phase != MigrationPhase::kCompleted) {
+    co_return absl::OkStatus();
+  }
+  co_return MakeError(Error::kMigrationFailed,
+                      "a migration may have missed the sequence counters; restore again after it");
+}
+
+class Restorer {
+ public:
+  Restorer(Store store, const RestoreOptions& options)
+      : store_(std::move(store)), options_(options) {}
+
+  // Reads the dump to its end, checking it against the store, and writing it if `write`.
+  absl::Status Pass(std::istream& in, bool write) {
+    DumpReader reader(in);
+    for (bool more = true; more;) {
+      std::vector<DumpedRecord> records;
+      for (std::size_t bytes = 0;
+           more && records.size() < kRecordsAtOnce && bytes < kBytesAtOnce;) {
+        auto record = reader.Next();
+        if (!record.ok()) return record.status();
+        more = record->has_value();
+        if (!more) break;
+        if ((*record)->next_sequence > 0) counters_[(*record)->path] = (*record)->next_sequence;
+        bytes += (*record)->value.size();
+        if ((*record)->path != "/") records.push_back(**std::move(record));
+      }
+      while (!records.empty() && (write || !options_.overwrite)) {
+        if (absl::Status status = Apply(records, write); !status.ok()) return status;
+      }
+      if (write && options_.on_progress) options_.on_progress(reader.records(), records_);
+    }
+    records_ = reader.records();
+    if (!write) return absl::OkStatus();
+    const auto board = BoardOf(store_);
+    return board->Run([&] { return RestoreCounters(board, counters_, reader.epoch()); }).Get();
+  }
+
+  std::uint64_t records() const { return records_; }
+
+ private:
+  // Leaves in `records` those to look at again.
+  absl::Status Apply(std::vector<DumpedRecord>& records, bool write) {
+    std::vector<Future<std::optional<Record>>> reads;
+    reads.reserve(records.size());
+    for (const DumpedRecord& record : records)
+      reads.push_back(store_.Get(record.path, {.fresh = true}));
+    std::vector<std::pair<std::size_t, PutOptions>> needed;
+    for (std::size_t i = 0; i < records.size(); ++i) {
+      const auto found = reads[i].Get();
+      if (!found.ok()) return found.status();
+      if (!*found) {
+        needed.emplace_back(i, PutOptions{.if_absent = true});
+      } else if ((*found)->value != records[i].value) {
+        if (absl::Status status = MayReplace(records[i].path, **found); !status.ok()) return status;
+        needed.emplace_back(i, PutOptions{.if_version = (*found)->stat.version});
+      }
+    }
+    std::vector<Future<Written>> puts;
+    for (const auto& [i, how] : needed) {
+      if (write) puts.push_back(store_.Put(records[i].path, records[i].value, how));
+    }
+    std::vector<DumpedRecord> again;
+    for (std::size_t i = 0; i < puts.size(); ++i) {
+      const absl::Status status = puts[i].Get().status();
+      if (ErrorOf(status) == Error::kBadVersion || ErrorOf(status) == Error::kOutcomeUnknown) {
+        again.push_back(std::move(records[needed[i].first]));
+      } else if (!status.ok()) {
+        return status;
+      }
+    }
+    records = std::move(again);
+    return absl::OkStatus();
+  }
+
+  absl::Status MayReplace(const std::string& path, const Record& found) const {
+    if (options_.overwrite) return absl::OkStatus();
+    // An implied parent, which a child earlier in the dump may have made.
+    if (found.value.empty()) {
+      const auto children = store_.Children(path).Get();
+      if (!children.ok() || !children->empty()) return children.status();
+    }
+    return MakeError(Error::kBadVersion,
+                     fmt::format("{} exists with another value; restore into an empty store, or "
+                                 "pass --overwrite",
+                                 Quote(path)));
+  }
+
+  const Store store_;
+  const RestoreOptions& options_;
+  std::map<std::string, std::int64_t> counters_;
+  std::uint64_t records_ = 0;
+};
+
+}  // namespace
+
+absl::StatusOr<std::uint64_t> Dump(std::string_view url, std::ostream& out, const DumpOptions& dump,
+                                   const Options& options) {
+  if (absl::Status status = ValidatePath(dump.path); !status.ok()) return status;
+  Options reading = options;
+  reading.read_only = true;
+  const absl::StatusOr<Store> store = internal::OpenDualStore(url, reading);
+  if (!store.ok()) return store.status();
+
+  Promise<Parcel> first;
+  Future<Parcel> coming = first.future();
+  const auto board = BoardOf(*store);
+  board->loop()->Post([board, path = dump.path, first = std::move(first)]() mutable {
+    Dumper::Run(board, path, std::move(first)).Detach();
+  });
+  while (true) {
+    absl::StatusOr<Parcel> parcel = coming.Get();
+    if (!parcel.ok()) return parcel.status();
+    if (parcel->taken) {
+      Promise<Parcel> next;
+      coming = next.future();
+      parcel->taken->Set(std::move(next));
+    }
+    if (!out.write(parcel->text.data(), std::ssize(parcel->text)).flush()) {
+      return MakeError(Error::kInternal, "cannot write the dump");
+    }
+    if (dump.on_progress) dump.on_progress(parcel->records);
+    if (!parcel->taken) return parcel->records;
+  }
+}
+
+absl::StatusOr<std::uint64_t> Restore(std::string_view url, std::istream& in,
+                                      const RestoreOptions& restore, const Options& options) {
+  absl::StatusOr<Store> store = internal::OpenDualStore(url, options);
+  if (!store.ok()) return store.status();
+  Restorer restorer(*std::move(store), restore);
+  absl::Status status;
+  if (const std::streampos start = in.tellg(); start != std::streampos(-1)) {
+    status = restorer.Pass(in, /*write=*/false);
+    in.clear();
+    in.seekg(start);
+  }
+  if (status.ok()) status = restorer.Pass(in, /*write=*/true);
+  if (!status.ok()) return status;
+  return restorer.records();
+}
+
+}  // namespace metastore

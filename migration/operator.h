@@ -1,0 +1,72 @@
+#pragma once
+
+#include <metastore/migration.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/session.h"
+#include "migration/control.h"
+
+namespace metastore::internal {
+
+// What the calls of one Migrator share. It belongs to the loop.
+class Operator {
+ public:
+  Operator(Url source, Options options);
+
+  const Url& source() const { return source_; }
+  const Options& options() const { return client_->options; }
+  const Log& log() const { return client_->log; }
+  EventLoop& loop() const { return *options().loop; }
+  const std::shared_ptr<Executor>& callbacks() const { return callbacks_; }
+
+  // Opens a session, trying until the timeout or for `tries` times.
+  Future<std::shared_ptr<Session>> Dial(Url url, bool read_only, int tries = 0);
+
+  // Tells the work under way to stop, and why.
+  Fanout<const std::string&>& stops() { return stops_; }
+
+  // Counts a call as under way while the result lives.
+  Subscription Busy();
+  // Stops the work under way, waits for it, and then for its sessions to close.
+  Future<void> Close();
+
+ private:
+  const Url source_;
+  const std::shared_ptr<ClientProfile> client_;
+  const std::shared_ptr<Executor> callbacks_;
+  Fanout<const std::string&> stops_;
+  std::vector<std::weak_ptr<Session>> sessions_;
+  int busy_ = 0;
+  bool closed_ = false;
+  Signal idle_;
+};
+
+// Ends a session with its scope.
+class SessionScope {
+ public:
+  explicit SessionScope(std::shared_ptr<Session> session) : session_(std::move(session)) {}
+  ~SessionScope() { session_->Close().Detach(); }
+  SessionScope(const SessionScope&) = delete;
+  SessionScope& operator=(const SessionScope&) = delete;
+
+ private:
+  std::shared_ptr<Session> session_;
+};
+
+// Whether two URLs have a server, or a folder, in common.
+bool ShareServers(const Url& a, const Url& b);
+
+// The calls of Migrator, in coordinator.cc and inspect.cc.
+Future<MigrationPlan> PlanMigration(std::shared_ptr<Operator> op, Url target,
+                                    MigrationOptions options);
+Future<MigrationReport> RunMigration(std::shared_ptr<Operator> op, Url target,
+                                     MigrationOptions options);
+Future<MigrationStatus> AbortMigration(std::shared_ptr<Operator> op);
+Future<MigrationStatus> ReadStatus(std::shared_ptr<Operator> op);
+Future<Comparison> CompareStores(std::shared_ptr<Operator> op, Url target);
+Future<Retirement> CheckRetirement(std::shared_ptr<Operator> op);
+
+}  // namespace metastore::internal
