@@ -59,7 +59,8 @@ void VisitLevel(const Table::Rows& rows, const std::string& prefix, std::size_t 
   for (auto row = rows.upper_bound(Key(prefix, depth)); row != rows.end(); ++row) {
     const Key& key = row->first;
     if (key.depth() != depth || !key.text().starts_with(prefix)) return;
-    if (!visit(key.text(), row->second)) return;
+    // "/a//" has the depth of a child of "/a", and is none.
+    if (!key.text().ends_with("//") && !visit(key.text(), row->second)) return;
   }
 }
 
@@ -134,9 +135,14 @@ bool Tree::HasChildren(std::string_view path) const {
 
 std::vector<PathRow> Tree::Subtree(std::string_view path) const {
   std::vector<PathRow> found;
-  if (RowPtr top = table_.Find(path); top && (path != "/" || top->next_sequence > 0)) {
-    found.push_back({std::string(path), std::move(top)});
+  if (path == "/") {
+    // A served folder may have keys that are no paths. A migration must see them, to refuse them.
+    for (const auto& [key, row] : table_.rows()) {
+      if (key.text() != "/" || row->next_sequence > 0) found.push_back({key.text(), row});
+    }
+    return found;
   }
+  if (RowPtr top = table_.Find(path)) found.push_back({std::string(path), std::move(top)});
   if (table_.rows().empty()) return found;
   // Level by level, and not by descent: clients of a served folder may have left out parents.
   const std::string prefix = ChildPrefix(path);

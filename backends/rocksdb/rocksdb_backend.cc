@@ -16,12 +16,6 @@
 namespace metastore::internal {
 namespace {
 
-// Clients of a served folder may have written keys of any shape.
-bool IsPathShaped(std::string_view key) {
-  return key == "/" ||
-         (key.starts_with('/') && !key.ends_with('/') && key.find("//") == std::string_view::npos);
-}
-
 std::shared_ptr<LocalStore> Load(Folder folder) {
   Tree tree;
   Commit sweep;
@@ -33,7 +27,7 @@ std::shared_ptr<LocalStore> Load(Folder folder) {
       // We hold the folder, so whoever had a session in it is gone.
       if (edit.row->session) {
         sweep.edits.push_back({edit.shard, std::move(edit.key), nullptr});
-      } else if (edit.shard == kAnyShard && IsPathShaped(edit.key)) {
+      } else if (edit.shard == kAnyShard && !Key(edit.key).internal()) {
         tree.table().Restore(edit.key, edit.row);
         tree.table().RaiseNextVersion(edit.row->version + 1);  // it may have been imported
       }
