@@ -64,14 +64,11 @@ TEST_F(FolderTest, VersionsRevisionsAndSequencesGoOnAfterAReopening) {
 }
 
 TEST_F(FolderTest, AfterACrashAcknowledgedWritesAreThereAndEphemeralsAreGone) {
-  GTEST_FLAG_SET(death_test_style, "fast");  // the child must share this test's folder
-  const auto crash = [&] {
-    const Store store = Must(Connect(url));
-    Must(store.Put("/lock", "holder", {.ephemeral = true}));
-    Must(store.Put("/record", "value"));
-    raise(SIGKILL);
-  };
-  ASSERT_EXIT(crash(), ::testing::KilledBySignal(SIGKILL), "");
+  const Store running = Must(Connect("rocksdb:" + (scratch / "running")));
+  Must(running.Put("/lock", "holder", {.ephemeral = true}));
+  Must(running.Put("/record", "value"));
+  // These are the files that a crash would leave now.
+  fs::copy(scratch / "running", folder, fs::copy_options::recursive);
 
   const Store store = Must(Connect(url));
   EXPECT_EQ(ValueAt(store, "/record"), "value");
