@@ -1,21 +1,25 @@
 """Oxia's official Python client against `metastore serve`, with our command on the other side."""
 
+import importlib.util
 import subprocess
 import unittest
 
 from tests import servers
 
-try:
+# One that is installed but cannot be imported fails the tests. Release 0.2.1 needs
+# betterproto2 < 0.10 and xxhash < 4, and does not say so.
+INSTALLED = importlib.util.find_spec("oxia") is not None
+if INSTALLED:
     import oxia
-except ImportError:
-    oxia = None
 
 
-@unittest.skipIf(oxia is None, "Oxia's Python client is not installed: pip install oxia")
-class PythonClientTest(unittest.TestCase):
+@unittest.skipUnless(INSTALLED, "Oxia's Python client is not installed; .ci/run installs it")
+class ServedTest(unittest.TestCase):
+    shards: int
+
     @classmethod
     def setUpClass(cls):
-        cls.server = cls.enterClassContext(servers.start("serve"))
+        cls.server = cls.enterClassContext(servers.start("serve", shards=str(cls.shards)))
 
     def setUp(self):
         self.url = self.server.new_url()
@@ -28,7 +32,16 @@ class PythonClientTest(unittest.TestCase):
         line = [servers.command(), "--store", self.url, *words]
         return subprocess.run(line, check=True, capture_output=True, text=True, timeout=60).stdout
 
-    def test_each_reads_what_the_other_wrote_on_every_shard(self):
+
+class OneShardTest(ServedTest):
+    """The Python client routes keys by XXH64, where Oxia's other clients and ours use XXH3.
+
+    So it finds another client's keys only in a namespace of one shard.
+    """
+
+    shards = 1
+
+    def test_each_reads_what_the_other_wrote(self):
         names = [f"record-{number}" for number in range(8)]
         for name in names:
             self.client.put(f"/theirs/{name}", f"their {name}")
@@ -45,6 +58,10 @@ class PythonClientTest(unittest.TestCase):
         self.ours("put", "/a", "2")
         with self.assertRaises(oxia.ex.UnexpectedVersionId):
             self.client.put("/a", "3", expected_version_id=version.version_id())
+
+
+class SeveralShardsTest(ServedTest):
+    shards = 4
 
     def test_it_hears_of_our_changes(self):
         notifications = self.client.get_notifications()
