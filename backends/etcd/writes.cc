@@ -259,6 +259,45 @@ Future<void> Commit(Session session, std::span<const Job> jobs) {
   co_return absl::OkStatus();
 }
 
+Future<void> CommitAll(Session session, std::vector<Job> jobs) {
+  std::vector<Future<void>> commits;
+  for (std::span<const Job> rest = jobs; !rest.empty();) {
+    const std::size_t count = CountSharing(rest);
+    commits.push_back(Commit(session, rest.first(count)));
+    rest = rest.subspan(count);
+  }
+  auto all = AllOf(std::move(commits));
+  co_return co_await all;
+}
+
+// To compare a range, every member loads all of its values while other writes wait. So a delete
+// that may well meet a large subtree first looks for one key of it, with a read.
+Future<void> LookBeforeDeleting(Session session, std::vector<Job> jobs) {
+  pb::Txn txn;
+  for (const Job& job : jobs) {
+    pb::Range& range = *txn.add_then()->mutable_range();
+    range.set_key(session.connection->layout().Below(job.write->path));
+    range.set_end(EndOf(range.key()));
+    range.set_limit(1);
+    range.set_keys_only(true);
+  }
+  const auto reply = co_await session.connection->Transact(txn, Effect::kReads);
+
+  std::vector<Job> childless;
+  int index = 0;
+  for (Job& job : jobs) {
+    if (reply.ok() && !reply->replies(index++).range().pairs().empty()) {
+      *job.result = Refusal(session, Check::kChildless, *job.write);
+    } else if (reply.ok() || IsWorthSplitting(reply.status())) {
+      childless.push_back(std::move(job));
+    } else {
+      *job.result = reply.status();
+    }
+  }
+  auto commits = CommitAll(session, std::move(childless));
+  co_return co_await commits;
+}
+
 // Creates the records of `jobs`, numbered from `first`, and moves the counter past them.
 Plan PlanDraw(const Session& session, const std::string& parent, const Sequence& seen,
               std::int64_t first, std::span<const Job> jobs) {
@@ -366,23 +405,26 @@ Future<void> DrawAll(Session session, std::string parent, std::span<const Job> j
 
 Future<std::vector<Result<Written>>> Apply(Session session, std::vector<Write> writes) {
   std::vector<Result<Written>> results(writes.size());
+  std::vector<Future<void>> requests;
   std::vector<Job> plain;
+  std::vector<Job> blind_deletes;
   std::map<std::string, std::vector<Job>> sequential;
   for (std::size_t i = 0; i < writes.size(); ++i) {
     const Write& write = writes[i];
     if (write.sequential) {
       sequential[std::string(ParentOf(write.path))].push_back({&write, &results[i], Plan()});
-    } else {
-      plain.push_back({&write, &results[i], PlanWrite(session, write)});
+      continue;
+    }
+    const bool blind = write.remove && !write.if_version && !write.guard;
+    (blind ? blind_deletes : plain).push_back({&write, &results[i], PlanWrite(session, write)});
+    if (blind_deletes.size() == kMaxOperations) {
+      requests.push_back(LookBeforeDeleting(session, std::exchange(blind_deletes, {})));
     }
   }
 
-  std::vector<Future<void>> requests;
-  for (std::span<const Job> rest = plain; !rest.empty();) {
-    const std::size_t count = CountSharing(rest);
-    requests.push_back(Commit(session, rest.first(count)));
-    rest = rest.subspan(count);
-  }
+  if (!blind_deletes.empty())
+    requests.push_back(LookBeforeDeleting(session, std::move(blind_deletes)));
+  requests.push_back(CommitAll(session, std::move(plain)));
   for (const auto& [parent, jobs] : sequential) requests.push_back(DrawAll(session, parent, jobs));
   auto all = AllOf(std::move(requests));
   const absl::Status done = co_await all;

@@ -121,6 +121,20 @@ TEST_F(EtcdTest, ListingChildrenDoesNotReadTheirSubtrees) {
   EXPECT_LT(bytes_sent() - before, kKeys * 100 / 10);
 }
 
+TEST_F(EtcdTest, ADeleteRefusesChildrenWhetherOrNotItLooksFirst) {
+  BareSession session(url, Options());
+  Write compared = Write::Delete("/a");
+  compared.if_version = session.Put("/a").stat.version;
+  session.Put("/a/b");
+  EXPECT_EQ(ErrorOf(session.Apply(compared)), Error::kNotEmpty);
+
+  std::vector<Write> deletes = {Write::Delete("/a")};
+  for (int i = 0; i < 300; ++i) deletes.push_back(Write::Delete("/" + std::to_string(i)));
+  const std::vector<Error> outcomes = session.Apply(deletes);
+  EXPECT_EQ(outcomes.front(), Error::kNotEmpty);
+  EXPECT_EQ(std::ranges::count(outcomes, Error::kNotFound), 300);
+}
+
 TEST_F(EtcdTest, SequencesGoOnPastPulsarsNumbersAndPastTakenNames) {
   // Pulsar draws 0, 1 and 2 by three puts on the parent.
   for (int i = 0; i < 3; ++i) Etcdctl({"put", Key("/ids"), ""});
