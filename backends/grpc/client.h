@@ -92,7 +92,7 @@ class Stream {
   void Write(std::string message);
   // Ends the call soon, with kCancelled unless it has ended already.
   void Cancel();
-  // Valid once Read has given nullopt.
+  // Valid once Read has given nullopt, except that `sent` always is.
   Status status() const;
 
  private:

@@ -1,0 +1,15 @@
+have_oxia = have_grpc and get_option('oxia').allowed()
+if have_oxia
+  oxia_wire_dep = wire.get_variable('oxia_dep')
+  backend_flags += '-DMETASTORE_WITH_OXIA'
+  parts += static_library('oxia',
+    'backend.cc',
+    'feed.cc',
+    'keyspace.cc',
+    'protocol.cc',
+    'router.cc',
+    'session.cc',
+    'tree.cc',
+    'writer.cc',
+    include_directories: includes, dependencies: common_deps + oxia_wire_dep)
+endif

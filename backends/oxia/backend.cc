@@ -1,0 +1,269 @@
+// oxia://, in the layout of Apache Pulsar: the key is the path, and parents are empty records.
+#include <fmt/core.h>
+#include <metastore/backend.h>
+
+#include <algorithm>
+#include <memory>
+#include <utility>
+
+#include "backends/oxia/feed.h"
+#include "backends/oxia/keyspace.h"
+#include "backends/oxia/router.h"
+#include "backends/oxia/session.h"
+#include "backends/oxia/tree.h"
+#include "backends/oxia/writer.h"
+#include "backends/schemes.h"
+#include "core/path.h"
+#include "core/text.h"
+
+namespace metastore::internal {
+namespace oxia {
+namespace {
+
+// Oxia has no call to raise a shard's version counter, so we spend one put on each number.
+constexpr std::int64_t kMaxVersionsToSkip = 100'000'000;
+constexpr std::int64_t kVersionsPerRequest = 5'000;
+// Other clients may leave out parents, so a scan ends only after this many empty levels in a row.
+constexpr int kEmptyLevelsToStop = 8;
+
+// A scan gives even keys that are no valid path, so that a migration can say what it would lose.
+// It leaves out only Pulsar's canaries and our own markers.
+bool BelongsInScan(std::string_view key, std::string_view root) {
+  if (key.starts_with('/')) return IsWithin(key, root);
+  return root == "/" && !key.starts_with(".pulsar-oxia-session-canary-") &&
+         !key.starts_with(MarkerKey("/"));
+}
+
+absl::Status CheckCredentials(const Credentials& credentials) {
+  if (credentials.username.empty() && credentials.password.empty() && credentials.acl.empty()) {
+    return absl::OkStatus();
+  }
+  return MakeError(Error::kInvalidArgument,
+                   "Oxia takes no username, password or acl; use a token or a client certificate");
+}
+
+class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBackend> {
+ public:
+  explicit OxiaBackend(BackendContext context)
+      : router_(std::make_shared<Router>(std::move(context))),
+        keys_(*router_),
+        session_(keys_),
+        tree_(keys_),
+        writer_(keys_, tree_, session_),
+        feed_(keys_,
+              [this](const std::string& key, bool deleted) { writer_.OnChange(key, deleted); }) {}
+
+  Future<SessionInfo> Connect() override {
+    absl::Status status = CheckCredentials(router_->context().credentials);
+    if (status.ok()) status = co_await router_->Connect();
+    METASTORE_CO_CHECK(status);
+    std::vector<Future<void>> steps;
+    steps.push_back(keys_.CheckKeyOrder());
+    steps.push_back(session_.Open());
+    status = co_await AllOf(std::move(steps));
+    METASTORE_CO_CHECK(status);
+
+    SessionInfo info;
+    info.id = session_.id();
+    info.timeout = session_.timeout();
+    info.traits.scope = Scope::kIdentity;
+    info.traits.guarded_writes = false;
+    info.traits.atomic_sequences = false;
+    info.traits.imports_versions = !router_->legacy();
+    co_return info;
+  }
+
+  Future<void> Heartbeat() override { return session_.Heartbeat(); }
+
+  Future<std::vector<Result<std::optional<Record>>>> Get(std::vector<std::string> paths,
+                                                         bool fresh) override {
+    auto found = co_await keys_.Read(std::move(paths), {.fresh = fresh});
+    std::vector<Result<std::optional<Record>>> records;
+    records.reserve(found->size());
+    for (Found& item : *found) {
+      if (!item.ok()) {
+        records.emplace_back(item.status());
+      } else {
+        records.emplace_back(*item ? std::optional(TakeRecord(**item)) : std::nullopt);
+      }
+    }
+    co_return std::move(records);
+  }
+
+  Future<std::vector<std::string>> Children(std::string path, bool fresh) override {
+    const auto keys = co_await keys_.List(LevelBelow(path, 1), fresh);
+    METASTORE_CO_CHECK(keys);
+    std::vector<std::string> names;
+    for (const std::string& key : *keys) {
+      if (key != path && ValidatePath(key).ok() && ParentOf(key) == path)
+        names.emplace_back(NameOf(key));
+    }
+    co_return std::move(names);
+  }
+
+  Future<std::vector<Result<Written>>> Apply(std::vector<Write> writes) override {
+    return writer_.Apply(std::move(writes));
+  }
+
+  Future<void> Scan(std::string path, ScanOptions /*options*/, PageHandler handler) override {
+    std::vector<Future<void>> barriers;
+    for (const ShardPtr& shard : router_->shards()) barriers.push_back(router_->Barrier(shard));
+    const absl::Status fresh = co_await AllOf(std::move(barriers));
+    METASTORE_CO_CHECK(fresh);
+
+    bool any = false;
+    const Keyspace::ItemHandler deliver = [&](std::vector<Item> items) {
+      std::erase_if(items, [&](const Item& item) { return !BelongsInScan(item.key, path); });
+      any |= !items.empty();
+      return Deliver(std::move(items), &handler);
+    };
+    // Servers before 0.15 order deeper levels in another way.
+    if (path == "/" || router_->legacy()) co_return co_await keys_.Scan(KeyRange(), deliver);
+
+    absl::Status status = co_await keys_.Scan(KeyRange(path, path + '\x01'), deliver);
+    for (int depth = 1, empty = 0; status.ok() && empty < kEmptyLevelsToStop; ++depth) {
+      any = false;
+      status = co_await keys_.Scan(LevelBelow(path, depth), deliver);
+      empty = any ? 0 : empty + 1;
+    }
+    co_return status;
+  }
+
+  Future<void> Watch(std::string path) override { return feed_.Watch(std::move(path)); }
+  void Unwatch(std::string path) override { feed_.Unwatch(path); }
+  Future<void> FlushWatches() override { return feed_.Flush(); }
+
+  Future<std::int64_t> NextSequence(std::string parent) override {
+    return tree_.NextSequence(std::move(parent));
+  }
+
+  Future<void> AdvanceSequence(std::string parent, std::int64_t next) override {
+    return tree_.AdvanceSequence(std::move(parent), next);
+  }
+
+  Future<void> RaiseVersions(std::int64_t floor) override {
+    std::vector<Future<void>> shards;
+    for (const ShardPtr& shard : router_->shards()) shards.push_back(RaiseOn(shard, floor));
+    return AllOf(std::move(shards));
+  }
+
+  Future<void> Close() override {
+    const auto self = shared_from_this();
+    router_->Stop();
+    (co_await session_.Close()).IgnoreError();
+    co_return co_await router_->Close();
+  }
+
+ private:
+  Record TakeRecord(Item& item) const {
+    return {std::move(item.value), session_.StatOf(item.meta)};
+  }
+
+  // Hands on a page of a scan, with its sequences.
+  Future<void> Deliver(std::vector<Item> items, const PageHandler* handler) {
+    const auto counted = [](const Item& item) {
+      return item.meta.modifications > 0 || item.key == "/";
+    };
+    std::vector<std::string> marker_keys;
+    for (const Item& item : items) {
+      if (counted(item)) marker_keys.push_back(MarkerKey(item.key));
+    }
+    const auto markers = co_await ReadPatiently(std::move(marker_keys));
+    METASTORE_CO_CHECK(markers);
+
+    std::vector<Entry> page;
+    auto marker = markers->begin();
+    for (Item& item : items) {
+      const std::int64_t next = counted(item) ? NextSequenceOf(item, **marker++) : 0;
+      if (item.key == "/" && next == 0) continue;
+      Entry& entry = page.emplace_back();
+      entry.record = TakeRecord(item);
+      entry.path = std::move(item.key);
+      entry.next_sequence = next;
+    }
+    if (page.empty()) co_return absl::OkStatus();
+    co_return co_await (*handler)(std::move(page));
+  }
+
+  // Waits out elections, since a scan that started over would give records twice.
+  Future<std::vector<Found>> ReadPatiently(std::vector<std::string> keys) {
+    Backoff backoff(std::chrono::milliseconds(20), std::chrono::milliseconds(500));
+    while (true) {
+      auto found = co_await keys_.Read(keys, GetOptions());
+      absl::Status status;
+      for (const Found& each : *found) status.Update(each.status());
+      if (status.ok()) co_return std::move(found);
+      if (ErrorOf(status) != Error::kUnavailable) co_return status;
+      status = co_await router_->Pause(backoff.Next(router_->loop()));
+      METASTORE_CO_CHECK(status);
+    }
+  }
+
+  Future<void> RaiseOn(ShardPtr shard, std::int64_t floor) {
+    Mutation put;
+    put.key = ".metastore-raise";
+    put.version = floor;
+    auto last = co_await keys_.Scribble(shard, put);
+    if (last.ok() && last->version != floor) {
+      co_return MakeError(Error::kUnsupported, "keeping versions needs Oxia 0.15.3 or later");
+    }
+    put.version.reset();
+    for (std::int64_t step = 1; last.ok();) {
+      last = co_await keys_.Scribble(shard, put, step);
+      if (!last.ok() || last->version >= floor) break;
+      if (floor - last->version > kMaxVersionsToSkip) {
+        co_return MakeError(
+            Error::kUnsupported,
+            fmt::format("cannot raise Oxia's versions to {}: it takes a write for each, and the "
+                        "limit is {}",
+                        FormatCount(floor), FormatCount(kMaxVersionsToSkip)));
+      }
+      step = std::min(floor - last->version, kVersionsPerRequest);
+    }
+    co_return last.status();
+  }
+
+  const std::shared_ptr<Router> router_;
+  Keyspace keys_;
+  Session session_;
+  Tree tree_;
+  Writer writer_;
+  Feed feed_;
+};
+
+absl::Status Normalize(Url& url) {
+  if (url.path.empty()) url.path = "/default";
+  const auto fits = [](char c) { return c > ' ' && c <= '~' && c != '/'; };
+  if (!std::all_of(url.path.begin() + 1, url.path.end(), fits)) {
+    return MakeError(Error::kInvalidArgument,
+                     fmt::format("{} is no Oxia namespace: give one name in ASCII, as in "
+                                 "oxia://host:6648/default",
+                                 Quote(url.path.substr(1))));
+  }
+  const auto tls = url.parameters.find("tls");
+  if (tls == url.parameters.end()) return absl::OkStatus();
+  tls->second = ToLower(tls->second);
+  if (tls->second == "false") {
+    url.parameters.erase(tls);
+  } else if (tls->second != "true") {
+    return MakeError(Error::kInvalidArgument, "tls must be true or false");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace oxia
+
+Scheme OxiaScheme() {
+  Scheme scheme;
+  scheme.name = "oxia";
+  scheme.default_port = 6648;
+  scheme.parameters = {"tls"};
+  scheme.normalize = oxia::Normalize;
+  scheme.make = [](BackendContext context) {
+    return std::make_shared<oxia::OxiaBackend>(std::move(context));
+  };
+  return scheme;
+}
+
+}  // namespace metastore::internal

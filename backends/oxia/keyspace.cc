@@ -1,0 +1,355 @@
+#include "backends/oxia/keyspace.h"
+
+#include <fmt/core.h>
+#include <oxia.pb.h>
+
+#include <algorithm>
+#include <chrono>
+#include <iterator>
+#include <map>
+#include <utility>
+
+#include "core/path.h"
+#include "core/text.h"
+
+namespace metastore::internal::oxia {
+namespace {
+
+namespace pb = wire::oxia;
+using namespace std::chrono_literals;
+
+// One shard's share of a call.
+struct Share {
+  Share() = default;
+
+  // Where in the call each operation of the request stands.
+  std::vector<std::size_t> places;
+  std::vector<std::size_t> delete_places;
+  std::optional<Future<std::string>> reply;
+};
+
+Meta TakeMeta(pb::Version& version) {
+  Meta meta;
+  meta.version = version.id();
+  meta.modifications = version.modifications();
+  meta.created_ms = version.created_ms();
+  meta.ephemeral = version.has_session();
+  if (version.has_identity()) meta.label = std::move(*version.mutable_identity());
+  return meta;
+}
+
+Item TakeItem(pb::GetResult& result) {
+  Item item;
+  if (result.has_key()) item.key = std::move(*result.mutable_key());
+  if (result.has_value()) item.value = std::move(*result.mutable_value());
+  item.meta = TakeMeta(*result.mutable_version());
+  return item;
+}
+
+void FillPut(Mutation& mutation, const Shard& shard, pb::Put& put) {
+  put.set_key(mutation.key);
+  put.set_value(std::move(mutation.value));
+  if (mutation.expected_version) put.set_expected_version(*mutation.expected_version);
+  // No session has a negative id, so the server refuses the put if we have none there.
+  if (mutation.ephemeral) put.set_session(shard.session.value_or(-1));
+  if (!mutation.label.empty()) put.set_identity(mutation.label.data(), mutation.label.size());
+  if (mutation.version) put.set_override_version(*mutation.version);
+  if (mutation.modifications) put.set_override_modifications(*mutation.modifications);
+}
+
+absl::Status StatusOfOutcome(pb::Outcome outcome, const Mutation& mutation) {
+  switch (outcome) {
+    case pb::OUTCOME_OK:
+      return absl::OkStatus();
+    case pb::OUTCOME_NO_KEY:
+      return MakeError(Error::kNotFound, Quote(mutation.key) + " does not exist");
+    case pb::OUTCOME_WRONG_VERSION:
+      return MakeError(Error::kBadVersion,
+                       Quote(mutation.key) + (mutation.expected_version == kAbsent
+                                                  ? " already exists"
+                                                  : " is not at the expected version"));
+    case pb::OUTCOME_NO_SESSION:
+      return MakeError(Error::kSessionLost, "Oxia has ended the session");
+    default:
+      return MakeError(Error::kInternal, fmt::format("Oxia refused the write of {} with status {}",
+                                                     Quote(mutation.key), int{outcome}));
+  }
+}
+
+Result<Meta> TakeResult(pb::PutResult& result, const Mutation& mutation) {
+  if (result.outcome() != pb::OUTCOME_OK) return StatusOfOutcome(result.outcome(), mutation);
+  return TakeMeta(*result.mutable_version());
+}
+
+void TakeResults(const Share& share, const Result<std::string>& bytes,
+                 const std::vector<Mutation>& mutations, std::vector<Result<Meta>>& results) {
+  pb::WriteReply reply;
+  absl::Status status = bytes.status();
+  if (status.ok() &&
+      (!reply.ParseFromString(*bytes) || reply.puts_size() != std::ssize(share.places) ||
+       reply.deletes_size() != std::ssize(share.delete_places))) {
+    status = MakeError(Error::kOutcomeUnknown, MessageOf(MalformedReply("WriteStream")));
+  }
+  for (int i = 0; const std::size_t place : share.places) {
+    results[place] = status.ok() ? TakeResult(*reply.mutable_puts(i++), mutations[place]) : status;
+  }
+  for (int i = 0; const std::size_t place : share.delete_places) {
+    const absl::Status outcome =
+        status.ok() ? StatusOfOutcome(reply.deletes(i++).outcome(), mutations[place]) : status;
+    results[place] = outcome.ok() ? Result<Meta>(Meta()) : outcome;
+  }
+}
+
+Found TakeFound(pb::GetResult& result) {
+  if (result.outcome() == pb::OUTCOME_NO_KEY) return std::optional<Item>();
+  if (result.outcome() != pb::OUTCOME_OK) return MalformedReply("Read");
+  return std::optional<Item>(TakeItem(result));
+}
+
+pb::RangeRequest RangeOf(const Shard& shard, const KeyRange& range) {
+  pb::RangeRequest request;
+  request.set_shard(shard.id);
+  request.set_start(range.start);
+  request.set_end(range.end);
+  return request;
+}
+
+// Waits for all, and joins their lists.
+Future<std::vector<std::string>> Join(std::vector<Future<std::vector<std::string>>> parts) {
+  std::vector<std::string> all;
+  absl::Status status;
+  for (auto& part : parts) {
+    auto list = co_await part;
+    status.Update(list.status());
+    if (list.ok()) std::ranges::move(*list, std::back_inserter(all));
+  }
+  METASTORE_CO_CHECK(status);
+  co_return std::move(all);
+}
+
+Future<std::vector<std::string>> ParseKeys(Future<std::string> call) {
+  const auto bytes = co_await call;
+  METASTORE_CO_CHECK(bytes);
+  pb::ListReply reply;
+  if (!reply.ParseFromString(*bytes)) co_return MalformedReply("List");
+  std::vector<std::string> keys;
+  std::ranges::move(*reply.mutable_keys(), std::back_inserter(keys));
+  co_return std::move(keys);
+}
+
+}  // namespace
+
+Future<std::vector<Found>> Keyspace::Read(std::vector<std::string> keys, GetOptions options) {
+  std::vector<Share> shares(router_.shards().size());
+  for (std::size_t i = 0; i < keys.size(); ++i)
+    shares[router_.IndexOf(keys[i])].places.push_back(i);
+  for (std::size_t index = 0; index < shares.size(); ++index) {
+    Share& share = shares[index];
+    if (share.places.empty()) continue;
+    const ShardPtr& shard = router_.shards()[index];
+    pb::ReadRequest request;
+    request.set_shard(shard->id);
+    for (const std::size_t place : share.places) {
+      pb::Get& get = *request.add_gets();
+      get.set_key(std::move(keys[place]));
+      get.set_with_value(options.values);
+    }
+    share.reply = router_.Ask(shard, "Read", request.SerializeAsString(),
+                              {.prove_leadership = options.fresh});
+  }
+
+  std::vector<Found> results(keys.size());
+  pb::ReadReply reply;
+  for (Share& share : shares) {
+    if (!share.reply) continue;
+    const auto bytes = co_await std::move(*share.reply);
+    absl::Status status = bytes.status();
+    if (status.ok() &&
+        (!reply.ParseFromString(*bytes) || reply.results_size() != std::ssize(share.places))) {
+      status = MalformedReply("Read");
+    }
+    for (int i = 0; const std::size_t place : share.places) {
+      results[place] = status.ok() ? TakeFound(*reply.mutable_results(i++)) : status;
+    }
+  }
+  co_return std::move(results);
+}
+
+Future<std::vector<Result<Meta>>> Keyspace::Write(std::vector<Mutation> mutations) {
+  std::vector<Share> shares(router_.shards().size());
+  for (std::size_t i = 0; i < mutations.size(); ++i) {
+    Share& share = shares[router_.IndexOf(mutations[i].key)];
+    (mutations[i].remove ? share.delete_places : share.places).push_back(i);
+  }
+  pb::WriteRequest request;
+  for (std::size_t index = 0; index < shares.size(); ++index) {
+    Share& share = shares[index];
+    if (share.places.empty() && share.delete_places.empty()) continue;
+    const ShardPtr& shard = router_.shards()[index];
+    request.Clear();
+    request.set_shard(shard->id);
+    for (const std::size_t i : share.places) FillPut(mutations[i], *shard, *request.add_puts());
+    for (const std::size_t i : share.delete_places) {
+      pb::Delete& remove = *request.add_deletes();
+      remove.set_key(mutations[i].key);
+      if (const auto version = mutations[i].expected_version) remove.set_expected_version(*version);
+    }
+    share.reply = router_.Write(shard, request.SerializeAsString());
+  }
+
+  std::vector<Result<Meta>> results(mutations.size());
+  for (Share& share : shares) {
+    if (!share.reply) continue;
+    const auto bytes = co_await std::move(*share.reply);
+    TakeResults(share, bytes, mutations, results);
+  }
+  co_return std::move(results);
+}
+
+Future<Meta> Keyspace::WriteOne(Mutation mutation) {
+  std::vector<Mutation> one;
+  one.push_back(std::move(mutation));
+  auto results = co_await Write(std::move(one));
+  co_return std::move(results->front());
+}
+
+Future<Meta> Keyspace::Scribble(ShardPtr shard, Mutation put, std::int64_t times) {
+  pb::WriteRequest request;
+  request.set_shard(shard->id);
+  FillPut(put, *shard, *request.add_puts());
+  for (std::int64_t i = 1; i < times; ++i) *request.add_puts() = request.puts(0);
+  request.add_deletes()->set_key(put.key);
+  const auto bytes =
+      co_await router_.Ask(shard, "Write", request.SerializeAsString(), AskOptions());
+  METASTORE_CO_CHECK(bytes);
+  pb::WriteReply reply;
+  if (!reply.ParseFromString(*bytes) || reply.puts_size() != request.puts_size()) {
+    co_return MalformedReply("Write");
+  }
+  co_return TakeResult(*reply.mutable_puts()->rbegin(), put);
+}
+
+Future<std::vector<std::string>> Keyspace::List(KeyRange range, bool fresh) {
+  std::vector<Future<std::vector<std::string>>> parts;
+  for (const ShardPtr& shard : router_.shards()) {
+    parts.push_back(ParseKeys(router_.Ask(shard, "List", RangeOf(*shard, range).SerializeAsString(),
+                                          {.prove_leadership = fresh})));
+  }
+  return Join(std::move(parts));
+}
+
+Future<std::vector<std::string>> Keyspace::WithChildren(std::vector<std::string> paths) {
+  std::ranges::sort(paths, ChildrenComeFirst);
+  std::map<std::string_view, std::vector<std::string>> families;
+  for (const std::string& path : paths) families[ParentOf(path)].push_back(path);
+  std::vector<Future<std::vector<std::string>>> parts;
+  for (const auto& [parent, siblings] : families) {
+    for (const ShardPtr& shard : router_.shards()) parts.push_back(WithChildrenAt(shard, siblings));
+  }
+  return Join(std::move(parts));
+}
+
+// The children of siblings lie side by side, so one listing answers for all. If it runs to more
+// than a page, the next one starts at the first sibling that it has not reached.
+Future<std::vector<std::string>> Keyspace::WithChildrenAt(ShardPtr shard,
+                                                          std::vector<std::string> siblings) {
+  std::vector<std::string> found;
+  for (auto next = siblings.begin(); next != siblings.end();) {
+    const KeyRange range(LevelBelow(*next, 1).start, LevelBelow(siblings.back(), 1).end);
+    const std::string address = shard->leader;
+    auto stream = router_.Listen(*shard, "List", RangeOf(*shard, range).SerializeAsString());
+    METASTORE_CO_CHECK(stream);
+    const auto first = next;
+    while (next == first) {
+      const auto page = co_await stream->Read();
+      if (!*page && stream->status().ok()) co_return std::move(found);
+      if (!*page) co_return router_.Explain(*shard, address, stream->status());
+      pb::ListReply reply;
+      if (!reply.ParseFromString(**page)) co_return MalformedReply("List");
+      for (const std::string& key : reply.keys()) {
+        if (key.ends_with('/')) continue;
+        const std::string_view parent = ParentOf(key);
+        while (next != siblings.end() && ChildrenComeFirst(*next, parent)) ++next;
+        if (next != siblings.end() && *next == parent) found.push_back(*next++);
+      }
+    }
+  }
+  co_return std::move(found);
+}
+
+// What is left to scan of one shard.
+struct Keyspace::Cursor {
+  ShardPtr shard;
+  KeyRange range;
+  // The key at the start of the range has been given already.
+  bool resumed = false;
+  bool handler_failed = false;
+};
+
+Future<void> Keyspace::Scan(KeyRange range, ItemHandler handler) {
+  std::vector<Cursor> cursors;
+  for (const ShardPtr& shard : router_.shards()) cursors.push_back({shard, range});
+  Backoff backoff(20ms, 500ms);
+  while (!cursors.empty()) {
+    Cursor cursor = std::move(cursors.back());
+    cursors.pop_back();
+    const absl::Status status = co_await ScanShard(&cursor, &handler);
+    if (status.ok()) continue;
+    if (cursor.handler_failed || ErrorOf(status) != Error::kUnavailable) co_return status;
+    const absl::Status paused = co_await router_.Pause(backoff.Next(router_.loop()));
+    METASTORE_CO_CHECK(paused);
+    // The shard itself, or the halves of its split.
+    for (const ShardPtr& heir : router_.shards()) {
+      if (!heir->hashes.Overlaps(cursor.shard->hashes)) continue;
+      cursors.push_back({heir, cursor.range, cursor.resumed});
+    }
+  }
+  co_return absl::OkStatus();
+}
+
+Future<void> Keyspace::ScanShard(Cursor* cursor, const ItemHandler* handler) {
+  Shard& shard = *cursor->shard;
+  const std::string address = shard.leader;
+  auto stream =
+      router_.Listen(shard, "RangeScan", RangeOf(shard, cursor->range).SerializeAsString());
+  METASTORE_CO_CHECK(stream);
+  pb::ReadReply reply;
+  while (true) {
+    const auto page = co_await stream->Read();
+    if (!*page && stream->status().ok()) co_return absl::OkStatus();
+    if (!*page) co_return router_.Explain(shard, address, stream->status());
+    if (!reply.ParseFromString(**page)) co_return MalformedReply("RangeScan");
+    std::vector<Item> items;
+    for (pb::GetResult& result : *reply.mutable_results()) {
+      if (!cursor->resumed || result.key() != cursor->range.start)
+        items.push_back(TakeItem(result));
+    }
+    if (items.empty()) continue;
+    cursor->range.start = items.back().key;
+    cursor->resumed = true;
+    const absl::Status handled = co_await (*handler)(std::move(items));
+    cursor->handler_failed = !handled.ok();
+    METASTORE_CO_CHECK(handled);
+    // Pages may be ready faster than we take them, and heartbeats need the loop too.
+    const absl::Status yielded = co_await router_.Pause(0ms);
+    METASTORE_CO_CHECK(yielded);
+  }
+}
+
+// Oxia does not say which order a namespace has. But it keeps its term under a key that falls
+// in this range only in the "natural" order, where listings of children would come back empty.
+Future<void> Keyspace::CheckKeyOrder() {
+  if (router_.legacy()) co_return absl::OkStatus();
+  const ShardPtr shard = router_.shards().front();
+  pb::RangeRequest request = RangeOf(*shard, KeyRange("__oxia/term", "__oxia0"));
+  request.set_with_internal_keys(true);
+  auto listing = ParseKeys(router_.Ask(shard, "List", request.SerializeAsString(), AskOptions()));
+  const auto keys = co_await listing;
+  METASTORE_CO_CHECK(keys);
+  if (keys->empty()) co_return absl::OkStatus();
+  co_return MakeError(Error::kUnsupported,
+                      "the namespace sorts its keys in natural order, in which Oxia loses track of "
+                      "sessions; use one with keySorting: hierarchical");
+}
+
+}  // namespace metastore::internal::oxia
