@@ -25,13 +25,15 @@
 #include <string_view>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 namespace metastore {
 
 struct WaitOptions {
   // How long to wait for others. Zero only tries. By default there is no limit.
   std::optional<Duration> wait = std::nullopt;
-  // How long the store may take to put the caller in the queue and say who is ahead.
+  // How long the store may take to put the caller in the queue and say who is ahead. By default
+  // the store's timeout, or five seconds more than `wait` if that is sooner.
   std::optional<Duration> timeout = std::nullopt;
 };
 static_assert(std::is_trivially_copyable_v<WaitOptions>);
@@ -77,5 +79,25 @@ class Semaphore {
   std::string path_;
   int permits_;
 };
+
+enum class ContenderKind {
+  kExclusive,  // of a Mutex, a writer, or another library's lock
+  kShared,     // a reader
+  kPermit,     // of a Semaphore
+};
+
+// A stable name in lower case, such as "exclusive".
+std::string_view Name(ContenderKind kind);
+
+struct Contender {
+  std::string name;  // of its entry, below the lock's path
+  ContenderKind kind = ContenderKind::kExclusive;
+  bool holds = false;  // no one ahead keeps it waiting
+  std::string owner;   // its entry's value, which for this library is Options::name
+};
+
+// The holders and waiters of the queued lock at `path`, in order; none if it is no such lock.
+// It only reads, and is no snapshot.
+Future<std::vector<Contender>> ListContenders(const Store& store, std::string_view path);
 
 }  // namespace metastore

@@ -39,13 +39,13 @@ class ResourceLock : public LockHandle {
  public:
   ResourceLock() = default;
 
-  // Changes the record's value, and keeps the token. After a timeout the lock keeps trying.
+  // Changes the record's value, and keeps the token. After any other error the lock keeps trying.
   //   kLockLost: the lock is lost or released.
   Future<void> UpdateValue(std::string value) const;
 
  private:
   friend struct internal::LockAccess;
-  using LockHandle::LockHandle;
+  explicit ResourceLock(std::shared_ptr<internal::Hold> hold) : LockHandle(std::move(hold)) {}
 };
 
 // Acquires and inspects ResourceLocks. Thread-safe. Copies are one manager, and keep the store

@@ -1,0 +1,319 @@
+#include "locks/claim.h"
+
+#include <fmt/core.h>
+
+#include "core/text.h"
+
+namespace metastore::internal {
+namespace {
+
+absl::Status Busy(std::string_view path, std::string_view why) {
+  return MakeError(Error::kLockBusy, fmt::format("cannot lock {}: {}", Quote(path), why));
+}
+
+std::string HeldBy(std::string_view value) { return "it is held by " + Quote(value); }
+
+absl::Status NoLongerHeld(std::string_view path) {
+  return MakeError(Error::kLockLost, fmt::format("the lock {} is no longer held", Quote(path)));
+}
+
+}  // namespace
+
+Step NextStep(const Intent& intent, const std::optional<Record>& found) {
+  if (!found) return intent.released ? Step::kNothing : Step::kCreate;
+  const Stat& stat = found->stat;
+  if (intent.released) {
+    const bool ours = stat.in_this_session || stat.created_by_self || intent.from_earlier_session;
+    return ours ? Step::kDelete : Step::kNothing;
+  }
+  if (stat.in_this_session) {
+    const bool fits = found->value == intent.value && stat.revision > intent.spent_token;
+    return fits ? Step::kKeep : Step::kRewrite;
+  }
+  // The identity outlives the session, so the server may still sweep this record.
+  if (stat.created_by_self) return Step::kAdopt;
+  if (intent.from_earlier_session) return Step::kReplace;
+  return stat.ephemeral && intent.may_take_over ? Step::kTakeOver : Step::kYield;
+}
+
+Claim::Claim(std::shared_ptr<Engine> engine, std::string path, std::string value,
+             std::shared_ptr<ClaimGroup> group)
+    : Hold(std::move(engine), std::move(path)),
+      value_(std::move(value)),
+      group_(std::move(group)),
+      updates_(*this->engine().loop(), [this] { return monitor().Overdue(this->path()); }),
+      confirmations_(*this->engine().loop(), [this] { return monitor().Overdue(this->path()); }) {}
+
+Future<void> Claim::Acquire(AcquireOptions options, TakeoverRule rule) {
+  if (options.takeover) {
+    const auto equal = [this](std::string_view value) { return value == value_; };
+    takeover_ = rule ? std::move(rule) : TakeoverRule(equal);
+  }
+  if (group_ && !engine().closed()) group_->claims.insert(this);
+  return AwaitGrant(DeadlineFor(engine(), options.timeout));
+}
+
+Future<void> Claim::UpdateValue(std::string value) {
+  if (ended()) return Future<void>::Ready(NoLongerHeld(path()));
+  value_ = std::move(value);
+  Future<void> written = updates_.Add(DeadlineFor(engine()));
+  Wake();
+  return written;
+}
+
+// ZooKeeper's versions repeat, so the guard alone would take a successor's record for ours.
+Future<Guard> Claim::Fence(Time deadline) {
+  const auto self = shared_from_this();
+  Future<void> confirmation = confirmations_.Add(deadline);
+  Wake();
+  const absl::Status confirmed = co_await confirmation;
+  METASTORE_CO_CHECK(confirmed);
+  Guard guard{path(), stat_.version};
+  co_return guard;
+}
+
+bool Claim::Accepts(std::string_view value) const {
+  if (granted() || ended() || !takeover_) return false;
+  try {
+    return takeover_(value);
+  } catch (...) {
+    return false;
+  }
+}
+
+// The line.
+
+bool Claim::Prepare() {
+  if (tenure_ && tenure_->ended()) doubts_ = 0;
+  const auto line = Peers<Claim>();
+  if (line.front().get() == this) {
+    return !ended() || WindDown(line.size() > 1 ? line[1].get() : nullptr);
+  }
+  if (!ended()) Challenge(*line.front());
+  if (ended()) {
+    Leave();
+    return false;
+  }
+  return Peers<Claim>().front().get() == this;
+}
+
+void Claim::Challenge(Claim& first) {
+  if (first.ended()) {
+    // It may be waiting for a doubtful put, which is a duty that it can hand over.
+    if (!first.may_own_) first.Wake();
+  } else if (first.granted() && first.state() != LockState::kReleased) {
+    if (!Accepts(first.value_)) return Abandon(Busy(path(), HeldBy(first.value_)));
+    first.displaced_ = true;
+    first.Lose("a newer handle took it over");
+  }
+}
+
+// For the first in line once it has ended: whether it still has rounds to run.
+bool Claim::WindDown(Claim* next) {
+  if (may_own_ && !(displaced_ && next != nullptr)) return true;
+  releases().Complete(absl::OkStatus());
+  if (next != nullptr) {
+    next->may_own_ = may_own_;
+    next->tenure_ = tenure_;
+    next->doubts_ = doubts_;
+    next->stat_ = stat_;
+    next->spent_token_ = std::max(spent_token_, stat_.revision);
+  } else if (doubts_ > 0) {
+    return true;
+  }
+  Leave();
+  return false;
+}
+
+void Claim::Leave() {
+  releases().Complete(absl::OkStatus());
+  if (group_) group_->claims.erase(this);
+  const bool was_first = Peers<Claim>().front().get() == this;
+  Finish();
+  if (was_first) WakeThoseBehind();
+}
+
+void Claim::WakeThoseBehind() {
+  for (const auto& claim : Peers<Claim>()) {
+    if (claim.get() != this) claim->Wake();
+  }
+}
+
+// The record.
+
+Future<void> Claim::Round(Vantage vantage) {
+  const Waiters::Mark updates = updates_.mark();
+  const Waiters::Mark confirmations = confirmations_.mark();
+  // Only a session's first round expects nothing there, and so saves the read.
+  const bool first = std::exchange(tenure_, vantage.tenure) != vantage.tenure;
+  if (first) doubts_ = 0;
+  absl::Status status = Overtaken();
+  if (first && !ended()) status = co_await Bind(vantage, std::nullopt, std::nullopt);
+  if (ErrorOf(status) == Error::kBadVersion) status = co_await Reconcile(vantage);
+  if (status.ok()) {
+    updates_.Complete(status, updates);
+    confirmations_.Complete(status, confirmations);
+  }
+  co_return status;
+}
+
+Future<void> Claim::Reconcile(Vantage vantage) {
+  absl::Status current = Unchanged(vantage);
+  METASTORE_CO_CHECK(current);
+  const auto read = co_await engine().Get(path(), {.fresh = true, .timeout = timeout()});
+  METASTORE_CO_CHECK(read);
+  current = Unchanged(vantage);
+  METASTORE_CO_CHECK(current);
+
+  const std::optional<Record>& found = *read;
+  std::optional<Stat> stat;
+  Intent intent{.value = value_, .released = ended(), .spent_token = spent_token_};
+  if (found) {
+    stat = found->stat;
+    intent.from_earlier_session = stat->ephemeral && engine().IsEarlierSession(stat->session);
+    intent.may_take_over = stat->ephemeral && Accepts(found->value);
+    if (stat->in_this_session && stat->revision != stat_.revision) {
+      // One of the puts in doubt has landed.
+      doubts_ = std::max(doubts_ - 1, 0);
+      stat_ = *stat;
+      may_own_ = true;
+    }
+  }
+
+  const Step step = NextStep(intent, found);
+  switch (step) {
+    case Step::kKeep:
+      Own(vantage, *stat);
+      break;
+    case Step::kYield:
+      Yield(*found);
+      break;
+    case Step::kNothing:
+      may_own_ = false;
+      break;
+    case Step::kDelete:
+      if (!displaced_ || Peers<Claim>().size() == 1) co_return co_await Remove(vantage, *stat);
+      break;
+    case Step::kRewrite:
+      // A new version would fence the lock's own writes.
+      if (Future<void> landed = WritesLanded(); !landed.ready()) {
+        current = co_await landed;
+        co_return Overtaken();
+      }
+      co_return co_await Bind(vantage, stat, std::nullopt);
+    case Step::kCreate:
+      Waver("its record was deleted");
+      co_return co_await Bind(vantage, std::nullopt, std::nullopt);
+    case Step::kAdopt:
+    case Step::kReplace:
+    case Step::kTakeOver:
+      Waver("its record belongs to an earlier session");
+      current = co_await Bind(vantage, stat, GuardFor(step, *stat));
+      if (step == Step::kTakeOver && ErrorOf(current) == Error::kFenced) {
+        unregistered_ = stat->session;
+      }
+      co_return current;
+  }
+  co_return absl::OkStatus();
+}
+
+// If the record is swept, a rival's may appear at the same version. The member record of its
+// session is swept with it, and so tells the two apart. Versions of the identity scope never
+// repeat.
+std::optional<Guard> Claim::GuardFor(Step step, const Stat& found) const {
+  if (found.in_this_session || found.created_by_self) return std::nullopt;
+  if (step == Step::kTakeOver &&
+      (!engine().traits().guarded_writes || found.session == unregistered_)) {
+    return std::nullopt;
+  }
+  return Guard{MemberPath(found.session), std::nullopt};
+}
+
+Future<void> Claim::Bind(Vantage vantage, std::optional<Stat> found, std::optional<Guard> guard) {
+  WriteCall call(metastore::Write::Put(path(), value_));
+  call.write.ephemeral = true;
+  call.write.if_absent = !found;
+  if (found) call.write.if_version = found->version;
+  call.write.guard = std::move(guard);
+  call.timeout = timeout();
+  call.tenure = vantage.tenure;
+  call.precondition = [self = std::static_pointer_cast<Claim>(shared_from_this())] {
+    return self->ended() ? Overtaken() : absl::OkStatus();
+  };
+  const bool owned = std::exchange(may_own_, true);
+  const auto written = co_await engine().Submit(std::move(call));
+  if (written.ok()) {
+    Own(vantage, written->stat);
+  } else if (ErrorOf(written) == Error::kOutcomeUnknown) {
+    ++doubts_;
+  } else {
+    may_own_ = owned;
+    if (ErrorOf(written) == Error::kNotEmpty && !ended()) {
+      Yield(Record());
+      co_return absl::OkStatus();
+    }
+  }
+  co_return written.status();
+}
+
+Future<void> Claim::Remove(Vantage vantage, Stat found) {
+  may_own_ = true;
+  WriteCall call(metastore::Write::Delete(path()));
+  call.write.if_version = found.version;
+  call.write.guard = GuardFor(Step::kDelete, found);
+  call.tenure = vantage.tenure;
+  const auto deleted = co_await engine().Submit(std::move(call));
+  if (deleted.ok()) may_own_ = false;
+  co_return deleted.status();
+}
+
+void Claim::Own(const Vantage& vantage, const Stat& stat) {
+  stat_ = stat;
+  may_own_ = true;
+  if (token() != 0 || vantage.tenure->ended()) return;
+  Grant(stat.revision, vantage.tenure);
+  WakeThoseBehind();
+}
+
+void Claim::Yield(const Record& found) {
+  may_own_ = false;
+  const std::string why =
+      found.stat.ephemeral ? HeldBy(found.value) : "a persistent record is in its place";
+  if (granted()) {
+    Lose(why);
+  } else {
+    Abandon(Busy(path(), why));
+  }
+}
+
+void Claim::Waver(std::string detail) {
+  Suspend(std::move(detail));
+  confirmations_.Complete(NoLongerHeld(path()));
+}
+
+// What happens to it.
+
+void Claim::OnEvent(const Event& event) {
+  // Its own create would cost a read, and another's can only follow a delete.
+  if (event.type != EventType::kCreated || ended()) Wake();
+}
+
+void Claim::OnRefused(const absl::Status& error) {
+  updates_.Complete(error);
+  confirmations_.Complete(error);
+  Hold::OnRefused(error);
+}
+
+void Claim::OnTenureEnded() { Waver("the session ended"); }
+
+void Claim::OnEnded() {
+  updates_.Complete(NoLongerHeld(path()));
+  confirmations_.Complete(NoLongerHeld(path()));
+}
+
+void Claim::OnStoreClosed() {
+  if (group_) group_->claims.erase(this);
+  Hold::OnStoreClosed();
+}
+
+}  // namespace metastore::internal

@@ -1,0 +1,312 @@
+// An election is a ResourceLock that each candidate tries for whenever it sees the path empty.
+#include <fmt/core.h>
+#include <metastore/election.h>
+
+#include <mutex>
+
+#include "core/text.h"
+#include "locks/claim.h"
+
+namespace metastore {
+namespace internal {
+
+// One candidate or observer. Methods belong to the loop unless they say otherwise.
+class Campaign final : public Keeper {
+ public:
+  // Without a value it only observes.
+  Campaign(std::shared_ptr<Engine> engine, std::string path, std::optional<std::string> value)
+      : Keeper(std::move(engine), std::move(path)),
+        value_(std::move(value)),
+        vacant_(value_.has_value()),
+        first_view_(*this->engine().loop(), [this] { return monitor().Overdue(this->path()); }) {}
+
+  // Completes with the first view.
+  Future<void> Begin();
+  Future<Token> Elected();
+  Future<void> Resign();
+  Feed<Leadership>& feed() const { return *feed_; }
+
+  // Any thread.
+  Leadership leadership() const;
+  // Any thread. The latest claim, which may have ended.
+  std::shared_ptr<Claim> claim() const;
+  // Any thread. Stops leading at once. Resign must follow.
+  void Disown();
+
+ private:
+  bool Prepare() override;
+  Future<void> Round(Vantage vantage) override;
+  void Notice() override;
+  void OnRefused(const absl::Status& error) override { first_view_.Complete(error); }
+  void OnEvent(const Event& /*event*/) override { Wake(); }
+  void OnStoreClosed() override { End(); }
+
+  Future<void> Contend();
+  void OnLockEvent(const LockEvent& event);
+  void Show(Leadership view);
+  void End();
+
+  const std::optional<std::string> value_;
+  bool vacant_;
+  bool contending_ = false;
+  Waiters first_view_;
+  std::vector<Promise<Token>> awaiting_office_;
+  const std::shared_ptr<Feed<Leadership>> feed_ = std::make_shared<Feed<Leadership>>();
+
+  // Written under the mutex, and but for `resigned_` only on the loop.
+  mutable std::mutex mutex_;
+  Leadership view_;
+  std::shared_ptr<Claim> claim_;
+  bool resigned_ = false;
+};
+
+namespace {
+
+absl::Status NotStanding() { return MakeError(Error::kClosed, "the candidate no longer stands"); }
+
+Future<Candidate> Announce(Future<void> begun, Candidate candidate) {
+  const absl::Status status = co_await begun;
+  METASTORE_CO_CHECK(status);
+  co_return std::move(candidate);
+}
+
+Future<Subscription> Follow(std::shared_ptr<Campaign> campaign,
+                            std::function<void(const Leadership&)> listener) {
+  Subscription stop(
+      [campaign] { campaign->engine().loop()->Post([campaign] { campaign->Resign().Detach(); }); });
+  const absl::Status begun = co_await campaign->Begin();
+  METASTORE_CO_CHECK(begun);
+  Subscription relay = campaign->feed().Relay(campaign->engine(), std::move(listener));
+  co_return Subscription([relay = std::move(relay), stop = std::move(stop)]() mutable {
+    relay.Cancel();
+    stop.Cancel();
+  });
+}
+
+}  // namespace
+
+Future<void> Campaign::Begin() {
+  const auto self = shared_from_this();
+  if (engine().closed()) co_return StoreClosed();
+  const Time deadline = DeadlineFor(engine());
+  SetDeadline(deadline);
+  Future<void> first_view = first_view_.Add(deadline + kGrace);
+  Start();
+  const absl::Status status = co_await first_view;
+  SetDeadline(Time::max());
+  co_return status;
+}
+
+bool Campaign::Prepare() {
+  if (due() && !contending_ && std::exchange(vacant_, false)) Contend().Detach();
+  return !contending_;
+}
+
+// Lasts from the attempt to the end of the term. Meanwhile the claim does all the healing.
+Future<void> Campaign::Contend() {
+  const auto self = shared_from_this();
+  const auto claim = std::make_shared<Claim>(engine().shared_from_this(), path(), *value_);
+  {
+    const std::lock_guard lock(mutex_);
+    claim_ = claim;
+    if (resigned_) claim->Disown();
+  }
+  contending_ = true;
+  const Subscription events =
+      claim->feed().Observe([this](const LockEvent& event) { OnLockEvent(event); });
+  const absl::Status won = co_await claim->Acquire({.timeout = timeout()}, nullptr);
+  if (won.ok()) {
+    const absl::Status term = co_await claim->Ended();
+    if (!term.ok()) Show(Leadership());
+  }
+  contending_ = false;
+  if (won.ok() || ErrorOf(won) == Error::kLockBusy) {
+    Wake();
+  } else if (active()) {
+    // Only a new claim can tell a record that this one may have left from a leader's.
+    first_view_.Complete(won);
+    vacant_ = true;
+    RetryLater();
+  }
+  co_return absl::OkStatus();
+}
+
+void Campaign::OnLockEvent(const LockEvent& event) {
+  if (event.state == LockState::kHeld) {
+    Show({Role::kLeading, *value_, event.token});
+    first_view_.Complete(absl::OkStatus());
+  } else if (view_.role == Role::kLeading) {
+    Show({});
+  }
+}
+
+Future<void> Campaign::Round(Vantage vantage) {
+  const auto read = co_await engine().Get(path(), {.fresh = true, .timeout = timeout()});
+  METASTORE_CO_CHECK(read);
+  const absl::Status current = Unchanged(vantage);
+  METASTORE_CO_CHECK(current);
+
+  const std::optional<Record>& found = *read;
+  const bool led = found && found->stat.ephemeral;
+  Show(led ? Leadership{Role::kFollowing, found->value, 0} : Leadership());
+  if (value_ && !found) {
+    // As a setback, so that claims which are refused with no record in sight back off.
+    vacant_ = true;
+    co_return Overtaken();
+  }
+  if (value_ && !led) {
+    first_view_.Complete(MakeError(
+        Error::kLockBusy,
+        fmt::format("no one can be elected at {}: it is a persistent record", Quote(path()))));
+  }
+  first_view_.Complete(absl::OkStatus());
+  co_return absl::OkStatus();
+}
+
+void Campaign::Notice() {
+  if (view_.role == Role::kFollowing && !engine().tenure()) Show({});
+}
+
+void Campaign::Show(Leadership view) {
+  if (view == view_ || (!active() && view.role != Role::kNoLeader)) return;
+  {
+    const std::lock_guard lock(mutex_);
+    view_ = view;
+  }
+  if (view.role == Role::kLeading) {
+    for (Promise<Token>& promise : std::exchange(awaiting_office_, {})) promise.Set(view.token);
+  }
+  feed_->Publish(engine(), std::move(view));
+}
+
+Future<Token> Campaign::Elected() {
+  if (!active()) return Future<Token>::Ready(NotStanding());
+  if (const Leadership now = leadership(); now.role == Role::kLeading) {
+    return Future<Token>::Ready(now.token);
+  }
+  return awaiting_office_.emplace_back().future();
+}
+
+Future<void> Campaign::Resign() {
+  Finish();
+  End();
+  return claim_ ? claim_->Release() : Future<void>::Ready(absl::OkStatus());
+}
+
+void Campaign::End() {
+  Show({});
+  first_view_.Complete(StoreClosed());
+  for (Promise<Token>& promise : std::exchange(awaiting_office_, {})) promise.Set(NotStanding());
+}
+
+Leadership Campaign::leadership() const {
+  const std::lock_guard lock(mutex_);
+  if (const auto token = claim_ ? claim_->ValidToken() : std::nullopt) {
+    return {Role::kLeading, *value_, *token};
+  }
+  return view_.role == Role::kFollowing && !resigned_ ? view_ : Leadership();
+}
+
+std::shared_ptr<Claim> Campaign::claim() const {
+  const std::lock_guard lock(mutex_);
+  return claim_;
+}
+
+void Campaign::Disown() {
+  const std::lock_guard lock(mutex_);
+  resigned_ = true;
+  if (claim_) claim_->Disown();
+}
+
+}  // namespace internal
+
+using internal::Campaign;
+using internal::StoreAccess;
+
+std::string_view Name(Role role) {
+  switch (role) {
+    case Role::kNoLeader:
+      return "no_leader";
+    case Role::kLeading:
+      return "leading";
+    case Role::kFollowing:
+      return "following";
+  }
+  return "unknown";
+}
+
+Candidate& Candidate::operator=(Candidate&& other) noexcept {
+  Candidate replaced(std::move(other));
+  campaign_.swap(replaced.campaign_);
+  return *this;
+}
+
+Candidate::~Candidate() {
+  if (!campaign_) return;
+  campaign_->Disown();
+  internal::ReleaseAtEndOfScope(campaign_->engine(),
+                                [campaign = campaign_] { return campaign->Resign(); });
+}
+
+Leadership Candidate::leadership() const {
+  return campaign_ ? campaign_->leadership() : Leadership();
+}
+
+std::optional<Token> Candidate::ValidToken() const {
+  const auto claim = campaign_ ? campaign_->claim() : nullptr;
+  return claim ? claim->ValidToken() : std::nullopt;
+}
+
+Subscription Candidate::OnChange(std::function<void(const Leadership&)> listener) const {
+  if (campaign_) return campaign_->feed().Relay(campaign_->engine(), std::move(listener));
+  listener({});
+  return {};
+}
+
+Future<Token> Candidate::Elected() const {
+  if (!campaign_) return Future<Token>::Ready(internal::NotStanding());
+  return campaign_->engine().Run([campaign = campaign_] { return campaign->Elected(); });
+}
+
+Future<Written> Candidate::Put(std::string_view path, std::string value, PutOptions options) const {
+  return internal::GuardedPut(campaign_ ? campaign_->claim() : nullptr, path, std::move(value),
+                              options);
+}
+
+Future<void> Candidate::Delete(std::string_view path, DeleteOptions options) const {
+  return internal::GuardedDelete(campaign_ ? campaign_->claim() : nullptr, path, options);
+}
+
+Future<void> Candidate::Resign() const {
+  if (!campaign_) return Future<void>::Ready(absl::OkStatus());
+  campaign_->Disown();
+  return internal::RunAlways(campaign_->engine(),
+                             [campaign = campaign_] { return campaign->Resign(); });
+}
+
+Future<Candidate> Election::Stand(std::string value) const {
+  const auto& engine = StoreAccess::EngineOf(store_);
+  if (absl::Status valid = internal::CheckLockRecord(*engine, path_, value); !valid.ok()) {
+    return engine->Refuse<Candidate>(std::move(valid));
+  }
+  return engine->Run([campaign = std::make_shared<Campaign>(engine, path_, std::move(value))] {
+    return internal::Announce(campaign->Begin(), Candidate(campaign));
+  });
+}
+
+Future<std::optional<std::string>> Election::Leader(ReadOptions options) const {
+  return LockManager(store_).Read(path_, options);
+}
+
+Future<Subscription> Election::Observe(std::function<void(const Leadership&)> listener) const {
+  const auto& engine = StoreAccess::EngineOf(store_);
+  if (absl::Status valid = ValidatePath(path_); !valid.ok()) {
+    return engine->Refuse<Subscription>(std::move(valid));
+  }
+  return engine->Run([campaign = std::make_shared<Campaign>(engine, path_, std::nullopt),
+                      listener = std::move(listener)]() mutable {
+    return internal::Follow(campaign, std::move(listener));
+  });
+}
+
+}  // namespace metastore

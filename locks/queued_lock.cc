@@ -1,0 +1,423 @@
+// The one algorithm behind Mutex, ReadWriteLock and Semaphore: create a sequential entry, and wait
+// until no entry ahead is in the way.
+//
+// Where a sequential put draws its number and creates its record in two steps, a lower number can
+// appear late. There a contender holds a chooser across both steps, and decides only on a listing
+// begun after every chooser of its first listing has gone (Lamport's bakery). Listings are no
+// snapshots, so it takes two even if the first shows none.
+//
+// Tokens rise in the order of the queue. With atomic sequences so do the entries' revisions, and
+// the token is the revision that the entry was created with, whatever a migration makes of it.
+// Otherwise revisions of different paths say nothing, and the grant takes one from a fence record.
+#include <fmt/core.h>
+#include <metastore/queued_lock.h>
+#include <xxhash.h>
+
+#include <algorithm>
+#include <set>
+
+#include "core/path.h"
+#include "core/text.h"
+#include "locks/hold.h"
+#include "locks/queue.h"
+
+namespace metastore {
+namespace internal {
+namespace {
+
+using std::chrono::seconds;
+
+// What the store may take beyond `wait`, unless the caller says otherwise.
+constexpr Duration kSlackAfterWait = seconds(5);
+// Two who only try must not both fail for having seen each other choose.
+constexpr Duration kChooserPatience = seconds(1);
+// A refusal waits this long for the entry to go, lest it stand in the way of the next try.
+constexpr Duration kWithdrawalWait = seconds(1);
+// Part of the stored format: every client must pick the same fence for a path.
+constexpr std::uint64_t kFences = 64;
+
+std::string FencePath(std::string_view path) {
+  return fmt::format("{}/fences/{}", kPrivateRoot, XXH3_64bits(path.data(), path.size()) % kFences);
+}
+
+class Ticket final : public Hold {
+ public:
+  Ticket(std::shared_ptr<Engine> engine, std::string path, Demand demand)
+      : Hold(std::move(engine), std::move(path)), demand_(demand) {}
+
+  Future<LockHandle> Acquire(WaitOptions options, std::stop_token cancel);
+
+ private:
+  // A place in the queue.
+  struct Place {
+    Place() = default;
+
+    QueueEntry entry;
+    Stat stat;
+    Vantage vantage;
+    bool atomic = true;
+    // The bakery: the choosers of the first listing that remain; unset before that listing.
+    std::optional<std::set<std::string>> choosers;
+    bool settled = true;
+  };
+
+  bool Prepare() override;
+  Future<void> Round(Vantage vantage) override;
+  void Notice() override;
+  void OnEvent(const Event& event) override;
+  bool WatchesChildren() const override { return true; }
+  void OnTenureEnded() override;
+  void OnEnded() override { Withdraw(); }
+  Future<Guard> Fence(Time /*deadline*/) override {
+    return Future<Guard>::Ready(Guard{JoinPath(path(), place_->entry.name), std::nullopt});
+  }
+
+  Future<void> Enter(Vantage vantage);
+  Future<Written> Create(Vantage vantage, std::string name, bool sequential);
+  Future<void> Look(Vantage vantage);
+  bool Admitted(const std::vector<std::string>& children);
+  bool OutwaitChoosers(const std::vector<std::string>& children);
+  void WaitUntil(Time deadline, std::string why);
+  Future<void> TakeToken(Vantage vantage);
+
+  void Withdraw();
+  bool Recognise(std::string_view child);
+  Future<void> Sweep();
+  void PassTheDoor();
+  absl::Status Cancelled() const {
+    return MakeError(Error::kCancelled, "stopped waiting for the lock " + Quote(path()));
+  }
+
+  const Demand demand_;
+  Time wait_until_ = Time::max();
+  std::optional<Place> place_;
+  bool entering_ = false;
+  // Children whose deletion is worth another look, and those deleted since a listing began.
+  std::set<std::string, std::less<>> awaited_;
+  std::optional<std::vector<std::string>> deleted_;
+  // Children of ours to delete, and the prefixes of those that may yet appear within a tenure.
+  std::set<std::string> litter_;
+  std::map<std::string, std::shared_ptr<const Tenure>> doubtful_;
+  bool doubts_checked_ = true;
+};
+
+Future<LockHandle> Ticket::Acquire(WaitOptions options, std::stop_token cancel) {
+  const auto self = std::static_pointer_cast<Ticket>(shared_from_this());
+  if (cancel.stop_requested()) co_return Cancelled();
+  Time deadline = DeadlineFor(engine(), options.timeout);
+  if (options.wait) wait_until_ = DeadlineFor(engine(), options.wait);
+  if (options.wait && !options.timeout)
+    deadline = std::min(deadline, wait_until_ + kSlackAfterWait);
+
+  Future<void> grant = AwaitGrant(deadline);
+  const std::function<void()> on_cancel = [self] {
+    self->engine().loop()->Post([self] {
+      if (!self->granted()) self->Abandon(self->Cancelled());
+    });
+  };
+  const std::stop_callback<std::function<void()>> cancellation(std::move(cancel), on_cancel);
+  const absl::Status granted = co_await grant;
+  if (granted.ok()) co_return LockAccess::Wrap<LockHandle>(self);
+  const Error kind = ErrorOf(granted);
+  if (active() && (kind == Error::kLockBusy || kind == Error::kCancelled)) {
+    const absl::Status withdrawn = co_await monitor().AwaitBriefly(Release(), kWithdrawalWait);
+    withdrawn.IgnoreError();
+  }
+  co_return granted;
+}
+
+bool Ticket::Prepare() {
+  if (ended()) {
+    std::erase_if(doubtful_, [](const auto& doubt) { return doubt.second->ended(); });
+    if (litter_.empty() && (doubtful_.empty() || doubts_checked_)) {
+      releases().Complete(absl::OkStatus());
+      if (doubtful_.empty()) Finish();
+    }
+    return active();
+  }
+  if (place_) return true;
+  // A store's contenders enter one by one. That keeps them in the order of their calls, and out of
+  // one batch, in which their entries would share a revision.
+  const auto peers = Peers<Ticket>();
+  if (std::ranges::any_of(peers, &Ticket::entering_)) return false;
+  const auto outside = [](const auto& peer) { return !peer->place_ && !peer->ended(); };
+  return std::ranges::find_if(peers, outside)->get() == this;
+}
+
+void Ticket::PassTheDoor() {
+  for (const auto& peer : Peers<Ticket>()) {
+    if (peer->place_ || peer->ended()) continue;
+    if (peer.get() != this) peer->Wake();
+    return;
+  }
+}
+
+Future<void> Ticket::Round(Vantage vantage) {
+  absl::Status status;
+  if (!place_ && !ended()) {
+    entering_ = true;
+    status = co_await Enter(vantage);
+    entering_ = false;
+    PassTheDoor();
+  }
+  Future<void> sweep = Sweep();
+  if (place_ || !doubtful_.empty()) {
+    const absl::Status looked = co_await Look(vantage);
+    status.Update(looked);
+  }
+  const absl::Status swept = co_await sweep;
+  status.Update(swept);
+  if (status.ok() && !litter_.empty()) Wake();
+  co_return status;
+}
+
+Future<void> Ticket::Enter(Vantage vantage) {
+  // Each try has its own name, so that what an earlier one left behind is never taken for it.
+  EventLoop& loop = *engine().loop();
+  const std::uint64_t high = loop.Random();
+  const std::string id = fmt::format("{:016x}{:016x}", high, loop.Random());
+  const bool atomic = engine().traits().atomic_sequences;
+  if (!atomic) {
+    const auto chooser = co_await Create(vantage, ChooserName(id), /*sequential=*/false);
+    METASTORE_CO_CHECK(chooser);
+    // Swept only after this returns.
+    litter_.insert(ChooserName(id));
+  }
+  const auto written = co_await Create(vantage, EntryPrefix(id, demand_), /*sequential=*/true);
+  METASTORE_CO_CHECK(written);
+
+  auto entry = ParseEntry(NameOf(written->path));
+  if (!entry) co_return MakeError(Error::kInternal, "no sequence number in " + written->path);
+  Place& place = place_.emplace();
+  place.entry = *std::move(entry);
+  place.stat = written->stat;
+  place.vantage = vantage;
+  place.atomic = place.settled = atomic;
+  // The put may have waited out a migration to a store that needs the other protocol.
+  if (ended() || vantage.tenure->ended() || atomic != engine().traits().atomic_sequences) {
+    Withdraw();
+    co_return Overtaken();
+  }
+  co_return absl::OkStatus();
+}
+
+Future<Written> Ticket::Create(Vantage vantage, std::string name, bool sequential) {
+  WriteCall call(metastore::Write::Put(JoinPath(path(), name), engine().options().name));
+  call.write.ephemeral = true;
+  call.write.sequential = sequential;
+  call.write.if_absent = !sequential;
+  call.timeout = timeout();
+  call.tenure = vantage.tenure;
+  call.precondition = [self = std::static_pointer_cast<Ticket>(shared_from_this())] {
+    return self->ended() ? Overtaken() : absl::OkStatus();
+  };
+  auto written = co_await engine().Submit(std::move(call));
+  if (ErrorOf(written) == Error::kOutcomeUnknown) {
+    doubtful_.emplace(std::move(name), vantage.tenure);
+    doubts_checked_ = false;
+  }
+  co_return written;
+}
+
+Future<void> Ticket::Look(Vantage vantage) {
+  absl::Status current = Unchanged(vantage);
+  METASTORE_CO_CHECK(current);
+  // A replica that has our entry has all that were created before it, unless they were copied.
+  const bool fresh = !place_ || !place_->atomic || !doubtful_.empty() ||
+                     place_->vantage.migrations != vantage.migrations;
+  deleted_.emplace();
+  const auto children = co_await engine().Children(path(), {.fresh = fresh, .timeout = timeout()});
+  const std::vector<std::string> deleted = *std::exchange(deleted_, std::nullopt);
+  METASTORE_CO_CHECK(children);
+  current = Unchanged(vantage);
+  METASTORE_CO_CHECK(current);
+
+  for (const std::string& child : *children) Recognise(child);
+  std::erase_if(doubtful_, [](const auto& doubt) { return doubt.second->ended(); });
+  doubts_checked_ = true;
+  if (!place_) co_return absl::OkStatus();
+
+  if (std::ranges::find(*children, place_->entry.name) == children->end()) {
+    place_.reset();
+    if (granted()) Lose("its entry was deleted");
+    Wake();
+    co_return absl::OkStatus();
+  }
+  awaited_ = {place_->entry.name};
+  const bool admitted = !granted() && Admitted(*children);
+  const auto is_awaited = [this](const std::string& name) { return awaited_.contains(name); };
+  if (std::ranges::any_of(deleted, is_awaited)) {
+    Wake();
+  } else if (admitted) {
+    co_return co_await TakeToken(vantage);
+  }
+  co_return absl::OkStatus();
+}
+
+// If not, it has arranged for the next look, or given up.
+bool Ticket::Admitted(const std::vector<std::string>& children) {
+  std::vector<QueueEntry> ahead = ParseQueue(children);
+  std::erase_if(ahead, [this](const QueueEntry& entry) {
+    return entry.number >= place_->entry.number || litter_.contains(entry.name);
+  });
+  for (const QueueEntry& entry : ahead) {
+    if (demand_.permits == 0 || entry.demand.permits == 0) continue;
+    if (entry.demand.permits == demand_.permits) continue;
+    Abandon(MakeError(Error::kInvalidArgument,
+                      fmt::format("the semaphore {} is in use with {} permits, not {}",
+                                  Quote(path()), entry.demand.permits, demand_.permits)));
+    return false;
+  }
+
+  const bool settled = OutwaitChoosers(children);
+  const auto blockers = Blockers(demand_, ahead);
+  for (const QueueEntry& blocker : blockers) awaited_.insert(blocker.name);
+  if (!blockers.empty()) {
+    WaitUntil(wait_until_, fmt::format("{} ahead in its queue", FormatCount(ahead.size())));
+  } else if (!settled && !place_->settled) {
+    WaitUntil(std::max(wait_until_, engine().loop()->Now() + kChooserPatience),
+              "another contender is joining its queue");
+  }
+  return settled && blockers.empty();
+}
+
+// Whether `children` holds every entry that can ever be ahead.
+bool Ticket::OutwaitChoosers(const std::vector<std::string>& children) {
+  if (place_->settled) return true;
+  std::set<std::string> remaining;
+  for (const std::string& child : children) {
+    if (!IsChooser(child) || litter_.contains(child)) continue;
+    if (!place_->choosers || place_->choosers->contains(child)) remaining.insert(child);
+  }
+  awaited_.insert(remaining.begin(), remaining.end());
+  place_->settled = remaining.empty();
+  place_->choosers = std::move(remaining);
+  if (place_->settled) Wake();
+  return false;
+}
+
+void Ticket::WaitUntil(Time deadline, std::string why) {
+  const absl::Status busy =
+      MakeError(Error::kLockBusy, fmt::format("the lock {} is busy: {}", Quote(path()), why));
+  if (deadline <= engine().loop()->Now()) return Abandon(busy);
+  GiveUpAt(deadline,
+           [this, busy] { return monitor().connected() ? busy : monitor().Overdue(path()); });
+}
+
+Future<void> Ticket::TakeToken(Vantage vantage) {
+  const Place place = *place_;
+  Token token = place.stat.revision;
+  if (!place.atomic) {
+    WriteCall call(metastore::Write::Put(FencePath(path()), ""));
+    call.timeout = timeout();
+    call.tenure = vantage.tenure;
+    const auto fence = co_await engine().Submit(std::move(call));
+    METASTORE_CO_CHECK(fence);
+    // Those behind may have their tokens already, from entries in the new store.
+    const bool moved = fence->stat.version.epoch() != place.stat.version.epoch();
+    token = moved ? TokenBetweenStores(token, place.entry.number) : fence->stat.revision;
+  }
+  if (!place_ || !vantage.tenure->ValidAt(engine().loop()->Now())) co_return Overtaken();
+  Grant(token, vantage.tenure);
+  co_return absl::OkStatus();
+}
+
+void Ticket::Notice() {
+  Hold::Notice();
+  if (place_ && place_->vantage.tenure->ended()) Withdraw();
+}
+
+void Ticket::OnTenureEnded() {
+  // Deleting the entry would cut short the time that the holder has to stop.
+  place_.reset();
+  Lose("the session ended");
+}
+
+void Ticket::OnEvent(const Event& event) {
+  const std::string_view child = NameOf(event.path);
+  if (event.type != EventType::kDeleted) {
+    if (Recognise(child)) Wake();
+  } else if (deleted_) {
+    deleted_->emplace_back(child);
+  } else if (awaited_.contains(child)) {
+    Wake();
+  }
+}
+
+void Ticket::Withdraw() {
+  awaited_.clear();
+  if (place_) {
+    litter_.insert(std::exchange(place_, std::nullopt)->entry.name);
+  } else if (active() && !granted()) {
+    PassTheDoor();
+  }
+}
+
+// Whether `child` is what a put in doubt created.
+bool Ticket::Recognise(std::string_view child) {
+  const auto made_it = [&](const auto& doubt) { return child.starts_with(doubt.first); };
+  if (std::erase_if(doubtful_, made_it) == 0) return false;
+  litter_.emplace(child);
+  return true;
+}
+
+// No one else ever has these names, so deleting them needs no condition.
+Future<void> Ticket::Sweep() {
+  const std::vector<std::string> names(litter_.begin(), litter_.end());
+  std::vector<Future<Written>> deletes;
+  deletes.reserve(names.size());
+  for (const std::string& name : names) {
+    deletes.push_back(engine().Submit(WriteCall(metastore::Write::Delete(JoinPath(path(), name)))));
+  }
+  absl::Status status;
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    Future<Written>& deletion = deletes[i];
+    const auto deleted = co_await deletion;
+    if (deleted.ok() || ErrorOf(deleted) == Error::kNotFound) {
+      litter_.erase(names[i]);
+    } else {
+      status.Update(deleted.status());
+    }
+  }
+  co_return status;
+}
+
+Future<LockHandle> Contend(const Store& store, const std::string& path, Demand demand,
+                           WaitOptions options, std::stop_token cancel) {
+  const auto& engine = StoreAccess::EngineOf(store);
+  absl::Status valid = CheckLockRecord(*engine, path, "");
+  if (valid.ok()) {
+    const std::string longest = SequentialPath(EntryPrefix(std::string(32, '0'), demand), 0);
+    valid = ValidatePath(JoinPath(path, longest));
+  }
+  if (demand.kind == ContenderKind::kPermit && demand.permits < 1) {
+    valid = MakeError(Error::kInvalidArgument,
+                      fmt::format("the semaphore {} needs at least one permit, not {}", Quote(path),
+                                  demand.permits));
+  }
+  if (!valid.ok()) return engine->Refuse<LockHandle>(std::move(valid));
+  return engine->Run([ticket = std::make_shared<Ticket>(engine, path, demand), options,
+                      cancel = std::move(cancel)] { return ticket->Acquire(options, cancel); });
+}
+
+}  // namespace
+}  // namespace internal
+
+Future<LockHandle> Mutex::Lock(WaitOptions options, std::stop_token cancel) const {
+  return internal::Contend(store_, path_, {}, options, std::move(cancel));
+}
+
+Future<LockHandle> ReadWriteLock::Lock(WaitOptions options, std::stop_token cancel) const {
+  return internal::Contend(store_, path_, {}, options, std::move(cancel));
+}
+
+Future<LockHandle> ReadWriteLock::LockShared(WaitOptions options, std::stop_token cancel) const {
+  return internal::Contend(store_, path_, {ContenderKind::kShared}, options, std::move(cancel));
+}
+
+Future<LockHandle> Semaphore::Acquire(WaitOptions options, std::stop_token cancel) const {
+  return internal::Contend(store_, path_, {ContenderKind::kPermit, permits_}, options,
+                           std::move(cancel));
+}
+
+}  // namespace metastore

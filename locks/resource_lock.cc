@@ -1,0 +1,163 @@
+// ResourceLock and LockManager, which carry users' calls to the claims on the loop.
+#include <metastore/resource_lock.h>
+
+#include <algorithm>
+
+#include "core/path.h"
+#include "locks/claim.h"
+#include "locks/on_loop.h"
+
+namespace metastore {
+namespace internal {
+namespace {
+
+constexpr std::size_t kReadsPerPage = 1000;
+
+class ClaimOnLoop final : public LoopLock {
+ public:
+  explicit ClaimOnLoop(std::shared_ptr<Claim> claim) : claim_(std::move(claim)) {}
+
+  LockState state() const override { return claim_->state(); }
+  std::optional<Token> ValidToken() const override { return claim_->ValidToken(); }
+  Subscription Observe(std::function<void(const LockEvent&)> listener) override {
+    return claim_->feed().Observe(std::move(listener));
+  }
+  Future<void> UpdateValue(std::string value) override {
+    return claim_->UpdateValue(std::move(value));
+  }
+  Future<void> Release() override { return claim_->Release(); }
+
+ private:
+  const std::shared_ptr<Claim> claim_;
+};
+
+Future<ResourceLock> Acquire(std::shared_ptr<Claim> claim, AcquireOptions options,
+                             TakeoverRule rule) {
+  const absl::Status granted = co_await claim->Acquire(options, std::move(rule));
+  METASTORE_CO_CHECK(granted);
+  co_return LockAccess::Wrap<ResourceLock>(claim);
+}
+
+Future<std::optional<std::string>> ReadHolder(std::shared_ptr<Engine> engine, std::string path,
+                                              ReadOptions options) {
+  auto found = co_await engine->Get(std::move(path), options);
+  METASTORE_CO_CHECK(found);
+  std::optional<std::string> value;
+  if (*found && (*found)->stat.ephemeral) value = std::move((*found)->value);
+  co_return value;
+}
+
+// Children include implied parents, such as a folder of other locks.
+Future<std::vector<std::string>> ListHeld(std::shared_ptr<Engine> engine, std::string parent,
+                                          ReadOptions options) {
+  const Time deadline = DeadlineFor(*engine, options.timeout);
+  auto names = co_await engine->Children(parent, options);
+  METASTORE_CO_CHECK(names);
+  std::vector<std::string> held;
+  for (std::size_t first = 0; first < names->size(); first += kReadsPerPage) {
+    options.timeout = deadline - engine->loop()->Now();
+    std::vector<Future<std::optional<Record>>> reads;
+    for (std::size_t i = first; i < std::min(first + kReadsPerPage, names->size()); ++i) {
+      reads.push_back(engine->Get(JoinPath(parent, (*names)[i]), options));
+    }
+    for (std::size_t i = 0; i < reads.size(); ++i) {
+      Future<std::optional<Record>>& read = reads[i];
+      const auto found = co_await read;
+      METASTORE_CO_CHECK(found);
+      if (*found && (*found)->stat.ephemeral) held.push_back(std::move((*names)[first + i]));
+    }
+  }
+  co_return held;
+}
+
+Future<void> CloseGroup(ClaimGroup& group) {
+  group.closed = true;
+  std::vector<std::shared_ptr<Hold>> holds;
+  holds.reserve(group.claims.size());
+  for (Claim* claim : group.claims) {
+    holds.push_back(std::static_pointer_cast<Hold>(claim->shared_from_this()));
+  }
+  // Not in the order of their addresses, so that a simulation repeats. Those who wait go first,
+  // or the release of a holder would let them in.
+  std::ranges::sort(holds, {}, [](const auto& hold) {
+    return std::pair<bool, const std::string&>(hold->ValidToken().has_value(), hold->path());
+  });
+  std::vector<Future<void>> releases;
+  releases.reserve(holds.size());
+  for (const auto& hold : holds) releases.push_back(hold->Release());
+  return AllOf(std::move(releases));
+}
+
+}  // namespace
+
+Future<std::shared_ptr<LoopLock>> AcquireOnLoop(Engine& engine, std::string path, std::string value,
+                                                AcquireOptions options, TakeoverRule rule) {
+  const auto claim =
+      std::make_shared<Claim>(engine.shared_from_this(), std::move(path), std::move(value));
+  const absl::Status granted = co_await claim->Acquire(options, std::move(rule));
+  METASTORE_CO_CHECK(granted);
+  co_return std::shared_ptr<LoopLock>(std::make_shared<ClaimOnLoop>(claim));
+}
+
+}  // namespace internal
+
+using internal::StoreAccess;
+
+Future<void> ResourceLock::UpdateValue(std::string value) const {
+  if (!hold()) return Future<void>::Ready(MakeError(Error::kLockLost, "no lock is held"));
+  internal::Engine& engine = hold()->engine();
+  if (absl::Status valid = internal::CheckLockRecord(engine, path(), value); !valid.ok()) {
+    return engine.Refuse<void>(std::move(valid));
+  }
+  return engine.Run(
+      [claim = std::static_pointer_cast<internal::Claim>(hold()),
+       value = std::move(value)]() mutable { return claim->UpdateValue(std::move(value)); });
+}
+
+LockManager::LockManager(Store store)
+    : store_(std::move(store)), group_(std::make_shared<internal::ClaimGroup>()) {}
+
+Future<ResourceLock> LockManager::Acquire(std::string_view path, std::string value,
+                                          AcquireOptions options, TakeoverRule rule) const {
+  const auto& engine = StoreAccess::EngineOf(store_);
+  if (absl::Status valid = internal::CheckLockRecord(*engine, path, value); !valid.ok()) {
+    return engine->Refuse<ResourceLock>(std::move(valid));
+  }
+  auto claim =
+      std::make_shared<internal::Claim>(engine, std::string(path), std::move(value), group_);
+  return engine->Run([claim, group = group_, options, rule = std::move(rule)]() mutable {
+    if (group->closed) {
+      return Future<ResourceLock>::Ready(MakeError(Error::kClosed, "the lock manager is closed"));
+    }
+    return internal::Acquire(claim, options, std::move(rule));
+  });
+}
+
+Future<std::optional<std::string>> LockManager::Read(std::string_view path,
+                                                     ReadOptions options) const {
+  const auto& engine = StoreAccess::EngineOf(store_);
+  if (absl::Status valid = ValidatePath(path); !valid.ok()) {
+    return engine->Refuse<std::optional<std::string>>(std::move(valid));
+  }
+  return engine->Run([engine, path = std::string(path), options] {
+    return internal::ReadHolder(engine, path, options);
+  });
+}
+
+Future<std::vector<std::string>> LockManager::List(std::string_view parent,
+                                                   ReadOptions options) const {
+  const auto& engine = StoreAccess::EngineOf(store_);
+  if (absl::Status valid = ValidatePath(parent); !valid.ok()) {
+    return engine->Refuse<std::vector<std::string>>(std::move(valid));
+  }
+  return engine->Run([engine, parent = std::string(parent), options] {
+    return internal::ListHeld(engine, parent, options);
+  });
+}
+
+Future<void> LockManager::Close() const {
+  return internal::RunAlways(*StoreAccess::EngineOf(store_),
+                             [group = group_] { return internal::CloseGroup(*group); });
+}
+
+}  // namespace metastore
