@@ -41,8 +41,9 @@ Answer Lost(const Request& request) {
 
 template <typename T>
 absl::Status Unpack(Result<T> result, T& into) {
-  if (result.ok()) into = *std::move(result);
-  return result.status();
+  if (!result.ok()) return result.status();
+  into = *std::move(result);
+  return absl::OkStatus();
 }
 
 }  // namespace

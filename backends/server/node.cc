@@ -207,9 +207,12 @@ Leader* Node::Find(std::int64_t id) {
   return found == leaders_.end() ? nullptr : &found->second;
 }
 
-// Stored reports a failure.
 void Node::Store(Commit commit) {
-  journal_.Append(std::move(commit), [](const absl::Status&) {});
+  // Clients hear of a failure through Stored.
+  journal_.Append(std::move(commit), [log = log_of_failure_](const absl::Status& stored) {
+    if (stored.ok()) return;
+    std::exchange(*log, Log()).Warn(MessageOf(stored) + "; every call fails until a restart");
+  });
 }
 
 Future<void> Node::Stored() {

@@ -92,6 +92,8 @@ class Node {
   const ServerOptions options_;
   EventLoop& loop_;
   Journal& journal_;
+  // Belongs to the journal's callbacks, which use it once and may outlive the node.
+  const std::shared_ptr<Log> log_of_failure_ = std::make_shared<Log>(options_.log);
   std::map<std::string, Layout> layouts_;
   std::map<std::int64_t, Leader> leaders_;
   Timer trim_;
