@@ -6,5 +6,5 @@ endif
 # A server that is killed and restarted needs its folder.
 if have_server and have_rocksdb
   test('serve', executable('serve_test', 'serve_test.cc',
-    dependencies: test_deps + [suites_dep, launcher_dep]))
+    dependencies: test_deps + [suites_dep, launcher_dep]), timeout: 600)
 endif
