@@ -3,11 +3,13 @@
 #include <metastore/resource_lock.h>
 
 #include <algorithm>
+#include <functional>
 #include <list>
 #include <mutex>
 #include <set>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include "core/path.h"
 #include "testing/suites/fixture.h"
@@ -46,17 +48,16 @@ class Client {
     writer_ = std::jthread([this](const std::stop_token& stop) { Write(stop); });
   }
 
-  // Whether it gets another step's worth of writes acknowledged.
-  bool Progresses() const {
-    const std::size_t goal = acknowledged().size() + kWritesPerStep;
-    return Eventually([&] { return acknowledged().size() >= goal; });
+  std::size_t writes() const {
+    const std::lock_guard lock(mutex_);
+    return acknowledged_.size();
   }
 
   void StopWriting() { writer_ = {}; }
 
   void ExpectNothingLost(const Store& judge, const Names& stored) const {
     SCOPED_TRACE(name_);
-    EXPECT_THAT(Without(acknowledged(), stored), IsEmpty()) << "acknowledged writes are lost";
+    EXPECT_THAT(Without(Copy(acknowledged_), stored), IsEmpty()) << "acknowledged writes are lost";
     EXPECT_EQ(Without(Copy(refused_), stored), Copy(refused_)) << "refused writes were applied";
     Eventually([&] { return Without(stored, Copy(heard_)).empty(); });
     EXPECT_THAT(Without(stored, Copy(heard_)), IsEmpty()) << "the watcher is stale";
@@ -68,8 +69,6 @@ class Client {
   }
 
  private:
-  Names acknowledged() const { return Copy(acknowledged_); }
-
   Names Copy(const Names& names) const {
     const std::lock_guard lock(mutex_);
     return names;
@@ -116,6 +115,14 @@ class Client {
   std::jthread writer_;
 };
 
+// Whether every client gets some more writes acknowledged.
+bool AllProgress(const std::list<Client>& clients) {
+  std::vector<std::size_t> goals;
+  for (const Client& client : clients) goals.push_back(client.writes() + kWritesPerStep);
+  return Eventually(
+      [&] { return std::ranges::equal(clients, goals, std::greater_equal(), &Client::writes); });
+}
+
 }  // namespace
 
 void CheckFailover(LaunchedServer& cluster, Fault fault) {
@@ -129,16 +136,15 @@ void CheckFailover(LaunchedServer& cluster, Fault fault) {
   std::list<Client> clients;
   for (int i = 0; i < kClients; ++i) clients.emplace_back(url, options, "c" + std::to_string(i));
   for (Client& client : clients) client.StartWriting();
-  const auto all_progress = [&] { return std::ranges::all_of(clients, &Client::Progresses); };
-  ASSERT_TRUE(all_progress());
+  ASSERT_TRUE(AllProgress(clients));
 
   const int leader = cluster.Leader();
   for (int turn = 0; turn < kNodes; ++turn) {
     const int node = (leader + turn) % kNodes;
     Must(fault == Fault::kKill ? cluster.Kill(node) : cluster.Freeze(node));
-    ASSERT_TRUE(all_progress()) << "writes stopped without node " << node;
+    ASSERT_TRUE(AllProgress(clients)) << "writes stopped without node " << node;
     Must(fault == Fault::kKill ? cluster.Restart(node) : cluster.Thaw(node));
-    ASSERT_TRUE(all_progress()) << "writes stopped when node " << node << " came back";
+    ASSERT_TRUE(AllProgress(clients)) << "writes stopped when node " << node << " came back";
   }
 
   for (Client& client : clients) client.StopWriting();
