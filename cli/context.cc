@@ -2,6 +2,7 @@
 
 #include <absl/strings/escaping.h>
 #include <fmt/core.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -40,7 +41,11 @@ Context::Context(const Arguments& arguments, std::shared_ptr<spdlog::logger> log
   options_.credentials_file = arguments.Text("credentials").value_or("");
   options_.logger = std::move(logger);
   if (arguments.command != nullptr) {
-    options_.name = fmt::format("metastore {}", arguments.command->name);
+    // It is all that `locks` can say of a holder.
+    utsname system{};
+    uname(&system);
+    options_.name =
+        fmt::format("metastore {} {}@{}", arguments.command->name, getpid(), +system.nodename);
   }
 }
 

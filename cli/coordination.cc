@@ -1,14 +1,18 @@
 // The commands for self-healing locks, elections and dynamic configuration.
 #include <metastore/config.h>
 #include <metastore/election.h>
+#include <metastore/queued_lock.h>
 #include <metastore/resource_lock.h>
 
 #include <fmt/core.h>
 
+#include <set>
 #include <utility>
 
 #include "cli/context.h"
+#include "core/path.h"
 #include "core/text.h"
+#include "locks/queue.h"
 
 namespace metastore::cli {
 namespace {
@@ -46,8 +50,22 @@ std::map<std::string, std::string> ReadEphemerals(const Store& store, const Subt
 
 std::map<std::string, LockSummary> FindLocks(const Store& store, const std::string& root) {
   std::map<std::string, LockSummary> locks;
-  for (const auto& [path, value] : ReadEphemerals(store, ReadSubtree(store, root))) {
-    locks[path].holders.push_back(value);
+  const Subtree subtree = ReadSubtree(store, root);
+  std::set<std::string> queues;
+  for (const auto& [path, value] : ReadEphemerals(store, subtree)) {
+    const std::string_view name = internal::NameOf(path);
+    if (internal::ParseEntry(name)) {
+      queues.emplace(internal::ParentOf(path));
+    } else if (!internal::IsChooser(name)) {
+      locks[path].holders.push_back(value);
+    }
+  }
+  for (const std::string& path : queues) {
+    for (const Contender& each : Await(ListContenders(store, path))) {
+      const std::string& who = each.owner.empty() ? each.name : each.owner;
+      (each.holds ? locks[path].holders : locks[path].waiters)
+          .push_back(fmt::format("{} ({})", who, Name(each.kind)));
+    }
   }
   return locks;
 }

@@ -11,7 +11,6 @@ cli_dep = declare_dependency(dependencies: [internal_dep, libedit_dep],
 
 metastore_command = executable('metastore', 'main.cc',
   cpp_args: '-DMETASTORE_VERSION="@0@"'.format(meson.project_version()),
-  link_args: '-Wl,--unresolved-symbols=ignore-all',  # until locks and migration are complete
   dependencies: cli_dep, install: true)
 
 if meson.can_run_host_binaries()
