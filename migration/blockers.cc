@@ -177,6 +177,7 @@ Future<MigrationPlan> SurveySource(Prospect prospect, Checkpoint checkpoint) {
 
   if (nested) {
     plan.blockers.emplace_back("the target lies inside the source; choose a target beside it");
+    co_return plan;
   }
   unportable.Report(plan.blockers, "not every store allows these names", "rename or delete them");
   oversized.Report(plan.blockers,
@@ -184,13 +185,10 @@ Future<MigrationPlan> SurveySource(Prospect prospect, Checkpoint checkpoint) {
                    "shrink or delete them");
   restricted.Report(plan.blockers, "the access lists of these records would be lost",
                     "protect the target by its own means, then pass --drop-acls");
-  // Elsewhere a record does not tell whose member its session is, and only the pause finds out.
-  if (prospect.source->traits().scope == Scope::kSession && !nested) {
-    const auto foreign = co_await ForeignEphemerals(prospect.source, std::move(ephemerals));
-    METASTORE_CO_CHECK(foreign);
-    foreign->Report(plan.blockers, "clients that do not take part own these ephemeral records",
-                    "stop those clients first");
-  }
+  const auto foreign = co_await ForeignEphemerals(prospect.source, std::move(ephemerals));
+  METASTORE_CO_CHECK(foreign);
+  foreign->Report(plan.blockers, "clients that do not take part own these ephemeral records",
+                  "stop those clients first");
   co_return plan;
 }
 

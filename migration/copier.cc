@@ -333,10 +333,12 @@ Future<void> Copier::Sync(std::vector<std::string> paths) {
 
   std::vector<Write> writes;
   std::vector<std::size_t> written_for;
+  std::vector<bool> deleted;
   for (std::size_t i = 0; i < paths.size(); ++i) {
     auto remedy = Remedy(paths[i], std::move((*sources)[i]), (*targets)[i]);
     METASTORE_CO_CHECK(remedy);
     if (!*remedy) continue;
+    deleted.push_back((*remedy)->remove);
     writes.push_back(**std::move(remedy));
     written_for.push_back(i);
   }
@@ -348,6 +350,8 @@ Future<void> Copier::Sync(std::vector<std::string> paths) {
     if (ErrorOf(status) != Error::kNotEmpty) {
       if (!status.ok() && !NeedsAnotherLook(status)) co_return CannotCopy(status, path);
       MarkDirty(path);
+      // A parent that was kept for this child may go now.
+      if (deleted[i]) MarkDirty(std::string(ParentOf(path)));
       continue;
     }
     // It stays as a parent that the source only implies, or until its children have gone.
@@ -387,8 +391,6 @@ absl::StatusOr<std::optional<Write>> Copier::Remedy(const std::string& path,
     largest_value_ = std::max(largest_value_, source->value.size());
     Track(path, source->stat, equal ? target->stat.revision : 0);
   } else if (!target) {
-    // A parent that was kept for this child may go now.
-    if (tracked_.contains(key)) MarkDirty(std::string(ParentOf(path)));
     Forget(key);
   } else if (!target->stat.ephemeral && !target->value.empty() && !tracked_.contains(key)) {
     return MakeError(Error::kNotEmpty,

@@ -1,0 +1,4 @@
+test('migration',
+  executable('migration_test', 'dump_test.cc', 'failure_test.cc', 'move_test.cc',
+    dependencies: test_deps),
+  workdir: meson.project_source_root())
