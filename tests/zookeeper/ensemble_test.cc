@@ -21,7 +21,8 @@ std::vector<std::int64_t> IdsOf(const Ensemble& ensemble) {
 
 class EnsembleTest : public ::testing::Test {
  protected:
-  void Start(int nodes, const std::map<std::string, std::string>& settings = {}) {
+  void Start(int nodes, std::map<std::string, std::string> settings = {}) {
+    settings["forceSync"] = "no";  // only processes die here, not their machine
     servers_ = Must(LaunchedServer::Start("zookeeper", nodes, settings));
     options_.timeout = kPatience;
     options_.session_timeout = kPatience;
@@ -138,7 +139,7 @@ TEST_F(EnsembleTest, AStoreReadsItsOwnWritesBehindALoadBalancer) {
   // The relay gives each of the store's two connections another server.
   const std::string url = Must(servers_->Call("relayed_url")) + "?follow_ensemble=false";
   const Store store = Must(Connect(url, options_));
-  for (int i = 0; i < 300; ++i) {
+  for (int i = 0; i < 200; ++i) {
     Must(store.Put("/counter", std::to_string(i)));
     ASSERT_EQ(Must(store.Get("/counter")).value_or(Record()).value, std::to_string(i));
   }

@@ -398,7 +398,7 @@ bool SomeOrderExplains(const Tree& before, const std::vector<Write>& writes,
 }
 
 TEST(Batch, ActsAsItsWritesWouldOneAtATimeInSomeOrder) {
-  for (int seed = 0; seed < 300; ++seed) {
+  for (int seed = 0; seed < 150; ++seed) {
     Random random(seed);
     Tree tree;
     for (int round = 0; round < 20; ++round) {

@@ -180,7 +180,7 @@ TEST_F(ZooKeeperTest, AWriteWhoseReplyIsLostIsUnknownAndAppliedOnce) {
   Must(store.Put("/a", "old"));
 
   Disturb("mute", session);
-  auto put = store.Put("/a", "new");
+  auto put = store.Put("/a", "new", {.if_version = Version(0)});
   ASSERT_TRUE(Eventually([&] { return Must(direct.Get("/a"))->value == "new"; }));
   Disturb("cut", session);
   EXPECT_EQ(Outcome(std::move(put)), Error::kOutcomeUnknown);
