@@ -248,7 +248,7 @@ bool Batch::PlanItem(std::size_t index) {
     for (; !missing.empty(); missing.pop_back()) {
       Add({.kind = Op::Kind::kCreate, .path = std::string(missing.back())}, Role::kParent, index);
       creating_.insert(missing.back());
-      if (bytes_ + own_bytes > kBatchBytes) return false;
+      if (bytes_ + (missing.size() == 1 ? own_bytes : 0) > kBatchBytes) return false;
     }
     if (!item.write.sequential && SeenAbsent(item.path)) creating_.insert(item.path);
   }

@@ -3,6 +3,7 @@
 #include <metastore/resource_lock.h>
 
 #include "testing/suites/fixture.h"
+#include "tests/support/failover.h"
 #include "tests/support/launched_server.h"
 
 namespace metastore::testing {
@@ -53,6 +54,11 @@ class EnsembleTest : public ::testing::Test {
   std::unique_ptr<LaunchedServer> servers_;
   Options options_;
 };
+
+TEST_F(EnsembleTest, KillingEachServerInTurnUnderLoadLosesNothing) {
+  Start(3);
+  CheckFailover(*servers_);
+}
 
 TEST_F(EnsembleTest, ClientsKeepTheirLocksUntilNoServerOfTheUrlIsLeft) {
   Start(3);

@@ -334,6 +334,7 @@ TEST(Batch, TheDeepestPathGetsItsParentsInRequestsThatFit) {
   EXPECT_THAT(tree.Run({Write::Put(path, std::string(kMaxValueBytes, 'v'))}),
               ElementsAre(Error::kNone));
   EXPECT_TRUE(tree.nodes.contains(path));
+  EXPECT_LT(tree.transactions, 10);
 }
 
 TEST(Batch, NoVersionActsAsTheServersWildcard) {
