@@ -21,6 +21,7 @@ class KazooTest(unittest.TestCase):
 
     def setUp(self):
         self.url = self.server.new_url()
+        self.ours("put", "/first", "")  # makes the chroot
         self.kazoo = self.connect()
 
     def connect(self, **options):
