@@ -178,18 +178,6 @@ class EtcdBackend : public Backend, public std::enable_shared_from_this<EtcdBack
   bool missed_heartbeat_ = false;
 };
 
-absl::Status Normalize(Url& url) {
-  const auto tls = url.parameters.find("tls");
-  if (tls == url.parameters.end()) return absl::OkStatus();
-  tls->second = ToLower(tls->second);
-  if (tls->second == "false") {
-    url.parameters.erase(tls);
-  } else if (tls->second != "true") {
-    return MakeError(Error::kInvalidArgument, "its parameter tls must be true or false");
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
 }  // namespace etcd
 
@@ -198,7 +186,7 @@ Scheme EtcdScheme() {
   scheme.name = "etcd";
   scheme.default_port = 2379;
   scheme.parameters = {"tls"};
-  scheme.normalize = etcd::Normalize;
+  scheme.normalize = rpc::NormalizeTls;
   scheme.make = [](BackendContext context) -> std::shared_ptr<Backend> {
     return std::make_shared<etcd::EtcdBackend>(std::move(context));
   };

@@ -481,6 +481,18 @@ void Client::Close() {
   state_->connections.clear();
 }
 
+absl::Status NormalizeTls(Url& url) {
+  const auto tls = url.parameters.find("tls");
+  if (tls == url.parameters.end()) return absl::OkStatus();
+  tls->second = ToLower(tls->second);
+  if (tls->second == "false") {
+    url.parameters.erase(tls);
+  } else if (tls->second != "true") {
+    return MakeError(Error::kInvalidArgument, "tls must be true or false");
+  }
+  return absl::OkStatus();
+}
+
 bool IsLoopback(std::string_view address) {
   const std::string host = ToLower(address.substr(0, address.rfind(':')));
   in_addr ipv4{};

@@ -6,6 +6,7 @@
 
 #include <metastore/future.h>
 #include <metastore/options.h>
+#include <metastore/url.h>
 
 #include <cstddef>
 #include <memory>
@@ -136,6 +137,9 @@ class Client {
 
   std::unique_ptr<State> state_;
 };
+
+// For Scheme::normalize. Leaves the parameter "tls" either "true" or absent.
+absl::Status NormalizeTls(Url& url);
 
 // Whether "host:port" names this machine's loopback interface.
 bool IsLoopback(std::string_view address);
