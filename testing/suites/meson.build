@@ -4,7 +4,7 @@ suites_gtest_deps = [
 ]
 
 suites_lib = static_library('metastore-suites',
-  'backend.cc', 'bare_session.cc', 'fixture.cc', 'recipes.cc', 'records.cc', 'sessions.cc',
+  'backend.cc', 'bare_session.cc', 'fixture.cc', 'locks.cc', 'recipes.cc', 'records.cc', 'sessions.cc',
   include_directories: includes, dependencies: common_deps + suites_gtest_deps, install: true)
 
 # Nothing refers to the tests, so a plain link would drop them.

@@ -1,0 +1,8 @@
+test('locks', executable('locks_test',
+  'election_test.cc', 'queued_lock_test.cc', 'resource_lock_test.cc', dependencies: test_deps),
+  timeout: 600)
+
+if have_zookeeper
+  test('locks_zookeeper', executable('zookeeper_test', 'zookeeper_test.cc',
+    dependencies: test_deps + [failover_dep]))
+endif
