@@ -1,0 +1,397 @@
+// Workloads on ephemeral records: every kind of lock, elections and the service registry.
+#include <fmt/core.h>
+#include <metastore/election.h>
+#include <metastore/queued_lock.h>
+#include <metastore/registry.h>
+#include <metastore/resource_lock.h>
+
+#include <algorithm>
+#include <list>
+#include <map>
+
+#include "tests/sim/simulation.h"
+
+namespace metastore::simulation {
+namespace {
+
+using std::chrono::milliseconds;
+using testing::AppliedWrite;
+
+std::vector<std::string> Ephemerals(const testing::Server& server, std::string_view root) {
+  std::vector<std::string> paths = server.Paths(root);
+  std::erase_if(paths, [&](const std::string& path) { return !server.Read(path)->stat.ephemeral; });
+  return paths;
+}
+
+// Gives the name of the record's owner; empty if there was no record.
+std::string DeleteAnEphemeral(Simulation& sim, std::string_view root) {
+  const std::vector<std::string> paths = Ephemerals(sim.store(), root);
+  if (paths.empty()) return "";
+  const std::string& path = sim.Pick(paths);
+  std::string owner = sim.store().OwnerOf(path);
+  sim.Note("an outsider deletes " + path);
+  sim.store().Delete(path).IgnoreError();
+  return owner;
+}
+
+// What every kind of lock promises, for the contenders at one path.
+class LockWorkload : public Workload {
+ public:
+  LockWorkload(Simulation& sim, std::string path) : Workload(sim), path_(std::move(path)) {}
+
+  Future<void> Work(Actor& actor) override {
+    std::vector<Future<void>> callers;
+    for (int count = sim_.OneIn(3) ? 2 : 1; count > 0; --count) callers.push_back(Persist(actor));
+    for (Future<void>& caller : callers) {
+      const absl::Status status = co_await caller;
+      if (!status.ok()) co_return status;
+    }
+    co_return absl::OkStatus();
+  }
+
+  void Tamper() override {
+    const std::string owner = DeleteAnEphemeral(sim_, path_);
+    for (Party& party : parties_) party.undermined |= party.actor.name() == owner;
+  }
+
+  void Check() override {
+    const Time now = sim_.cluster().Now();
+    const Party* exclusive = nullptr;
+    int holders = 0;
+    for (Party& party : parties_) {
+      party.deceived |= now < party.actor.deceived_until;
+      if (!party.valid_token) continue;
+      const std::optional<Token> token = party.valid_token();
+      if (!sim_.faulty() && !party.undermined && party.token != 0 && token != party.token) {
+        sim_.Fail(party.name + " lost its lock or its token without any fault");
+      }
+      if (!token) continue;
+      if (*token != party.token) OnGrant(party, *token);
+      if (party.undermined || party.deceived) continue;
+      ++holders;
+      if (party.kind == ContenderKind::kExclusive) exclusive = &party;
+    }
+    if (exclusive != nullptr && holders > 1) {
+      sim_.Fail(fmt::format("{} shares {} with another holder", exclusive->name, path_));
+    } else if (permits_ != 0 && holders > permits_) {
+      sim_.Fail(fmt::format("{} has {} holders and {} permits", path_, holders, permits_));
+    }
+  }
+
+  void OnWrite(const AppliedWrite& write) override {
+    if (!write.record) return;
+    const std::string& value = write.record->value;
+    if (write.path == guarded_path_) {
+      const auto [token, party] = guarded_writes_.at(value);
+      if (token < std::exchange(last_guarded_, token) && !party->undermined) {
+        sim_.Fail(fmt::format("{} was not fenced, though a later holder had written", value));
+      }
+    } else if (write.path == path_) {
+      for (const Party& party : departed_) {
+        if (party.name != value || !party.released || party.actor.straggles) continue;
+        sim_.Fail(party.name + " wrote its record after it was released");
+      }
+    }
+  }
+
+  std::string Unsettled() override {
+    const std::vector<std::string> left = Ephemerals(sim_.store(), path_);
+    return left.empty() ? "" : left.front() + " is left, though no one wants the lock";
+  }
+
+ protected:
+  // One call for the lock, from its start to its release.
+  struct Party {
+    Actor& actor;
+    std::string name;
+    ContenderKind kind = ContenderKind::kExclusive;
+    // Set while it has a handle.
+    std::function<std::optional<Token>()> valid_token = nullptr;
+    Token token = 0;
+    // By a takeover or an outside delete, and by an early expiry: it may hold in its own eyes only.
+    bool undermined = false;
+    bool deceived = false;
+    bool released = false;
+  };
+
+  virtual Future<void> Contend(Party& party) = 0;
+
+  // Uses a LockHandle or a Candidate for a while.
+  template <typename Handle>
+  Future<void> Use(Party& party, const Handle& handle) {
+    party.valid_token = [&handle] { return handle.ValidToken(); };
+    for (std::size_t turns = sim_.OneIn(4) ? 15 : sim_.Below(3); turns > 0; --turns) {
+      if (!sim_.Busy(party.actor)) break;
+      (void)co_await sim_.Think(party.actor);
+      const std::optional<Token> token = handle.ValidToken();
+      if (!token || party.kind != ContenderKind::kExclusive || !sim_.OneIn(2)) continue;
+      const std::string value = fmt::format("{}'s write {}", party.name, guarded_writes_.size());
+      guarded_writes_.emplace(value, std::pair(*token, &party));
+      const auto written = co_await handle.Put(guarded_path_, value);
+      sim_.Succeeded(party.actor, "guarded put", written.status(),
+                     {Error::kFenced, Error::kUnsupported});
+    }
+    co_return absl::OkStatus();
+  }
+
+  // Once the faults stop, a suspended lock must be held again or lost.
+  Future<void> HoldAndRelease(Party& party, LockHandle& lock) {
+    (void)co_await Use(party, lock);
+    while (party.actor.alive && !sim_.Busy(party.actor) && lock.state() == LockState::kSuspended) {
+      (void)co_await sim_.Sleep(party.actor, milliseconds(50));
+    }
+    party.valid_token = nullptr;
+    sim_.Note(party.actor, "releases " + party.name);
+    if (sim_.OneIn(4)) co_return absl::OkStatus();  // by its destructor
+    const absl::Status status = co_await lock.Release();
+    party.released = sim_.Succeeded(party.actor, "release", status) && party.actor.alive;
+    co_return absl::OkStatus();
+  }
+
+  std::optional<Duration> AnyTimeout() {
+    if (!sim_.faulty() || !sim_.OneIn(4)) return std::nullopt;
+    return sim_.UpTo(milliseconds(100));
+  }
+
+  const std::string path_;
+  std::list<Party> parties_;
+  int permits_ = 0;
+
+ private:
+  Future<void> Persist(Actor& actor) {
+    while (sim_.Busy(actor)) {
+      std::string name = fmt::format("{}#{}", actor.name(), parties_.size() + departed_.size());
+      const auto party = parties_.insert(parties_.end(), Party{actor, std::move(name)});
+      const absl::Status status = co_await Contend(*party);
+      if (!status.ok()) co_return status;
+      departed_.splice(departed_.end(), parties_, party);
+      (void)co_await sim_.Think(actor);
+    }
+    co_return absl::OkStatus();
+  }
+
+  void OnGrant(Party& party, Token token) {
+    sim_.Note(fmt::format("{} holds {} ({}) with {}", party.name, path_, Name(party.kind), token));
+    const bool exclusive = party.kind == ContenderKind::kExclusive;
+    if (token < std::exchange(party.token, token)) sim_.Fail(party.name + "'s token went back");
+    if (exclusive && !exclusive_tokens_.emplace(token, party.name).second) {
+      sim_.Fail(fmt::format("{} has the token of {}", party.name, exclusive_tokens_[token]));
+    }
+    // It may have been granted before a successor that was quicker to hear.
+    if (party.undermined || party.deceived) return;
+    const Token floor = exclusive ? highest_ : highest_exclusive_;
+    if (token <= floor) {
+      sim_.Fail(fmt::format("{} was granted the token {} after {}", party.name, token, floor));
+    }
+    highest_ = std::max(highest_, token);
+    if (exclusive) highest_exclusive_ = token;
+  }
+
+  const std::string guarded_path_ = "/guarded" + path_;
+  std::list<Party> departed_;
+  std::map<Token, std::string> exclusive_tokens_;
+  Token highest_ = 0;
+  Token highest_exclusive_ = 0;
+  // By value.
+  std::map<std::string, std::pair<Token, const Party*>> guarded_writes_;
+  Token last_guarded_ = 0;
+};
+
+class ResourceLockWorkload final : public LockWorkload {
+ public:
+  explicit ResourceLockWorkload(Simulation& sim) : LockWorkload(sim, "/locks/resource") {}
+
+ private:
+  Future<void> Contend(Party& party) override {
+    const AcquireOptions options{.takeover = with_takeovers_ && sim_.OneIn(5),
+                                 .timeout = AnyTimeout()};
+    party.undermined = takeovers_ > 0;
+    if (options.takeover) {
+      ++takeovers_;
+      for (Party& other : parties_) other.undermined |= &other != &party;
+    }
+    sim_.Note(party.actor, (options.takeover ? "takes over as " : "acquires as ") + party.name);
+    auto acquiring = LockManager(party.actor.store()).Acquire(path_, party.name, options, [](auto) {
+      return true;
+    });
+    auto lock = co_await acquiring;
+    // One that was given up may yet land.
+    if (options.takeover && lock.ok()) --takeovers_;
+    if (!sim_.Succeeded(party.actor, "acquire", lock.status(), {Error::kLockBusy})) {
+      co_return absl::OkStatus();
+    }
+    if (sim_.OneIn(4)) lock->UpdateValue(party.name + " anew").Detach();
+    co_return co_await HoldAndRelease(party, *lock);
+  }
+
+  const bool with_takeovers_ = sim_.OneIn(4);
+  int takeovers_ = 0;
+};
+
+// A mutex, a read-write lock or a semaphore.
+class QueuedLockWorkload final : public LockWorkload {
+ public:
+  explicit QueuedLockWorkload(Simulation& sim) : LockWorkload(sim, "/locks/queued") {
+    if (sim_.OneIn(4)) permits_ = 1 + static_cast<int>(sim_.Below(2));
+  }
+
+ private:
+  Future<void> Contend(Party& party) override {
+    WaitOptions options{.timeout = AnyTimeout()};
+    if (sim_.OneIn(3)) options.wait = sim_.OneIn(3) ? Duration() : sim_.UpTo(kSessionTimeout);
+    std::stop_source cancel;
+    if (sim_.OneIn(6)) {
+      EventLoop& loop = *party.actor.client.loop();
+      loop.PostAt(loop.Now() + sim_.UpTo(milliseconds(200)), [cancel] { cancel.request_stop(); });
+    }
+    sim_.Note(party.actor, "queues as " + party.name);
+    Future<LockHandle> queuing = Queue(party, options, cancel.get_token());
+    auto lock = co_await queuing;
+    if (!sim_.Succeeded(party.actor, "lock", lock.status(),
+                        {Error::kLockBusy, Error::kCancelled})) {
+      co_return absl::OkStatus();
+    }
+    co_return co_await HoldAndRelease(party, *lock);
+  }
+
+  Future<LockHandle> Queue(Party& party, WaitOptions options, const std::stop_token& cancel) {
+    const Store& store = party.actor.store();
+    if (permits_ != 0) {
+      party.kind = ContenderKind::kPermit;
+      return Semaphore(store, path_, permits_).Acquire(options, cancel);
+    }
+    if (!with_readers_ || sim_.OneIn(2)) return Mutex(store, path_).Lock(options, cancel);
+    party.kind = ContenderKind::kShared;
+    return ReadWriteLock(store, path_).LockShared(options, cancel);
+  }
+
+  const bool with_readers_ = sim_.OneIn(2);
+};
+
+class ElectionWorkload final : public LockWorkload {
+ public:
+  explicit ElectionWorkload(Simulation& sim) : LockWorkload(sim, "/locks/leader") {}
+
+ private:
+  Future<void> Contend(Party& party) override {
+    sim_.Note(party.actor, "stands as " + party.name);
+    auto standing = Election(party.actor.store(), path_).Stand(party.name);
+    const auto candidate = co_await standing;
+    if (!sim_.Succeeded(party.actor, "stand", candidate.status())) co_return absl::OkStatus();
+    party.valid_token = [&candidate] { return candidate->ValidToken(); };
+    // Every leader resigns in time, so every candidate must be elected in time.
+    if (sim_.OneIn(2)) (void)co_await candidate->Elected();
+    (void)co_await Use(party, *candidate);
+    party.valid_token = nullptr;
+    sim_.Note(party.actor, "resigns as " + party.name);
+    const absl::Status status = co_await candidate->Resign();
+    party.released = sim_.Succeeded(party.actor, "resign", status) && party.actor.alive;
+    co_return absl::OkStatus();
+  }
+};
+
+// Instances register, flip to read-only and back, leave, and take their ids over after a restart.
+class RegistryWorkload final : public Workload {
+ public:
+  using Workload::Workload;
+
+  Future<void> Work(Actor& actor) override {
+    const ServiceRegistry registry(actor.store(), kRoot);
+    Instance& instance = instances_[actor.name()];
+    while (sim_.Busy(actor)) {
+      (void)co_await Act(actor, registry, instance);
+      (void)co_await sim_.Think(actor);
+      (void)co_await sim_.Think(actor);
+    }
+    co_return absl::OkStatus();
+  }
+
+  void Tamper() override { DeleteAnEphemeral(sim_, kRoot); }
+
+  std::string Unsettled() override {
+    std::map<std::string, Service> expected;
+    for (const auto& [name, instance] : instances_) {
+      const Actor& actor = *sim_.FindActor(name);
+      if (!actor.alive || !instance.registration || instance.expired) continue;
+      if (!instance.registration->listed()) return name + " is not listed";
+      expected[actor.slot] = {"address", instance.registration->read_only()};
+    }
+    const std::size_t records = Ephemerals(sim_.store(), kRoot).size();
+    if (records != expected.size()) {
+      return fmt::format("{} instances have {} records", expected.size(), records);
+    }
+    for (const auto& [name, instance] : instances_) {
+      if (!sim_.FindActor(name)->alive || !instance.view) continue;
+      if (instance.view->Services() != expected) return name + " sees other instances";
+    }
+    return "";
+  }
+
+ private:
+  static constexpr const char* kRoot = "/available";
+
+  struct Instance {
+    std::optional<ServiceView> view;
+    std::optional<Registration> registration;
+    Subscription on_expired;
+    bool expired = false;
+  };
+
+  Future<void> Act(Actor& actor, const ServiceRegistry& registry, Instance& instance) {
+    if (!instance.view) {
+      auto view = co_await registry.Watch();
+      if (sim_.Succeeded(actor, "watch", view.status())) instance.view = *std::move(view);
+    } else if (!instance.registration) {
+      (void)co_await Register(actor, registry, instance);
+    } else if (instance.expired || sim_.OneIn(8)) {
+      const absl::Status status = co_await instance.registration->Unregister();
+      sim_.Succeeded(actor, "unregister", status);
+      instance.on_expired.Cancel();
+      instance.registration.reset();
+    } else if (sim_.OneIn(2)) {
+      const bool read_only = !instance.registration->read_only();
+      const absl::Status status = co_await instance.registration->SetReadOnly(read_only);
+      sim_.Succeeded(actor, read_only ? "become read-only" : "become writable", status,
+                     {Error::kLockBusy, Error::kLockLost});
+    }
+    co_return absl::OkStatus();
+  }
+
+  Future<void> Register(Actor& actor, const ServiceRegistry& registry, Instance& instance) {
+    const RegisterOptions options{.read_only = sim_.OneIn(3)};
+    auto registration = co_await registry.Register(actor.slot, "address", options);
+    if (!sim_.Succeeded(actor, "register", registration.status())) co_return absl::OkStatus();
+    instance.expired = false;
+    instance.registration = *std::move(registration);
+    instance.on_expired =
+        instance.registration->OnExpired([this, &actor, &instance](const absl::Status& cause) {
+          instance.expired = true;
+          // Only another run of the same instance wants its id.
+          if (std::ranges::count(sim_.actors(), actor.slot, &Actor::slot) > 1) return;
+          sim_.Fail(fmt::format("{}'s registration expired: {}", actor.name(), MessageOf(cause)));
+        });
+    co_return absl::OkStatus();
+  }
+
+  std::map<std::string, Instance> instances_;
+};
+
+}  // namespace
+
+std::unique_ptr<Workload> ResourceLocks(Simulation& sim) {
+  return std::make_unique<ResourceLockWorkload>(sim);
+}
+
+std::unique_ptr<Workload> QueuedLocks(Simulation& sim) {
+  return std::make_unique<QueuedLockWorkload>(sim);
+}
+
+std::unique_ptr<Workload> Elections(Simulation& sim) {
+  return std::make_unique<ElectionWorkload>(sim);
+}
+
+std::unique_ptr<Workload> Registry(Simulation& sim) {
+  return std::make_unique<RegistryWorkload>(sim);
+}
+
+}  // namespace metastore::simulation

@@ -1,0 +1,9 @@
+simulation_lib = static_library('simulation',
+  'simulation.cc', 'faults.cc', 'data_workloads.cc', 'lock_workloads.cc',
+  include_directories: includes, dependencies: common_deps)
+
+executable('sim', 'main.cc', link_with: simulation_lib, dependencies: internal_dep)
+
+test('sim', executable('sim_test', 'sim_test.cc',
+  cpp_args: get_option('b_sanitize') == 'none' ? [] : ['-DSANITIZED'],
+  link_with: simulation_lib, dependencies: test_deps), timeout: 900)

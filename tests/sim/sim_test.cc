@@ -1,0 +1,59 @@
+#include <gtest/gtest.h>
+
+#include "tests/sim/simulation.h"
+
+namespace metastore::simulation {
+namespace {
+
+constexpr std::uint64_t kSeedsPerBlock = 50;
+#ifdef SANITIZED
+constexpr std::uint64_t kBlocks = 2;
+#else
+constexpr std::uint64_t kBlocks = 7;
+#endif
+
+std::string TraceOf(std::uint64_t seed) {
+  std::string trace;
+  RunSeed(seed, [&trace](std::string_view line) { trace.append(line).push_back('\n'); });
+  return trace;
+}
+
+TEST(SimulationTest, ASeedAlwaysGivesTheSameTraceAndNoOtherSeedDoes) {
+  std::string previous;
+  for (std::uint64_t seed = 1; seed <= 2 * kBlocks; ++seed) {
+    const std::string trace = TraceOf(seed);
+    EXPECT_TRUE(trace == TraceOf(seed)) << "seed " << seed;
+    EXPECT_TRUE(trace != std::exchange(previous, trace)) << "seed " << seed;
+  }
+}
+
+TEST(SimulationTest, TracingDoesNotChangeARun) {
+  for (std::uint64_t seed = 1; seed <= kBlocks; ++seed) {
+    EXPECT_EQ(RunSeed(seed).steps, RunSeed(seed, [](std::string_view) {}).steps) << seed;
+  }
+}
+
+// In blocks, so that even a crash says roughly where it was.
+class SeedsTest : public ::testing::TestWithParam<std::uint64_t> {};
+
+TEST_P(SeedsTest, KeepEveryPromise) {
+  int migrations = 0;
+  std::uint64_t waived = 0;
+  for (std::uint64_t seed = GetParam(); seed < GetParam() + kSeedsPerBlock; ++seed) {
+    const Verdict verdict = RunSeed(seed);
+    EXPECT_EQ(verdict.violation, "") << "replay it with: ./dev sim --trace --seed " << seed;
+    migrations += verdict.migrations;
+    waived += verdict.waiver.empty() ? 0 : 1;
+  }
+  // Runs that never migrate, or stop checking, would pass too.
+  EXPECT_GT(migrations, 0);
+  EXPECT_LT(waived, kSeedsPerBlock / 10);
+}
+
+INSTANTIATE_TEST_SUITE_P(From, SeedsTest,
+                         ::testing::Range<std::uint64_t>(0, kBlocks* kSeedsPerBlock,
+                                                         kSeedsPerBlock),
+                         ::testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace metastore::simulation

@@ -1,0 +1,179 @@
+// One seeded run of the production code on testing::Cluster: random workloads under random faults,
+// then calm, in which everything must converge. docs/testing.md lists what is checked.
+#pragma once
+
+#include <metastore/testing/cluster.h>
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <initializer_list>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace metastore::simulation {
+
+using TraceSink = std::function<void(std::string_view line)>;
+
+struct Verdict {
+  // The first promise that was broken; empty if there was none.
+  std::string violation;
+  // Why checking stopped early: the run met a case that the design does not protect against.
+  std::string waiver;
+  std::uint64_t steps = 0;
+  int migrations = 0;
+};
+
+// The seed alone decides the run. A `trace` changes nothing.
+Verdict RunSeed(std::uint64_t seed, TraceSink trace = nullptr);
+
+// The rest is for workloads.
+
+inline constexpr Duration kSessionTimeout = std::chrono::seconds(1);
+
+enum class Job { kWriter, kReader, kCoordinator };
+
+// A process. One that is killed or closed is followed by another in the same slot.
+struct Actor {
+  const std::string& name() const { return client.name(); }
+  Store& store() const { return client.store(); }
+
+  testing::Client& client;
+  Job job;
+  std::string slot;
+  bool alive = true;
+  // A request of its may reach a server after it has stopped waiting for the answer.
+  bool straggles = false;
+  // A server ended its session before the timeout, so until then it may trust a lease that is gone.
+  Time deceived_until = Time::min();
+};
+
+class Simulation;
+
+// Some use of the library, with the checks of what it promises.
+class Workload {
+ public:
+  explicit Workload(Simulation& simulation) : sim_(simulation) {}
+  virtual ~Workload() = default;
+
+  virtual bool Employs(Job job) const { return job == Job::kWriter; }
+  // Runs on the actor's loop, and so is paused and killed with it. It ends once the run is calm.
+  virtual Future<void> Work(Actor& actor) = 0;
+  // Deletes a record from outside the library.
+  virtual void Tamper() {}
+
+  // After every step.
+  virtual void Check() {}
+  // For each change in the store that has the data.
+  virtual void OnWrite(const testing::AppliedWrite& /*write*/) {}
+  // At the instant that `coordinator` commits a migration. The store is now its target.
+  virtual void OnCommit(const Actor& /*coordinator*/) {}
+  // Asked again and again once all work has ended: what has yet to converge, or nothing.
+  virtual std::string Unsettled() { return ""; }
+
+ protected:
+  Simulation& sim_;
+};
+
+class Simulation {
+ public:
+  Simulation(std::uint64_t seed, TraceSink trace);
+  ~Simulation();
+  Verdict Run();
+
+  testing::Cluster& cluster() { return cluster_; }
+  std::deque<Actor>& actors() { return actors_; }
+  const std::vector<testing::Server*>& servers() const { return servers_; }
+  const std::vector<std::unique_ptr<Workload>>& workloads() const { return workloads_; }
+  // The server that has the data.
+  testing::Server& store() const { return *chain_.back(); }
+  int migrations() const { return static_cast<int>(chain_.size()) - 1; }
+  // Null for the outsider, and for the end of a session.
+  Actor* FindActor(std::string_view name);
+
+  // An empty server of either scope.
+  testing::Server& AddServer();
+  // Starts a process, and its share of every workload.
+  void Spawn(Job job, std::string slot);
+  Options OptionsFor(const Actor& actor);
+
+  // Whether this run has faults at all. Without any, more is promised.
+  bool faulty() const { return faulty_; }
+  // Whether the actor should start more work.
+  bool Busy(const Actor& actor) const { return actor.alive && !calm_; }
+  // Whether the checks have ended, so that no one should wait for anything.
+  bool over() const { return over_; }
+
+  std::size_t Below(std::size_t bound) { return cluster_.Random() % bound; }
+  bool OneIn(std::size_t odds) { return Below(odds) == 0; }
+  template <typename Items>
+  auto& Pick(Items& items) {
+    return items[Below(items.size())];
+  }
+  // Up to `longest`, and far shorter about as often, so that there are both bursts and lulls.
+  Duration UpTo(Duration longest);
+  Future<void> Sleep(const Actor& actor, Duration duration);
+  // The pause between an actor's calls.
+  Future<void> Think(const Actor& actor);
+
+  void Note(const Actor& actor, std::string_view what);
+  void Note(std::string_view what);
+  void Fail(std::string_view violation);
+  void Waive(std::string_view exception);
+  // Gives whether `call` succeeded. Its error must be one that faults explain, or `expected`.
+  bool Succeeded(const Actor& actor, std::string_view call, const absl::Status& status,
+                 std::initializer_list<Error> expected = {});
+
+ private:
+  void ChooseWorkloads();
+  void Launch(Actor& actor, std::string_view task, std::function<Future<void>()> work);
+  void OnWrite(const testing::AppliedWrite& write);
+  void OnFlag(const testing::AppliedWrite& write);
+  bool stopped() const { return !verdict_.violation.empty() || !verdict_.waiver.empty(); }
+  bool Step();
+  bool Await(const std::function<std::string()>& missing);
+  std::string Unfinished(bool of_the_dead) const;
+  Future<void> ProveWritable(Actor& actor);
+  void Converge();
+  void WindDown();
+
+  struct Worker {
+    Actor* actor;
+    std::string_view task;
+    bool done = false;
+  };
+
+  testing::Cluster cluster_;  // first, so that it is destroyed last
+  const TraceSink trace_;
+  const Time start_;
+  const bool faulty_;
+  const Duration pace_;
+  std::vector<testing::Server*> servers_;
+  // The first store, and the target of each commit.
+  std::vector<testing::Server*> chain_;
+  std::deque<Actor> actors_;
+  std::deque<Worker> workers_;
+  std::vector<std::unique_ptr<Workload>> workloads_;
+  std::vector<std::string_view> workload_names_;
+  bool calm_ = false;
+  bool over_ = false;
+  Verdict verdict_;
+};
+
+// Injects the kinds of fault that it armed, until the function that it gives is called. That one
+// heals whatever is broken.
+std::function<void()> StartFaults(Simulation& sim);
+
+std::unique_ptr<Workload> Registers(Simulation& sim);
+std::unique_ptr<Workload> Sequences(Simulation& sim);
+std::unique_ptr<Workload> Counters(Simulation& sim);
+std::unique_ptr<Workload> Configuration(Simulation& sim);
+std::unique_ptr<Workload> ResourceLocks(Simulation& sim);
+std::unique_ptr<Workload> QueuedLocks(Simulation& sim);
+std::unique_ptr<Workload> Elections(Simulation& sim);
+std::unique_ptr<Workload> Registry(Simulation& sim);
+std::unique_ptr<Workload> Migrations(Simulation& sim);
+
+}  // namespace metastore::simulation
