@@ -30,17 +30,17 @@ def wait_for(what: str, condition: Callable[[], object]) -> None:
         time.sleep(0.1)
 
 
-def metastore(url: str, *words: str, script: str = "") -> list[dict]:
+def metastore(url: str, *words: str) -> list[dict]:
     line = [servers.command(), "--store", url, "--json", *words]
-    result = subprocess.run(line, input=script, capture_output=True, text=True, timeout=60)
+    result = subprocess.run(line, capture_output=True, text=True, timeout=60)
     if result.returncode != 0:
         sys.exit(f"FAILED: metastore {' '.join(words)}\n{result.stderr}")
     return [json.loads(reply) for reply in result.stdout.splitlines()]
 
 
-def read(url: str, paths: list[str]) -> list[str | None]:
-    replies = metastore(url, "shell", script="".join(f"get --fresh {path}\n" for path in paths))
-    return [reply.get("value") for reply in replies]
+def lock_holders(url: str) -> dict[str, list[str]]:
+    (reply,) = metastore(url, "locks", "/locks")
+    return {lock["path"]: lock["holders"] for lock in reply["locks"]}
 
 
 class Worker:
@@ -85,7 +85,7 @@ def lose_session(url: str, worker: Worker) -> None:
     token = worker.token
     say(f"Freezing {worker.name} until ZooKeeper expires its session.")
     worker.process.send_signal(signal.SIGSTOP)
-    wait_for("the expiry", lambda: read(url, [f"/locks/{worker.name}"]) == [None])
+    wait_for("the expiry", lambda: f"/locks/{worker.name}" not in lock_holders(url))
     say(f"  its lock record is gone; waking {worker.name}")
     worker.process.send_signal(signal.SIGCONT)
     wait_for("the lock to heal with a larger token", lambda: worker.token > token)
@@ -117,17 +117,18 @@ def demo(cleanup: contextlib.ExitStack) -> bool:
     let_them_write(workers)
 
     say("Counting on the Oxia server.")
-    holders = read(target, [f"/locks/{name}" for name in NAMES])
+    holders = lock_holders(target)
     kept = sum(
-        holder == each.name and set(each.lock_states[before[each][0] :]) <= {"held"}
-        for each, holder in zip(workers, holders, strict=True)
+        holders.get(f"/locks/{each.name}") == [each.name]
+        and set(each.lock_states[before[each][0] :]) <= {"held"}
+        for each in workers
     )
     for worker in workers:
         worker.stop()
     failed = sum(each.failures - before[each][1] for each in workers)
     expected = {f"/data/{w.name}/{n}": str(n) for w in workers for n in w.acknowledged}
-    found = read(target, list(expected))
-    lost = sum(have != want for have, want in zip(found, expected.values(), strict=True))
+    found = {line.get("path"): line.get("value") for line in metastore(target, "dump", "/data")}
+    lost = len(expected.items() - found.items())
     say(f"  {len(expected)} writes acknowledged, {lost} lost; {failed} failed since the move began")
     say(f"  {kept} of {len(workers)} locks kept their holder")
     return lost == 0 and failed == 0 and kept == len(workers)
