@@ -377,6 +377,12 @@ absl::Status ToError(const Status& status, std::string_view address) {
       if (FailedToConnect(status, "Socket closed")) {
         return error(Error::kUnavailable, "hung up at once; if it expects TLS, set tls or ca_file");
       }
+      // So it says when it has dropped every address for want of a usable TLS setup.
+      if (status.message.starts_with("empty address list")) {
+        return MakeError(Error::kInvalidArgument,
+                         "cannot set up TLS: a PEM file is damaged, or key_file has a passphrase "
+                         "or does not belong to cert_file");
+      }
       return error(Error::kUnavailable, "is unavailable");
     case Code::kCancelled:
     case Code::kDeadlineExceeded:

@@ -341,7 +341,7 @@ Future<void> Keyspace::ScanShard(Cursor* cursor, const ItemHandler* handler) {
 Future<void> Keyspace::CheckKeyOrder() {
   if (router_.legacy()) co_return absl::OkStatus();
   const ShardPtr shard = router_.shards().front();
-  pb::RangeRequest request = RangeOf(*shard, KeyRange("__oxia/term", "__oxia0"));
+  pb::RangeRequest request = RangeOf(*shard, KeyRange("__oxia/t/", "__oxia/u"));
   request.set_with_internal_keys(true);
   auto listing = ParseKeys(router_.Ask(shard, "List", request.SerializeAsString(), AskOptions()));
   const auto keys = co_await listing;

@@ -198,6 +198,10 @@ absl::Status Router::CheckUsable(const Shard& shard, bool closing) const {
 
 Failure Router::Learn(Shard& shard, const std::string& address, const rpc::Status& status) {
   Failure failure = Diagnose(status, address);
+  // A server that dies during a handshake looks like one that refuses it, and ours has passed one.
+  if (status.code == rpc::Code::kUnavailable) {
+    failure.error = MakeError(Error::kUnavailable, MessageOf(failure.error));
+  }
   // A hint may be older than the table, so it is trusted only until it fails.
   if (shard.leader == address) {
     SetLeader(shard, failure.leader.empty() ? shard.assigned : failure.leader);

@@ -125,12 +125,14 @@ bool AllProgress(const std::list<Client>& clients) {
 
 }  // namespace
 
-void CheckFailover(LaunchedServer& cluster, Fault fault) {
+void CheckFailover(LaunchedServer& cluster, Fault fault,
+                   std::optional<std::chrono::seconds> session_timeout) {
   const std::string url = cluster.NewUrl();
   Options options;
   options.timeout = kPatience;
   // A frozen server is noticed only after a share of the session.
-  options.session_timeout = std::chrono::seconds(fault == Fault::kFreeze ? 12 : 30);
+  options.session_timeout =
+      session_timeout.value_or(std::chrono::seconds(fault == Fault::kFreeze ? 12 : 30));
   cluster.Configure(options);
 
   std::list<Client> clients;
