@@ -55,7 +55,9 @@ class Server(base.Server):
         if self.nodes == 1:
             lines |= {"clientPortAddress": base.HOST, "clientPort": self.port(node)}
         else:
-            lines |= {"initLimit": 200, "syncLimit": 50}
+            # On a busy machine, shorter limits make followers drop out. A longer initLimit makes
+            # an election that goes wrong outlast the clients' sessions.
+            lines |= {"tickTime": 500, "initLimit": 16, "syncLimit": 30}
             lines |= {"reconfigEnabled": "true", "standaloneEnabled": "false"}
             lines |= dict(self.member(each).split("=") for each in range(self.nodes))
         return lines | {name: value for name, value in self.settings.items() if name != "java"}

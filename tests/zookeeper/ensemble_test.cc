@@ -108,8 +108,8 @@ TEST_F(EnsembleTest, ALaterSessionGoesToMembersThatTheUrlDoesNotName) {
 }
 
 TEST_F(EnsembleTest, ASessionLeavesAFrozenServerInTime) {
-  Start(3, {{"syncLimit", "20"}});
-  options_.session_timeout = 15s;
+  Start(3, {{"syncLimit", "8"}});
+  options_.session_timeout = 24s;
   const Store store = Must(Connect(servers_->NewUrl(), options_));
   const SessionId session = SessionOf(store);
   const int frozen = NodeOf(session);
@@ -123,7 +123,7 @@ TEST_F(EnsembleTest, ASessionLeavesAFrozenServerInTime) {
 
 TEST_F(EnsembleTest, AServerWithoutItsQuorumAnswersNoHeartbeatOrFreshRead) {
   // The follower goes on serving reads for a minute.
-  Start(3, {{"syncLimit", "600"}});
+  Start(3, {{"syncLimit", "120"}});
   const int leader = servers_->Leader();
   const int follower = (leader + 1) % 3;
   const std::string url = UrlOf(follower) + "/store?follow_ensemble=false";

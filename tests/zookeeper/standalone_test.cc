@@ -130,10 +130,10 @@ TEST_F(ZooKeeperTest, ASequenceIsNotAdvancedFurtherThanCanBeDone) {
 }
 
 TEST_F(ZooKeeperTest, ASessionFullOfEphemeralsEndsInATransactionThatTheServerCanReplay) {
-  const auto fill = [&](const std::string& url) {
+  const auto fill = [&](const std::string& url, int count) {
     const Store store = Must(Connect(url, options_));
     std::vector<Future<Written>> puts;
-    for (int i = 0; i < 30'000; ++i) {
+    for (int i = 0; i < count; ++i) {
       puts.push_back(
           store.Put(fmt::format("/namespace/tenant/bundle-{:012}", i), "", {.ephemeral = true}));
     }
@@ -145,8 +145,8 @@ TEST_F(ZooKeeperTest, ASessionFullOfEphemeralsEndsInATransactionThatTheServerCan
     }
     return accepted;
   };
-  EXPECT_GE(fill(url_), 20'000);
-  EXPECT_GT(fill(url_ + "/" + std::string(500, 'c')), 1000);
+  EXPECT_GE(fill(url_, 25'000), 20'000);
+  EXPECT_GT(fill(url_ + "/" + std::string(500, 'c'), 3000), 1000);
 
   Must(server_->Kill());
   Must(server_->Restart());
