@@ -37,18 +37,9 @@ struct Monitors {
   std::map<const Engine*, std::shared_ptr<Monitor>> by_engine;
 };
 
-}  // namespace
-
-Time DeadlineFor(const Engine& engine, std::optional<Duration> timeout) {
-  constexpr Duration kLongest = std::chrono::hours(24 * 365 * 100);
-  return engine.loop()->Now() +
-         std::clamp(timeout.value_or(engine.options().timeout), Duration::zero(), kLongest);
-}
-
-absl::Status StoreClosed() { return MakeError(Error::kClosed, "the store is closed"); }
-
-bool IsSetback(const absl::Status& error) {
-  switch (ErrorOf(error)) {
+// Whether a later try may succeed unaided.
+bool IsSetback(Error kind) {
+  switch (kind) {
     case Error::kBadVersion:
     case Error::kNotFound:
     case Error::kFenced:
@@ -61,6 +52,16 @@ bool IsSetback(const absl::Status& error) {
       return false;
   }
 }
+
+}  // namespace
+
+Time DeadlineFor(const Engine& engine, std::optional<Duration> timeout) {
+  constexpr Duration kLongest = std::chrono::hours(24 * 365 * 100);
+  return engine.loop()->Now() +
+         std::clamp(timeout.value_or(engine.options().timeout), Duration::zero(), kLongest);
+}
+
+absl::Status StoreClosed() { return MakeError(Error::kClosed, "the store is closed"); }
 
 Keeper::Keeper(std::shared_ptr<Engine> engine, std::string path)
     : engine_(std::move(engine)),
@@ -161,15 +162,17 @@ void Keeper::Judge(const absl::Status& outcome) {
     backoff_.Reset();
     return RetryLater();
   }
-  if (!IsSetback(outcome)) {
-    OnRefused(outcome);
-  } else if (deadline_ <= engine_->loop()->Now()) {
-    OnRefused(kind == Error::kUnavailable ? outcome : monitor_->Overdue(path_));
-  } else if (++setbacks_ <= kImmediateRetries) {
+  const bool overdue = deadline_ <= engine_->loop()->Now();
+  if (IsSetback(kind) && !overdue && ++setbacks_ <= kImmediateRetries) {
     stale_ = true;
     return;
-  } else if (!timeout() && kind != Error::kBadVersion) {
-    SetFailing(outcome);
+  }
+  // A caller that waits gets the error instead.
+  if (!timeout() && kind != Error::kBadVersion && kind != Error::kClosed) SetFailing(outcome);
+  if (!IsSetback(kind)) {
+    OnRefused(outcome);
+  } else if (overdue) {
+    OnRefused(kind == Error::kUnavailable ? outcome : monitor_->Overdue(path_));
   }
   if (active_) RetryLater();
 }

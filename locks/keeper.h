@@ -211,9 +211,6 @@ Time DeadlineFor(const Engine& engine, std::optional<Duration> timeout = std::nu
 
 absl::Status StoreClosed();
 
-// Whether a later try may succeed unaided.
-bool IsSetback(const absl::Status& error);
-
 // As Engine::Run, but never refused: giving a lock up must work under overload too. Thread-safe.
 template <typename Work>
 auto RunAlways(Engine& engine, Work work) -> decltype(work()) {

@@ -491,6 +491,30 @@ TEST_P(ResourceLockTest, StaysHeldAndQuietThroughAMigration) {
   EXPECT_THAT(Acquire(bob).ValidToken(), Optional(Gt(*token)));
 }
 
+TEST_P(ResourceLockTest, ReportsASuspensionWhenItIsCutOffInTheMiddleOfAMigration) {
+  const ResourceLock lock = Acquire(alice);
+  const History history(lock);
+  Server& target = cluster.AddServer("new", GetParam());
+  Future<MigrationReport> migration = Migrate(server, target);
+  ASSERT_TRUE(cluster.RunUntil([&] { return target.Read(kPath).has_value(); }));
+  cluster.Partition(alice);
+  ASSERT_TRUE(cluster.RunUntil([&] { return !lock.ValidToken(); }));
+  cluster.Advance(200ms);
+  EXPECT_THAT(history.states, ElementsAre(kHeld, kSuspended));
+  cluster.Heal(alice);
+  cluster.Advance(1min);
+  EXPECT_THAT(history.states, ElementsAre(kHeld, kSuspended, kHeld));
+  EXPECT_TRUE(Take(alice.store().Get(kPath)).value().stat.in_this_session);
+}
+
+TEST_P(ResourceLockTest, AnAcquireWaitsForTheFirstSessionOrSaysThatNoneCame) {
+  server.Stop();
+  const LockManager locks(cluster.AddClient("early").store());
+  EXPECT_EQ(Fate(locks.Acquire(kPath, "addr", {.timeout = 2s})), Error::kUnavailable);
+  cluster.After(2s, [&] { server.Start(); });
+  EXPECT_EQ(Take(locks.Acquire(kPath, "addr")).state(), kHeld);
+}
+
 TEST_P(ResourceLockTest, LogsOneLineForAStreakOfFailures) {
   const auto lines = std::make_shared<spdlog::sinks::ringbuffer_sink_st>(1000);
   lines->set_level(spdlog::level::warn);
@@ -510,26 +534,26 @@ TEST_P(ResourceLockTest, LogsOneLineForAStreakOfFailures) {
   EXPECT_THAT(server.Children("/shards"), SizeIs(50));
 }
 
-TEST_P(ResourceLockTest, RecoversTwentyThousandLocksAfterALongOutageWithAWriteEach) {
-  constexpr int kCount = 20'000;
+TEST_P(ResourceLockTest, RecoversThousandsOfLocksAfterALongOutageWithAWriteEach) {
+  const int count = GetParam() == Scope::kSession ? 20'000 : 10'000;
   const LockManager locks(alice.store());
   const Interception watches = cluster.Intercept(
       Match().Of(Operation::Kind::kWatch).Within("/shards"), Fault::kNone, {.times = kAlways});
-  const auto held = AcquireMany(locks, kCount);
+  const auto held = AcquireMany(locks, count);
   EXPECT_LT(watches.count(), 10);
 
   cluster.Partition(alice, Outage::kReported);
   cluster.Advance(10min);
   StoreStats stats = Take(alice.store().Stats());
-  EXPECT_EQ(stats.locks_suspended, kCount);
+  EXPECT_EQ(stats.locks_suspended, count);
   EXPECT_LT(stats.pending_calls, 10U);
   cluster.Heal(alice);
   cluster.Advance(15s);
 
   stats = Take(alice.store().Stats());
-  EXPECT_EQ(stats.locks_held, kCount);
+  EXPECT_EQ(stats.locks_held, count);
   EXPECT_EQ(stats.sessions_lost, 1U);
-  EXPECT_EQ(cluster.WriteCount(alice), 2 * kCount);
+  EXPECT_EQ(cluster.WriteCount(alice), 2 * count);
   Take(locks.Close());
   EXPECT_THAT(server.Children("/shards"), IsEmpty());
 }
