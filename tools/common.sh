@@ -35,6 +35,10 @@ need_packages() {
   "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get install -y -qq --no-install-recommends --no-remove -o DPkg::Lock::Timeout=300 \
     "${missing[@]}" >&2
+  if [[ " ${missing[*]} " == *" etcd-server "* && -d /run/systemd/system ]]; then
+    echo "dev: Debian has started an etcd service, which the tests do not use;" \
+      "'systemctl disable --now etcd' stops it" >&2
+  fi
 }
 
 # Installs NAME==VERSION from PyPI into a virtual environment that all checkouts share.
