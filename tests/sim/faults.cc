@@ -18,8 +18,6 @@ using testing::Operation;
 using testing::Outage;
 using testing::Server;
 
-// Long enough to outlast a session.
-constexpr Duration kLongestFault = 2 * kSessionTimeout;
 // By then a client that is cut off has given its session up, and the server is about to.
 constexpr Duration kLease = kSessionTimeout * 9 / 10;
 
@@ -39,8 +37,10 @@ class Nemesis : public std::enable_shared_from_this<Nemesis> {
     StrikeNowAndThen();
     // The moments that matter in a migration are too short to be hit by chance.
     cluster_.OnWrite([self = shared_from_this()](const testing::AppliedWrite& write) {
-      if (!internal::IsPrivate(write.path) || !self->sim_.OneIn(self->odds_at_control_)) return;
-      self->After(self->sim_.UpTo(milliseconds(40)), [self] { self->Strike(); });
+      if (!internal::IsPrivate(write.path)) return;
+      const bool new_phase = internal::NameOf(write.path) == "migration";
+      if (!self->sim_.OneIn(new_phase ? 2 : self->odds_at_control_)) return;
+      self->After(self->sim_.UpTo(milliseconds(30)), [self] { self->Strike(); });
     });
   }
 
@@ -66,8 +66,16 @@ class Nemesis : public std::enable_shared_from_this<Nemesis> {
   }
 
   void Strike() {
-    Actor& actor = sim_.Pick(sim_.actors());
-    if (actor.alive) (this->*sim_.Pick(armed_))(actor);
+    std::vector<Actor*> living;
+    for (Actor& actor : sim_.actors()) {
+      if (actor.alive) living.push_back(&actor);
+    }
+    if (living.empty()) return;
+    Actor& actor = *sim_.Pick(living);
+    // Some faults do harm only together.
+    do {
+      (this->*sim_.Pick(armed_))(actor);
+    } while (actor.alive && sim_.OneIn(3));
   }
 
   // Runs `mend` after `delay`, or when the faults stop.
@@ -76,9 +84,7 @@ class Nemesis : public std::enable_shared_from_this<Nemesis> {
     After(delay, [this, id = last_mend_] { mends_.extract(id).mapped()(); });
   }
 
-  Duration Length() {
-    return sim_.OneIn(4) ? kSessionTimeout + sim_.UpTo(kSessionTimeout) : sim_.UpTo(kLongestFault);
-  }
+  Duration Length() { return sim_.UpTo(kSessionTimeout) + (sim_.OneIn(5) ? kLease : Duration()); }
 
   // Starts a fault of which `victim` can have one at a time. False if it has one.
   bool Begin(const std::string& victim, std::string_view fault, Duration length, Task mend) {
@@ -204,8 +210,8 @@ class Nemesis : public std::enable_shared_from_this<Nemesis> {
 
   Simulation& sim_;
   testing::Cluster& cluster_;
-  const Duration interval_ = milliseconds(100 << sim_.Below(4));
-  const std::size_t odds_at_control_ = std::size_t{3} << sim_.Below(4);
+  const Duration interval_ = milliseconds(100 << sim_.Below(5));
+  const std::size_t odds_at_control_ = std::size_t{6} << sim_.Below(3);
   std::vector<Kind> armed_;
   std::map<int, Task> mends_;
   int last_mend_ = 0;

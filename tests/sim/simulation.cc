@@ -145,7 +145,7 @@ Simulation::Simulation(std::uint64_t seed, TraceSink trace)
       trace_(std::move(trace)),
       start_(cluster_.Now()),
       faulty_(!OneIn(10)),
-      pace_(milliseconds(200 << Below(2))),
+      pace_(milliseconds(300 << Below(2))),
       servers_{&cluster_.server()},
       chain_(servers_) {
   if (trace_) cluster_.Trace(trace_);
@@ -247,7 +247,9 @@ Future<void> Simulation::Sleep(const Actor& actor, Duration duration) {
   return internal::Sleep(*actor.client.loop(), duration);
 }
 
-Future<void> Simulation::Think(const Actor& actor) { return Sleep(actor, UpTo(pace_)); }
+Future<void> Simulation::Think(const Actor& actor) {
+  return Sleep(actor, UpTo(cluster_.Now() < rush_ends_ ? pace_ / 10 : pace_));
+}
 
 // Reporting.
 
@@ -316,6 +318,7 @@ void Simulation::OnFlag(const AppliedWrite& write) {
   if (!write.record) return Fail("the flag was deleted");
   const internal::Flag flag = *internal::Flag::Parse(write.record->value);
   Note(fmt::format("{} sets {} {} {}", write.client, Name(flag.phase), flag.target, flag.reason));
+  rush_ends_ = cluster_.Now() + milliseconds(40);
   if (write.server != store().name()) return Fail("the flag changed after its commit");
   if (flag.phase != MigrationPhase::kCompleted) return;
   chain_.push_back(*std::ranges::find(servers_, flag.target, &Server::url));

@@ -150,6 +150,8 @@ class Simulation {
   const Time start_;
   const bool faulty_;
   const Duration pace_;
+  // Actors hurry for a while after each phase of a migration, so that it meets calls in flight.
+  Time rush_ends_;
   std::vector<testing::Server*> servers_;
   // The first store, and the target of each commit.
   std::vector<testing::Server*> chain_;
