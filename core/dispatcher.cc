@@ -300,7 +300,8 @@ Future<void> Dispatcher::SendGets(Lane& lane, Batch batch) {
   for (const auto& call : batch) paths.push_back(call->path());
   stats_.read_batch_sizes.Add(batch.size());
   ++lane.in_flight;
-  auto readings = co_await route_.session->Get(std::move(paths), fresh);
+  // A pause may end on a replica that lags behind the copy of this store's own writes.
+  auto readings = co_await route_.session->Get(std::move(paths), fresh || shut_);
   if (generation == generation_ && readings.ok()) {
     const absl::Status current = co_await Confirm(fresh);
     if (!current.ok()) readings = current;
@@ -331,7 +332,7 @@ Future<void> Dispatcher::SendChildren(std::shared_ptr<Call> call) {
   call->sent = true;
   Move(call, &in_flight_);
   ++children_.in_flight;
-  auto names = co_await route_.session->Children(call->path(), call->fresh);
+  auto names = co_await route_.session->Children(call->path(), call->fresh || shut_);
   if (generation == generation_ && names.ok()) {
     const absl::Status current = co_await Confirm(call->fresh);
     if (!current.ok()) names = current;

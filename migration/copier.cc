@@ -29,8 +29,9 @@ absl::Status CannotCopy(const absl::Status& status, std::string_view path) {
   return Annotate(status, fmt::format("cannot write {} in the target", Quote(path)));
 }
 
-// Paths by their number of slashes, deepest first.
-using Levels = std::map<std::ptrdiff_t, std::vector<std::string>, std::greater<>>;
+// Records by their number of slashes, deepest first.
+using Levels =
+    std::map<std::ptrdiff_t, std::vector<std::pair<std::string, Version>>, std::greater<>>;
 
 Future<void> DeleteLevels(std::shared_ptr<Session> target, std::optional<Guard> guard,
                           Levels levels, Checkpoint checkpoint) {
@@ -39,7 +40,9 @@ Future<void> DeleteLevels(std::shared_ptr<Session> target, std::optional<Guard> 
     while (!paths.empty()) {
       std::vector<Write> writes;
       for (; !paths.empty() && writes.size() < kMostPathsAtOnce; paths.pop_back()) {
-        writes.push_back(Write::Delete(std::move(paths.back())));
+        writes.push_back(Write::Delete(std::move(paths.back().first)));
+        // Where there is no guard, this keeps a delete that lands late from a later attempt's copy.
+        writes.back().if_version = paths.back().second;
         writes.back().guard = guard;
       }
       const auto outcomes = co_await target->CommitAll(std::move(writes));
@@ -67,7 +70,7 @@ Future<void> Wipe(std::shared_ptr<Session> target, std::optional<Guard> guard,
           continue;
         }
         const auto depth = std::count(entry.path.begin(), entry.path.end(), '/');
-        levels[depth].push_back(std::move(entry.path));
+        levels[depth].emplace_back(std::move(entry.path), entry.record.stat.version);
       }
       return Done(absl::OkStatus());
     };

@@ -200,6 +200,7 @@ Future<void> Participant::CreateTwins(std::vector<Entry> originals) {
     METASTORE_CO_CHECK(outcomes);
     std::vector<Write> unsettled;
     std::vector<std::string> paths;
+    std::vector<bool> in_doubt;
     for (std::size_t i = 0; i < writes.size(); ++i) {
       const Error kind = ErrorOf((*outcomes)[i]);
       if (kind == Error::kNone) continue;
@@ -207,6 +208,7 @@ Future<void> Participant::CreateTwins(std::vector<Entry> originals) {
         co_return Annotate((*outcomes)[i].status(), Quote(writes[i].path));
       }
       paths.push_back(writes[i].path);
+      in_doubt.push_back(kind == Error::kOutcomeUnknown);
       unsettled.push_back(std::move(writes[i]));
     }
     const auto found = co_await session_->ReadAll(std::move(paths));
@@ -218,6 +220,11 @@ Future<void> Participant::CreateTwins(std::vector<Entry> originals) {
     for (std::size_t i = 0; i < unsettled.size(); ++i) {
       const std::optional<Record>& record = (*found)[i];
       if (record && record->stat.in_this_session) continue;
+      // It could land once its record has been released, and only the session's end prevents that.
+      if (in_doubt[i]) {
+        co_return MakeError(Error::kOutcomeUnknown,
+                            "no answer to the write of " + Quote(unsettled[i].path));
+      }
       Write& write = writes.emplace_back(std::move(unsettled[i]));
       write.if_absent = !record || record->stat.ephemeral;
       write.if_version = write.if_absent ? std::nullopt : std::optional(record->stat.version);

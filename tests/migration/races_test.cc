@@ -1,0 +1,75 @@
+// Narrow races in a migration, each told as a story. The simulation in tests/sim finds such ones.
+#include <metastore/metastore.h>
+#include <metastore/resource_lock.h>
+
+#include "tests/migration/fixture.h"
+
+namespace metastore::testing {
+namespace {
+
+using namespace std::chrono_literals;
+
+MigrationOptions Offline() {
+  MigrationOptions options;
+  options.offline = true;
+  return options;
+}
+
+TEST_P(MigrationTest, AClientReadsItsOwnWritesThoughItsReplicaOfTheTargetLags) {
+  Client& app = AddReadyClient("app");
+  ASSERT_OK(app.store().Put("/parent/a", "mine").Get());
+  Halted halted = StartAndHaltBefore(MigrationPhase::kCopying, Offline());
+  cluster.RunUntilIdle();
+  cluster.LagReads(app);
+  ASSERT_OK(halted.Finish());
+
+  const auto record = app.store().Get("/parent/a").Get();
+
+  ASSERT_OK(record);
+  ASSERT_TRUE(record->has_value());
+  EXPECT_EQ((*record)->value, "mine");
+}
+
+TEST_P(MigrationTest, ATwinThatLandsLateDoesNotBringAReleasedLockBack) {
+  Client& app = AddReadyClient("app");
+  auto lock = LockManager(app.store()).Acquire("/lock", "app").Get();
+  Interception late =
+      cluster.Intercept(Match().From(app).To(target).Puts().At("/lock"), Fault::kLandLate);
+  if (!Migrate().ok()) {
+    ASSERT_OK(Migrate());
+  }
+  ASSERT_EQ(late.count(), 1);
+  ASSERT_OK(lock->Release().Get());
+
+  late.Release();
+  cluster.Advance(1s);
+
+  EXPECT_EQ(ValueIn(target, "/lock"), "(absent)");
+}
+
+TEST_P(MigrationTest, ATwinWhoseReplyIsLostDoesNotFailTheMove) {
+  Client& app = AddReadyClient("app");
+  auto lock = LockManager(app.store()).Acquire("/lock", "app").Get();
+  cluster.Intercept(Match().From(app).To(target).Puts().At("/lock"), Fault::kLoseReply);
+
+  ASSERT_OK(Migrate());
+
+  EXPECT_EQ(target.OwnerOf("/lock"), "app");
+}
+
+TEST_P(MigrationTest, ARehearsalsDeleteThatLandsLateLeavesTheLiveTargetAlone) {
+  ASSERT_OK(source.Put("/a", "precious"));
+  Interception late = cluster.Intercept(Match().To(target).Deletes().At("/a"), Fault::kLandLate);
+  MigrationOptions rehearsal;
+  rehearsal.rehearse = true;
+  ASSERT_OK(Migrate(rehearsal));
+  ASSERT_EQ(late.count(), 1);
+  ASSERT_OK(Migrate());
+
+  late.Release();
+
+  EXPECT_EQ(ValueIn(target, "/a"), "precious");
+}
+
+}  // namespace
+}  // namespace metastore::testing
