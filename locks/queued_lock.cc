@@ -40,6 +40,21 @@ std::string FencePath(std::string_view path) {
   return fmt::format("{}/fences/{}", kPrivateRoot, XXH3_64bits(path.data(), path.size()) % kFences);
 }
 
+// A place in the queue.
+struct Place {
+  Place() = default;
+
+  QueueEntry entry;
+  Stat stat;
+  Vantage vantage;
+  bool atomic = true;
+  // The bakery: the choosers of the first listing that remain; unset before that listing.
+  std::optional<std::set<std::string>> choosers;
+  // They have all gone, so the next listing shows every entry that can be ahead.
+  bool settled = true;
+};
+
+// One contender, from its call until its last record is gone.
 class Ticket final : public Hold {
  public:
   Ticket(std::shared_ptr<Engine> engine, std::string path, Demand demand)
@@ -48,19 +63,6 @@ class Ticket final : public Hold {
   Future<LockHandle> Acquire(WaitOptions options, std::stop_token cancel);
 
  private:
-  // A place in the queue.
-  struct Place {
-    Place() = default;
-
-    QueueEntry entry;
-    Stat stat;
-    Vantage vantage;
-    bool atomic = true;
-    // The bakery: the choosers of the first listing that remain; unset before that listing.
-    std::optional<std::set<std::string>> choosers;
-    bool settled = true;
-  };
-
   bool Prepare() override;
   Future<void> Round(Vantage vantage) override;
   void Notice() override;
