@@ -240,15 +240,7 @@ absl::Status Normalize(Url& url) {
                                  "oxia://host:6648/default",
                                  Quote(url.path.substr(1))));
   }
-  const auto tls = url.parameters.find("tls");
-  if (tls == url.parameters.end()) return absl::OkStatus();
-  tls->second = ToLower(tls->second);
-  if (tls->second == "false") {
-    url.parameters.erase(tls);
-  } else if (tls->second != "true") {
-    return MakeError(Error::kInvalidArgument, "tls must be true or false");
-  }
-  return absl::OkStatus();
+  return rpc::NormalizeTls(url);
 }
 
 }  // namespace

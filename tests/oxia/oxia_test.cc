@@ -187,6 +187,7 @@ TEST_F(RealOxiaTest, OnlyTheIssuersTokenIsAcceptedAndAnExpiredOneIsReadAgain) {
 
 TEST_F(RealOxiaTest, ASplitUnderLoadLosesNoWriteSessionOrChange) {
   if (!Start(3, {{"shards", "1"}})) return;
+  if (Ask("is_recent") != "True") GTEST_SKIP() << "before 0.17, Oxia stalls a split under load";
   const Store store = Must(Connect(url_));
   const Recorder<SessionEventType> session_events;
   const Subscription listening = RecordSessionEvents(store, session_events);
