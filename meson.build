@@ -56,6 +56,7 @@ endif
 subdir('packaging')
 subdir('cli')
 subdir('examples')
+subdir('bench')
 if get_option('tests')
   subdir('testing/suites')
   subdir('tests')

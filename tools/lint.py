@@ -16,8 +16,6 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "metastore/tidy"
 TIDY = "clang-tidy-19"
-# GoogleTest's macros double the cost of clang-tidy, and hide little that it can find.
-NOT_TIDIED = ("tests/", "testing/suites/")
 SCRIPTS = ("dev", ".ci/run")
 
 
@@ -63,7 +61,7 @@ def tidy(build: Path, source: str, flags: list[str], settings: str) -> bool:
 
 
 def tidy_all(build: Path, files: list[str]) -> bool:
-    wanted = {ROOT / f for f in files if f.endswith(".cc") and not f.startswith(NOT_TIDIED)}
+    wanted = {ROOT / f for f in files if f.endswith(".cc")}
     if not wanted:
         return True
     output_of("ninja", "build.ninja", folder=build)

@@ -1,0 +1,169 @@
+#include "tests/fuzz/parsers.h"
+
+#include <sstream>
+#include <stdexcept>
+
+#include "cli/arguments.h"
+#include "cli/failure.h"
+#include "core/credentials.h"
+#include "core/path.h"
+#include "core/text.h"
+#include "migration/control.h"
+#include "migration/dump_format.h"
+#ifdef METASTORE_WITH_ZOOKEEPER
+#include "backends/zookeeper/wire.h"
+#endif
+
+namespace metastore::testing {
+namespace {
+
+using namespace internal;
+using namespace std::string_literals;
+
+void Require(bool holds, const char* property) {
+  if (!holds) throw std::logic_error(property);
+}
+
+// An error is of the promised kind, and safe to print.
+bool Accepted(const absl::Status& status, Error kind) {
+  if (status.ok()) return true;
+  Require(ErrorOf(status) == kind, "the error is of the promised kind");
+  Require(Printable(MessageOf(status)) == MessageOf(status), "the error is printable");
+  return false;
+}
+
+bool CheckUrl(std::string_view input) {
+  const auto url = Url::Parse(input);
+  if (!Accepted(url.status(), Error::kInvalidArgument)) return false;
+  const auto again = Url::Parse(url->ToString());
+  Require(again.ok() && *again == *url, "a URL reads back as it was written");
+  return true;
+}
+
+bool CheckPath(std::string_view input) {
+  if (!Accepted(ValidatePath(input), Error::kInvalidArgument)) return false;
+  Require(Printable(input) == input, "a path is printable");
+  Require(ValidatePath(ParentOf(input)).ok(), "a path's parent is a path");
+  Require(JoinPath(ParentOf(input), NameOf(input)) == input, "a path is its parent and its name");
+  return true;
+}
+
+template <typename T>
+bool CheckRecord(std::string_view input) {
+  const auto record = T::Parse(input);
+  if (!Accepted(record.status(), Error::kCorrupt)) return false;
+  const auto again = T::Parse(record->Serialize());
+  Require(again.ok() && again->Serialize() == record->Serialize(), "a record reads back");
+  return true;
+}
+
+bool CheckControl(std::string_view input) {
+  Require(Printable(LabelOf(input)) == LabelOf(input), "a member's label is printable");
+  const bool marker = CheckRecord<Marker>(input);
+  return CheckRecord<Flag>(input) || marker;
+}
+
+absl::StatusOr<std::vector<DumpedRecord>> ReadDump(const std::string& text) {
+  std::istringstream in(text);
+  DumpReader reader(in);
+  std::vector<DumpedRecord> records;
+  while (true) {
+    auto record = reader.Next();
+    if (!record.ok()) return record.status();
+    if (!*record) return records;
+    records.push_back(**std::move(record));
+  }
+}
+
+bool CheckDump(std::string_view input) {
+  const auto records = ReadDump(std::string(input));
+  if (!Accepted(records.status(), Error::kInvalidArgument)) return false;
+  std::string text = DumpHeader("/", 0);
+  std::uint64_t count = 0;
+  for (const DumpedRecord& record : *records) {
+    text += DumpLine(record);
+    count += record.path == "/" ? 0 : 1;
+  }
+  const auto again = ReadDump(text + DumpTrailer(count));
+  Require(again.ok() && *again == *records, "a dump reads back");
+  Require(!ReadDump(text).ok(), "a dump without its last line is refused");
+  return true;
+}
+
+bool CheckCredentials(std::string_view input) {
+  return Accepted(ParseCredentials(input).status(), Error::kInvalidArgument);
+}
+
+bool CheckShellLine(std::string_view input) {
+  try {
+    std::size_t bytes = 0;
+    for (const std::string& word : cli::SplitLine(input)) bytes += word.size();
+    Require(bytes <= input.size(), "words are no longer than their line");
+    return true;
+  } catch (const cli::Failure&) {
+    return false;
+  }
+}
+
+#ifdef METASTORE_WITH_ZOOKEEPER
+bool CheckZooKeeperReply(std::string_view input) {
+  std::string_view frame;
+  if (zk::wire::TakeFrame(input, frame) != zk::wire::Framing::kComplete) return false;
+  zk::wire::DecodeHandshake(frame);
+  const auto reply = zk::wire::DecodeReply(frame);
+  if (!reply) return false;
+  bool accepted = zk::wire::DecodeNotification(reply->body).has_value();
+  for (std::size_t count = 0; count < 4; ++count) {
+    const auto results = zk::wire::DecodeResults(reply->body, count);
+    Require(!results || results->size() == count, "a reply has as many results as were asked for");
+    accepted = accepted || results;
+  }
+  return accepted;
+}
+
+std::string Words(std::initializer_list<int> words) {
+  std::string bytes;
+  for (const int word : words) {
+    for (int shift = 24; shift >= 0; shift -= 8) bytes += static_cast<char>(word >> shift);
+  }
+  return bytes;
+}
+
+std::string Reply(int xid, const std::string& body) {
+  return Words({static_cast<int>(body.size()) + 16, xid, 0, 7, 0}) + body;
+}
+
+std::vector<std::string> ZooKeeperReplies() {
+  const auto result = [](int type) { return Words({type}) + '\0' + Words({0}); };
+  const std::string end = Words({-1}) + '\1' + Words({-1});
+  return {Reply(-1, Words({3, 3, 2}) + "/a"),
+          Reply(1, result(4) + Words({1}) + "v" + std::string(68, '\0') + end),
+          Reply(2, result(8) + Words({2, 1}) + "a" + Words({1}) + "b" + end)};
+}
+#endif
+
+}  // namespace
+
+std::vector<Parser> Parsers() {
+  return {
+#ifdef METASTORE_WITH_ZOOKEEPER
+      {"zookeeper_urls", CheckUrl, {"ZK://h1:2181, [::1]/a/b/", "h1.example:1,h2/kafka"}},
+      {"zookeeper_replies", CheckZooKeeperReply, ZooKeeperReplies()},
+#endif
+      {"embedded_urls", CheckUrl, {"memory://name?scope=identity"}},
+      {"paths", CheckPath, {"/", "/a/größe/.名前"}},
+      {"control_records",
+       CheckControl,
+       {R"({"phase":"COPYING","targetUrl":"oxia://h/n","format":1,"attempt":"a","witness":"/m",)"
+        R"("epoch":1,"maxPauseMs":10000})",
+        R"({"format":1,"state":"proposed","epoch":0,"source":"zk://h","sourceEpoch":2})"}},
+      {"dumps",
+       CheckDump,
+       {DumpHeader("/", 1) + DumpLine({"/a", "text", 3}) + DumpLine({"/a/b", "\0\xff"s, 0}) +
+        DumpTrailer(2)}},
+      {"credentials", CheckCredentials, {"# ours\r\n[memory:a]\nuser = u\npassword='p'\ntls=on\n"}},
+      {"shell_lines", CheckShellLine, {R"(put --ephemeral '/a b' "x\n\x41" {"a":1} # note)"}},
+  };
+}
+
+}  // namespace metastore::testing
