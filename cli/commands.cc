@@ -198,7 +198,9 @@ std::vector<Command> MigrationCommands() {
        .summary = "write a dump into the store",
        .details = "A file is checked in full before anything is written. Standard input is "
                   "checked as it is read.",
-       .options = {{"overwrite", "", "replace records that exist"}},
+       .options = {{"overwrite", "", "replace records that exist"},
+                   {"above-token", "TOKEN",
+                    "raise fencing tokens past one issued after a later move"}},
        .examples = {"--store zk://zk1/copy restore backup.jsonl"}},
   };
 }

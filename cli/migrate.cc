@@ -184,6 +184,11 @@ void RestoreRecords(Context& context, const Arguments& arguments) {
   const ProgressScope scope;
   RestoreOptions options;
   options.overwrite = arguments.Has("overwrite");
+  if (const auto text = arguments.Text("above-token")) {
+    const auto token = ParsePositive(*text);
+    if (!token) Refuse("--above-token takes a fencing token, which is a positive number");
+    options.above_token = *token;
+  }
   options.on_progress = [&](std::uint64_t done, std::uint64_t total) {
     scope.progress->Update("restoring", done, total);
     if (PendingSignal() != 0) in.setstate(std::ios::badbit);

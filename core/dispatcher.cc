@@ -261,6 +261,9 @@ bool Dispatcher::Prepare(const std::shared_ptr<Call>& call) {
 Future<void> Dispatcher::Translate(std::shared_ptr<Call> call) {
   const auto self = shared_from_this();
   const std::uint64_t generation = generation_;
+  // Not while a batch is being packed: a request can find that the session has ended.
+  (void)co_await Sleep(*loop_, Duration::zero());
+  if (generation != generation_) co_return absl::OkStatus();
   Write& write = call->request.write;
   const bool of_guard = write.guard && IsStale(write.guard->version, route_.epoch);
   std::optional<Version>& version = of_guard ? write.guard->version : write.if_version;

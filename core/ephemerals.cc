@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "core/path.h"
 #include "core/text.h"
 
@@ -28,8 +30,11 @@ absl::Status EphemeralLedger::Reserve(const Write& write, const std::shared_ptr<
   const bool grown = count > 2 * count_after_audit_ && (crowded || count > kFirstAudit);
   if ((full || grown) && session->loop().Now() >= next_audit_) {
     next_audit_ = Time::max();
-    Collect(session).OnReady([self = shared_from_this(), session](const auto& /*owned*/) {
-      self->next_audit_ = session->loop().Now() + std::chrono::seconds(1);
+    // Not while a batch is being packed: a request can find that the session has ended.
+    session->loop().Post([self = shared_from_this(), session] {
+      self->Collect(session).OnReady([self, session](const auto& /*owned*/) {
+        self->next_audit_ = session->loop().Now() + std::chrono::seconds(1);
+      });
     });
   }
   if (full) {
@@ -51,7 +56,7 @@ void EphemeralLedger::Settle(const Write& write, const Result<Written>& outcome)
   if (outcome.ok()) return Add(outcome->path);
   if (ErrorOf(outcome) != Error::kOutcomeUnknown) return;
   if (!write.sequential) return Add(write.path);
-  unsettled_parents_.emplace(ParentOf(write.path));
+  unsettled_parents_[std::string(ParentOf(write.path))] = ++tick_;
 }
 
 void EphemeralLedger::Add(const std::string& path) {
@@ -64,28 +69,33 @@ void EphemeralLedger::Remove(const std::string& path) {
 
 Future<std::vector<Entry>> EphemeralLedger::Collect(std::shared_ptr<Session> session) {
   const auto self = shared_from_this();
-  const std::set<std::string> parents = unsettled_parents_;
-  for (const std::string& parent : parents) {
-    const auto names = co_await session->List(parent);
-    METASTORE_CO_CHECK(names);
-    for (const std::string& name : *names) Add(JoinPath(parent, name));
-  }
-
   const std::uint64_t started = tick_;
   std::vector<std::string> paths;
+  paths.reserve(paths_.size());
   for (const auto& [path, tick] : paths_) paths.push_back(path);
+  const auto parents = unsettled_parents_;
+  for (const auto& [parent, tick] : parents) {
+    const auto names = co_await session->List(parent);
+    METASTORE_CO_CHECK(names);
+    for (const std::string& name : *names) paths.push_back(JoinPath(parent, name));
+  }
+  std::sort(paths.begin(), paths.end());
+  paths.erase(std::unique(paths.begin(), paths.end()), paths.end());
+
   auto records = co_await session->ReadAll(paths);
   METASTORE_CO_CHECK(records);
   std::vector<Entry> owned;
   for (std::size_t i = 0; i < paths.size(); ++i) {
     std::optional<Record>& record = (*records)[i];
     if (record && record->stat.in_this_session) {
+      if (!paths_.contains(paths[i])) Add(paths[i]);
       owned.push_back(Entry{std::move(paths[i]), *std::move(record)});
     } else if (const auto known = paths_.find(paths[i]);
                known != paths_.end() && known->second <= started) {
       Remove(paths[i]);
     }
   }
+  std::erase_if(unsettled_parents_, [&](const auto& parent) { return parent.second <= started; });
   count_after_audit_ = paths_.size();
   co_return owned;
 }

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -32,8 +31,8 @@ class EphemeralLedger : public std::enable_shared_from_this<EphemeralLedger> {
 
   // Each with the tick at which it was last written.
   std::map<std::string, std::uint64_t> paths_;
-  // Parents of sequential puts whose names never came back.
-  std::set<std::string> unsettled_parents_;
+  // Parents of sequential puts whose names never came back, likewise.
+  std::map<std::string, std::uint64_t> unsettled_parents_;
   std::uint64_t tick_ = 0;
   std::size_t bytes_ = 0;
   std::size_t reserved_count_ = 0;

@@ -160,6 +160,7 @@ Future<void> Session::Announce(std::string key, Json value) {
   const auto self = shared_from_this();
   member_.Set(key, std::move(value));
   // No one else writes the record, so writing it again does no harm.
+  Backoff backoff(milliseconds(10), milliseconds(500));
   for (bool first = true;; first = false) {
     Write write = Write::Put(MemberPath(id()), member_.Dump());
     write.ephemeral = true;
@@ -167,6 +168,7 @@ Future<void> Session::Announce(std::string key, Json value) {
     const auto written = co_await Commit(write);
     const bool outdated = written.ok() && write.value != member_.Dump();
     if (!outdated && ErrorOf(written) != Error::kOutcomeUnknown) co_return written.status();
+    if (!outdated) (void)co_await Pause(backoff);
   }
 }
 

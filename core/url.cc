@@ -114,7 +114,7 @@ absl::Status ParseHostsAndPath(std::string_view text, const Scheme& scheme, Url&
     more = text.starts_with(',');
     if (more) text.remove_prefix(1);
   }
-  while (text.ends_with('/')) text.remove_suffix(1);
+  text = text.substr(0, text.find_last_not_of("/ \t\r\n") + 1);
   url.path = text;
   return text.empty() ? absl::OkStatus() : ValidatePath(text);
 }

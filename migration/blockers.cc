@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <map>
 #include <set>
 
 #include "core/dispatcher.h"
@@ -30,23 +31,6 @@ struct Findings {
   std::vector<std::string> examples;
 };
 
-// Once an attempt is undone, a slow participant can still leave empty parents behind.
-Future<std::uint64_t> CountRecords(std::shared_ptr<Session> target, bool spare_empty) {
-  std::uint64_t count = 0;
-  const PageHandler tally = [&](const std::vector<Entry>& page) {
-    for (const Entry& entry : page) {
-      const bool spared =
-          spare_empty && (entry.record.value.empty() || entry.record.stat.ephemeral);
-      if (IsData(entry.path) && entry.path != "/" && !spared) ++count;
-    }
-    return Future<void>::Ready(count < kMostCounted ? absl::OkStatus()
-                                                    : MakeError(Error::kCancelled, "enough"));
-  };
-  const absl::Status scanned = co_await target->Scan("/", ScanOptions(), tally);
-  if (count < kMostCounted) METASTORE_CO_CHECK(scanned);
-  co_return count;
-}
-
 // The sessions whose ephemeral records will get twins.
 Future<std::set<SessionId>> ParticipatingSessions(std::shared_ptr<Session> source) {
   std::set<SessionId> sessions;
@@ -62,24 +46,40 @@ Future<std::set<SessionId>> ParticipatingSessions(std::shared_ptr<Session> sourc
   co_return sessions;
 }
 
-Future<Findings> ForeignEphemerals(std::shared_ptr<Session> source,
-                                   std::vector<std::string> paths) {
+// `paths` held ephemeral records a moment ago.
+Future<std::vector<std::string>> EphemeralBlockers(Prospect prospect,
+                                                   std::vector<std::string> paths) {
   // Members are listed on both sides of the reads, since clients come and go meanwhile.
-  auto sessions = co_await ParticipatingSessions(source);
+  auto sessions = co_await ParticipatingSessions(prospect.source);
   METASTORE_CO_CHECK(sessions);
-  const auto records = co_await source->ReadAll(paths);
+  const auto records = co_await prospect.source->ReadAll(paths);
   METASTORE_CO_CHECK(records);
-  auto later = co_await ParticipatingSessions(source);
+  auto later = co_await ParticipatingSessions(prospect.source);
   METASTORE_CO_CHECK(later);
   sessions->merge(*later);
+
+  Traits limits;
+  if (prospect.target) limits = prospect.target->traits();
+  std::map<SessionId, std::size_t> bytes;
   Findings foreign;
+  Findings excess;
   for (std::size_t i = 0; i < paths.size(); ++i) {
     const std::optional<Record>& record = (*records)[i];
-    if (record && record->stat.ephemeral && !sessions->contains(record->stat.session)) {
-      foreign.Add(paths[i]);
-    }
+    if (!record || !record->stat.ephemeral) continue;
+    if (!sessions->contains(record->stat.session)) foreign.Add(paths[i]);
+    const std::size_t total = bytes[record->stat.session] +=
+        paths[i].size() + limits.ephemeral_overhead;
+    if (limits.max_ephemeral_bytes != 0 && total > limits.max_ephemeral_bytes) excess.Add(paths[i]);
   }
-  co_return foreign;
+  std::vector<std::string> blockers;
+  foreign.Report(blockers, "clients that do not take part own these ephemeral records",
+                 "stop those clients first");
+  excess.Report(blockers,
+                fmt::format("in the target one session's ephemeral paths may add up to {} bytes, "
+                            "which leaves no room for these",
+                            FormatCount(limits.max_ephemeral_bytes)),
+                "spread them over more clients");
+  co_return blockers;
 }
 
 }  // namespace
@@ -97,6 +97,34 @@ std::string OverlapBlocker(const Url& source, const Url& target) {
   const auto root = [](const Url& url) { return url.path.empty() ? "/" : url.path; };
   if (!IsWithin(root(source), root(target)) && !IsWithin(root(target), root(source))) return "";
   return "one store lies inside the other; choose a target beside the source";
+}
+
+Future<std::string> OccupancyBlocker(std::shared_ptr<Session> target, Marker marker) {
+  const auto members = co_await ReadMembers(target);
+  METASTORE_CO_CHECK(members);
+  std::set<SessionId> guests;
+  for (const Member& member : *members) {
+    if (member.is_guest) guests.insert(member.session);
+  }
+  // Once an attempt is undone, a slow participant can still make twins and their parents.
+  const auto is_leftover = [&](const Record& record) {
+    return marker.state == Marker::State::kVacant &&
+           (record.stat.ephemeral ? guests.contains(record.stat.session) : record.value.empty());
+  };
+  std::uint64_t count = 0;
+  const PageHandler tally = [&](const std::vector<Entry>& page) {
+    for (const Entry& entry : page) {
+      if (IsData(entry.path) && entry.path != "/" && !is_leftover(entry.record)) ++count;
+    }
+    return Future<void>::Ready(count < kMostCounted ? absl::OkStatus()
+                                                    : MakeError(Error::kCancelled, "enough"));
+  };
+  const absl::Status scanned = co_await target->Scan("/", ScanOptions(), tally);
+  if (count < kMostCounted) METASTORE_CO_CHECK(scanned);
+  if (count == 0) co_return std::string();
+  co_return fmt::format(
+      "the target already holds {}{} record{}; choose an empty chroot, prefix or namespace",
+      count < kMostCounted ? "" : "at least ", FormatCount(count), count == 1 ? "" : "s");
 }
 
 Future<std::vector<std::string>> TargetBlockers(Prospect prospect, Control found) {
@@ -125,14 +153,10 @@ Future<std::vector<std::string>> TargetBlockers(Prospect prospect, Control found
           "coordinator; make sure that that process is dead, then pass --reuse-target");
     }
   } else {
-    const auto count =
-        co_await CountRecords(prospect.target, marker.state == Marker::State::kVacant);
-    METASTORE_CO_CHECK(count);
-    if (*count != 0) {
-      blockers.push_back(fmt::format(
-          "the target already holds {}{} record{}; choose an empty "
-          "chroot, prefix or namespace",
-          *count < kMostCounted ? "" : "at least ", FormatCount(*count), *count == 1 ? "" : "s"));
+    const auto occupied = co_await OccupancyBlocker(prospect.target, marker);
+    METASTORE_CO_CHECK(occupied);
+    if (!occupied->empty()) {
+      blockers.push_back(*occupied);
     } else if (marker.state == Marker::State::kActive && !marker.source.empty()) {
       blockers.push_back(
           fmt::format("{} already forwards to the target; choose another", marker.source));
@@ -185,10 +209,9 @@ Future<MigrationPlan> SurveySource(Prospect prospect, Checkpoint checkpoint) {
                    "shrink or delete them");
   restricted.Report(plan.blockers, "the access lists of these records would be lost",
                     "protect the target by its own means, then pass --drop-acls");
-  const auto foreign = co_await ForeignEphemerals(prospect.source, std::move(ephemerals));
-  METASTORE_CO_CHECK(foreign);
-  foreign->Report(plan.blockers, "clients that do not take part own these ephemeral records",
-                  "stop those clients first");
+  const auto more = co_await EphemeralBlockers(prospect, std::move(ephemerals));
+  METASTORE_CO_CHECK(more);
+  plan.blockers.insert(plan.blockers.end(), more->begin(), more->end());
   co_return plan;
 }
 

@@ -26,6 +26,9 @@ struct Prospect {
 // Of the URLs alone. Empty if there is none.
 std::string OverlapBlocker(const Url& source, const Url& target);
 
+// Of the records in a target that had `marker`. Empty if there is none.
+Future<std::string> OccupancyBlocker(std::shared_ptr<Session> target, Marker marker);
+
 // `found` is the target's control records.
 Future<std::vector<std::string>> TargetBlockers(Prospect prospect, Control found);
 

@@ -243,6 +243,8 @@ Future<std::vector<Member>> ReadMembers(std::shared_ptr<Session> session) {
     const Json json = Json::Parse(record->value).value_or(Json());
     Member& member = members.emplace_back();
     member.path = (*paths)[i];
+    member.session = record->stat.session;
+    member.is_guest = json["guest"].AsBool().value_or(false);
     member.label = LabelOf(record->value);
     member.is_operator = Text(json, "role") == "operator";
     member.reached = Text(json["probe"], "attempt");

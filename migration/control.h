@@ -109,10 +109,13 @@ struct Member {
   Member() = default;
 
   std::string path;
+  SessionId session = 0;
   // Who it is, for an operator.
   std::string label;
   // A coordinator: it is not waited for.
   bool is_operator = false;
+  // A client of another store, which has come to re-create its ephemeral records here.
+  bool is_guest = false;
   // The last attempt whose target it has reached or failed to reach, and that it has paused for.
   std::string reached;
   std::string problem;

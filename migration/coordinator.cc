@@ -156,11 +156,12 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
     return [this](std::string_view step, std::uint64_t done) { return Progress(step, done); };
   }
 
-  Future<void> NoticeFailure() {
+  Future<void> NoticeFailure(bool conflicted = false) {
     const auto self = shared_from_this();
     const auto control = co_await ReadControl(source_);
-    if (control.ok() && control->flag.attempt == flag_.attempt &&
-        control->flag.phase == MigrationPhase::kFailed) {
+    // Before this attempt has a flag of its own, any change that it meets is meant for it.
+    if (control.ok() && control->flag.phase == MigrationPhase::kFailed &&
+        (control->flag.attempt == flag_.attempt || (conflicted && !flag_record_))) {
       Stop(control->flag.reason);
     }
     co_return absl::OkStatus();
@@ -318,6 +319,10 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
       plan_.participants.push_back("Pulsar participant " + name);
       has_brokers_ = true;
     }
+    if (has_brokers_ && options_.rehearse) {
+      plan_.blockers.emplace_back(
+          "Pulsar's brokers may not register again after a rehearsal; use `migrate plan` instead");
+    }
     if (has_brokers_ && target_ && !target_->traits().imports_versions) {
       plan_.blockers.emplace_back(
           "Pulsar's brokers can follow only to Oxia; choose that as the target");
@@ -343,7 +348,7 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
     auto written = co_await Swap(source_, seen, write);
     if (written.ok()) flag_record_ = *written;
     if (ErrorOf(written) != Error::kBadVersion) co_return written.status();
-    (void)co_await NoticeFailure();
+    (void)co_await NoticeFailure(/*conflicted=*/true);
     co_return stopped_.ok() ? Failed("someone else changed the migration flag") : stopped_;
   }
 
@@ -355,7 +360,8 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   // Copying.
 
   Future<void> Copy() {
-    if (control_.flag.phase == MigrationPhase::kFailed && control_.flag.target != flag_.target) {
+    if (control_.flag.phase == MigrationPhase::kFailed && control_.flag.target != flag_.target &&
+        control_.flag.attempt != target_control_.marker.attempt) {
       (void)co_await Settle(op_, control_);
     }
     absl::Status status = co_await Propose();
@@ -378,6 +384,14 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
     Write write = Write::Put(kMarkerPath, marker.Serialize());
     const auto proposed = co_await Swap(target_, target_control_.marker_record, write);
     METASTORE_CO_CHECK(proposed);
+    if (target_control_.marker.state != Marker::State::kProposed) {
+      const absl::Status empty = co_await ConfirmEmpty();
+      if (!empty.ok()) {
+        write.value = target_control_.marker.Serialize();
+        (void)co_await Swap(target_, *proposed, write);
+        co_return empty;
+      }
+    }
     proposal_ = *proposed;
 
     Copier::Setup setup;
@@ -390,6 +404,29 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
     copier_.emplace(setup);
     if (target_control_.marker.state == Marker::State::kActive) co_return absl::OkStatus();
     co_return co_await Wipe(target_, setup.guard, setup.checkpoint);
+  }
+
+  // The target took writes until it was proposed. Its own clients say when they have stopped.
+  Future<void> ConfirmEmpty() {
+    const Time deadline = Now() + options_.max_pause;
+    while (true) {
+      auto members = co_await ReadMembers(target_);
+      METASTORE_CO_CHECK(members);
+      std::erase_if(*members, [this](const Member& member) {
+        return member.is_operator || member.is_guest || member.acknowledged == flag_.attempt;
+      });
+      if (members->empty()) break;
+      if (!stopped_.ok() || Now() >= deadline) {
+        co_return Failed(fmt::format(
+            "no answer from {}, a client of the target; stop it, and let its session expire",
+            members->front().label));
+      }
+      (void)co_await wake_.Wait(Now() + milliseconds(50));
+    }
+    const auto occupied = co_await OccupancyBlocker(target_, target_control_.marker);
+    METASTORE_CO_CHECK(occupied);
+    if (!occupied->empty()) co_return Failed(*occupied);
+    co_return absl::OkStatus();
   }
 
   Future<void> CatchUp() {
@@ -456,6 +493,11 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   Future<void> Commit() {
     const absl::Status go_on = Progress("switching", 0);
     METASTORE_CO_CHECK(go_on);
+    const auto control = co_await ReadControl(source_);
+    METASTORE_CO_CHECK(control);
+    if (control->marker.epoch != control_.marker.epoch) {
+      co_return Failed("a dump was restored into the source meanwhile; start again");
+    }
     if (options_.rehearse) co_return co_await EndRehearsal();
     if (!target_->CheckAlive()) co_return Failed("lost the target: " + target_->detail());
     commit_sent_ = true;
@@ -488,7 +530,7 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
     watchdog_.Cancel();
     if (!stopped_.ok()) cause = stopped_;
     if (!flag_record_) co_return cause;
-    const std::string reason = MessageOf(cause);
+    std::string reason = MessageOf(cause);
     if (!proposal_ && !clients_at_fault_ && stopped_.ok()) {
       const absl::Status restored = co_await SetFlag(control_.flag);
       if (restored.ok()) co_return Failed(reason);
@@ -506,6 +548,7 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
       co_return absl::OkStatus();
     }
     if (!proposal_) co_return Failed(reason);
+    if (has_brokers_) reason += "; restart Pulsar's brokers before the next attempt";
     const absl::Status vacated = co_await Vacate(target_, *proposal_, AsCheckpoint());
     if (vacated.ok()) co_return Failed(reason);
     co_return Failed(reason + "; the target keeps its partial copy until the next attempt");
@@ -580,6 +623,18 @@ Future<MigrationStatus> AbortMigration(std::shared_ptr<Operator> op) {
   METASTORE_CO_CHECK(control);
   if (control->flag.pauses() && !control->flag.ours()) {
     co_return Failed("Pulsar's coordinator runs this migration, and alone can fail it safely");
+  }
+  // A coordinator that has only its claim so far will find that the flag has changed under it.
+  if (control->claim && !control->flag.pending() &&
+      control->flag.phase != MigrationPhase::kCompleted) {
+    Flag failed = control->flag;
+    failed.phase = MigrationPhase::kFailed;
+    failed.reason = reason;
+    Write write = Write::Put(control->flag_path, failed.Serialize());
+    const auto written = co_await Swap(*source, control->flag_record, write);
+    if (ErrorOf(written) != Error::kBadVersion) METASTORE_CO_CHECK(written);
+    control = co_await ReadControl(*source);
+    METASTORE_CO_CHECK(control);
   }
   control = co_await FailAttempt(*source, control->flag.attempt, reason);
   METASTORE_CO_CHECK(control);

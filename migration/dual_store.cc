@@ -42,7 +42,7 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
         board_->ReportSetback(Annotate(status, verb + url_.ToString()));
       }
       if (!attached_ || !home_->session->ended()) {
-        (void)co_await wake_.Wait(loop().Now() + backoff_.Next(loop()));
+        (void)co_await board_->Sleep(backoff_.Next(loop()));
       }
     }
     Withdraw();
@@ -61,6 +61,8 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
 
   void Enter(Url url) {
     url_ = std::move(url);
+    hops_.push_back(url_);
+    std::erase(via_, url_.ToString());
     via_.push_back(url_.ToString());
     board_->client().member.Set("via", Json::Array(via_));
   }
@@ -100,13 +102,14 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
       co_return Move(flag, MarkerFor(flag, url_, control->marker.epoch));
     }
     backoff_.Reset();
+    hops_.assign(1, url_);
 
     // A store that only reads leaves the marker to those that write.
     const Marker marker =
         arrival_ && control->marker.epoch < arrival_->epoch ? *arrival_ : control->marker;
     if (!read_only()) {
       arrival_.reset();
-      if (marker.state == Marker::State::kProposed) co_return co_await AwaitCommit(marker);
+      if (marker.state == Marker::State::kProposed) co_return co_await AwaitCommit(home, marker);
       if (control->pulsar && !home->pulsar_entry && !(flag.pauses() && TakesPart(flag))) {
         co_return co_await JoinPulsar(home);
       }
@@ -186,7 +189,7 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
   // Leaves for the target of a committed migration.
   absl::Status Move(const Flag& flag, const Marker& committed) {
     absl::StatusOr<Url> target = Url::Parse(flag.target);
-    if (target.ok() && std::count(via_.begin(), via_.end(), target->ToString()) != 0) {
+    if (target.ok() && std::count(hops_.begin(), hops_.end(), *target) != 0) {
       target = MakeError(Error::kCorrupt, "the stores forward to each other in a circle");
     }
     const bool matches = TakesPart(flag);
@@ -262,13 +265,16 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
         JoinPath(kPulsarParticipants, fmt::format("id-{:016x}", home->session->id())), "");
     write.ephemeral = true;
     const auto written = co_await home->session->Commit(write);
+    if (ErrorOf(written) == Error::kOutcomeUnknown) {
+      co_return MakeError(Error::kUnavailable, MessageOf(written.status()));
+    }
     METASTORE_CO_CHECK(written);
     home->pulsar_entry = write.path;
     co_return absl::OkStatus();
   }
 
   // This store is the target of an attempt, and only its source knows whether that has committed.
-  Future<void> AwaitCommit(const Marker& marker) {
+  Future<void> AwaitCommit(std::shared_ptr<Outpost> home, Marker marker) {
     const absl::Status refusal = MakeError(
         Error::kReadOnly, fmt::format("{} takes no writes until the migration from {} commits",
                                       url_.ToString(), marker.source));
@@ -277,8 +283,18 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
       lookout_for_ = marker.attempt;
       LookOut(marker).Detach();
     }
+    // The coordinator looks at the store again once its clients' last writes have landed.
+    if (home->session->member()["acknowledged"].AsString() != marker.attempt) {
+      if (attached_) {
+        AcceptWrites(refusal);
+        (void)co_await board_->dispatcher().Shut();
+      }
+      Json attempt(marker.attempt);
+      co_return co_await home->session->Announce("acknowledged", attempt);
+    }
     // A client that has just come waits for the first answer, so that no commit goes unseen.
-    return attached_ || source_seen_ ? Refuse(refusal) : wake_.Wait();
+    Future<void> change = attached_ || source_seen_ ? Refuse(refusal) : wake_.Wait();
+    co_return co_await change;
   }
 
   Future<void> LookOut(Marker marker) {
@@ -329,6 +345,8 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
   // The store that has the data, as far as this client knows, and all that led to it.
   Url url_;
   std::vector<std::string> via_;
+  // Those passed since the last that was in service.
+  std::vector<Url> hops_;
   std::uint64_t moves_ = 0;
   // The marker that the store must have, by a commit that this client has seen.
   std::optional<Marker> arrival_;

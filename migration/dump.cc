@@ -60,6 +60,14 @@ class Dumper {
   Future<void> Scan(std::shared_ptr<Switchboard> board, std::string path) {
     const auto route = co_await CurrentRoute(board);
     METASTORE_CO_CHECK(route);
+    const auto control = co_await internal::ReadControl(route->session);
+    METASTORE_CO_CHECK(control);
+    // A store that forwarded here has shown the commit, and with it a later epoch.
+    if (control->marker.state == internal::Marker::State::kProposed &&
+        control->marker.epoch == route->epoch) {
+      co_return MakeError(Error::kMigrationFailed,
+                          "the store holds a partial copy; dump " + control->marker.source);
+    }
     text_ = internal::DumpHeader(path, route->epoch);
     const PageHandler take = [this](std::vector<Entry> page) { return Take(std::move(page)); };
     absl::Status status = co_await route->session->Scan(path, ScanOptions(), take);
@@ -111,6 +119,24 @@ class Dumper {
   bool found_ = false;
 };
 
+// Clients learn of a new epoch one by one, so under running clients tokens could go back.
+Future<void> RaiseEpoch(std::shared_ptr<Switchboard> board, Route route, std::uint32_t epoch) {
+  if (route.epoch >= epoch) co_return absl::OkStatus();
+  const auto members = co_await internal::ReadMembers(route.session);
+  METASTORE_CO_CHECK(members);
+  for (const internal::Member& member : *members) {
+    if (member.session == route.session->id()) continue;
+    board->log().Warn(fmt::format(
+        "fencing tokens were not raised past the dumped store's, because {} is connected; if they "
+        "must be, restore again with no client running",
+        member.label));
+    co_return absl::OkStatus();
+  }
+  internal::Marker marker;
+  marker.epoch = epoch;
+  co_return co_await internal::Activate(route.session, marker);
+}
+
 // These writes pass by the store's gate, so they must not meet a migration.
 Future<void> RestoreCounters(std::shared_ptr<Switchboard> board,
                              std::map<std::string, std::int64_t> counters, std::uint32_t epoch) {
@@ -126,18 +152,15 @@ Future<void> RestoreCounters(std::shared_ptr<Switchboard> board,
     const absl::Status advanced = co_await internal::AllOf(std::move(advancing));
     METASTORE_CO_CHECK(advanced);
   }
-  internal::Marker marker;
-  marker.epoch = epoch + 1;
-  const absl::Status raised = co_await internal::Activate(session, marker);
-  METASTORE_CO_CHECK(raised);
   const auto control = co_await internal::ReadControl(session);
   METASTORE_CO_CHECK(control);
-  if (control->marker.state == internal::Marker::State::kActive && !control->claim &&
-      !control->flag.pauses() && control->flag.phase != MigrationPhase::kCompleted) {
-    co_return absl::OkStatus();
+  if (control->marker.state == internal::Marker::State::kProposed || control->claim ||
+      control->flag.pauses() || control->flag.phase == MigrationPhase::kCompleted) {
+    co_return MakeError(
+        Error::kMigrationFailed,
+        "a migration may have missed the sequence counters; restore again after it");
   }
-  co_return MakeError(Error::kMigrationFailed,
-                      "a migration may have missed the sequence counters; restore again after it");
+  co_return co_await RaiseEpoch(board, *route, epoch);
 }
 
 class Restorer {
@@ -168,7 +191,9 @@ class Restorer {
     records_ = reader.records();
     if (!write) return absl::OkStatus();
     const auto board = BoardOf(store_);
-    return board->Run([&] { return RestoreCounters(board, counters_, reader.epoch()); }).Get();
+    const std::uint32_t epoch =
+        std::max<std::int64_t>(reader.epoch(), options_.above_token >> internal::kRevisionBits) + 1;
+    return board->Run([&] { return RestoreCounters(board, counters_, epoch); }).Get();
   }
 
   std::uint64_t records() const { return records_; }
@@ -261,6 +286,9 @@ absl::StatusOr<std::uint64_t> Dump(std::string_view url, std::ostream& out, cons
 
 absl::StatusOr<std::uint64_t> Restore(std::string_view url, std::istream& in,
                                       const RestoreOptions& restore, const Options& options) {
+  if (restore.above_token >> internal::kRevisionBits >= internal::kMaxEpoch) {
+    return MakeError(Error::kInvalidArgument, "fencing tokens have no room above the one given");
+  }
   absl::StatusOr<Store> store = internal::OpenDualStore(url, options);
   if (!store.ok()) return store.status();
   Restorer restorer(*std::move(store), restore);

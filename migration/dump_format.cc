@@ -85,14 +85,14 @@ std::string DumpTrailer(std::uint64_t records) {
 
 // The next that is not blank.
 absl::StatusOr<std::optional<std::string_view>> DumpReader::NextLine() {
-  buffer_.resize(kMaxLineBytes);
+  if (!buffer_) buffer_ = std::make_unique_for_overwrite<char[]>(kMaxLineBytes);
   while (!in_.eof()) {
-    in_.getline(buffer_.data(), static_cast<std::streamsize>(buffer_.size()));
+    in_.getline(buffer_.get(), kMaxLineBytes);
     if (in_.gcount() == 0 && in_.eof()) break;
     ++line_;
     if (in_.bad() || in_.gcount() == 0) return Bad("it cannot be read");
     if (in_.fail()) return Bad("it is too long to be a record");
-    std::string_view line(buffer_.data(), in_.gcount() - (in_.eof() ? 0 : 1));
+    std::string_view line(buffer_.get(), in_.gcount() - (in_.eof() ? 0 : 1));
     if (line.starts_with("\xFF\xFE") || line.starts_with("\xFE\xFF")) {
       return Bad("the dump is UTF-16; save it as UTF-8");
     }

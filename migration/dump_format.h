@@ -5,10 +5,10 @@
 
 #include <cstdint>
 #include <iosfwd>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 namespace metastore::internal {
 
@@ -41,7 +41,7 @@ class DumpReader {
   absl::StatusOr<std::optional<DumpedRecord>> Advance();
 
   std::istream& in_;
-  std::vector<char> buffer_;
+  std::unique_ptr<char[]> buffer_;
   std::uint64_t line_ = 0;
   std::uint64_t records_ = 0;
   std::uint32_t epoch_ = 0;

@@ -44,9 +44,13 @@ Future<std::shared_ptr<Session>> Operator::Dial(Url url, bool read_only, int tri
   while (!closed_ && !stopped) {
     session = std::make_shared<Session>(client_, url, read_only);
     std::erase_if(sessions_, [](const auto& weak) { return weak.expired(); });
+    std::erase_if(readers_, [](const auto& weak) { return weak.expired(); });
     sessions_.push_back(session);
     status = co_await WithDeadline(loop(), session->Open(), deadline, status);
-    if (status.ok() && !stopped) co_return session;
+    if (status.ok() && !stopped) {
+      if (read_only) readers_.push_back(session);
+      co_return session;
+    }
     session->Close().Detach();
     const Duration delay = backoff.Next(loop());
     if (stopped) break;
@@ -68,6 +72,10 @@ Subscription Operator::Busy() {
 Future<void> Operator::Close() {
   closed_ = true;
   stops_.Notify("its coordinator was stopped");
+  // Work that only reads has nothing to undo.
+  for (const auto& weak : readers_) {
+    if (const auto session = weak.lock()) session->Close().Detach();
+  }
   while (busy_ != 0) (void)co_await idle_.Wait();
   std::vector<Future<void>> closing;
   for (const auto& weak : sessions_) {

@@ -39,6 +39,7 @@ class Operator {
   const std::shared_ptr<Executor> callbacks_;
   Fanout<const std::string&> stops_;
   std::vector<std::weak_ptr<Session>> sessions_;
+  std::vector<std::weak_ptr<Session>> readers_;
   int busy_ = 0;
   bool closed_ = false;
   Signal idle_;

@@ -117,6 +117,8 @@ Future<void> Participant::Reach() {
   METASTORE_CO_CHECK(target);
   target_ = *target;
   if (!home_ || flag_.witness.empty()) co_return absl::OkStatus();
+  const absl::Status announced = co_await session_->Announce("guest", true);
+  METASTORE_CO_CHECK(announced);
   const auto witness = co_await session_->Read(flag_.witness);
   METASTORE_CO_CHECK(witness);
   if (*witness) co_return absl::OkStatus();
@@ -185,6 +187,14 @@ Future<void> Participant::Acknowledge() {
 }
 
 Future<void> Participant::CreateTwins(std::vector<Entry> originals) {
+  const Traits& traits = session_->traits();
+  std::size_t bytes = 0;
+  for (const Entry& original : originals) bytes += original.path.size() + traits.ephemeral_overhead;
+  if (traits.max_ephemeral_bytes != 0 && bytes > traits.max_ephemeral_bytes) {
+    co_return MakeError(Error::kOverloaded,
+                        fmt::format("there, one session's ephemeral paths may add up to {} bytes",
+                                    FormatCount(traits.max_ephemeral_bytes)));
+  }
   std::vector<Write> writes;
   for (Entry& original : originals) {
     Write& write = writes.emplace_back(Write::Put(original.path, std::move(original.record.value)));

@@ -33,13 +33,17 @@ struct RestoreOptions {
 
   // Replace records that exist with another value. Others are never deleted.
   bool overwrite = false;
+  // The dump does not know of tokens from later migrations and restores of its data. If there were
+  // any, give a token from the last of them.
+  std::int64_t above_token = 0;
   // `total` is 0 if the input cannot seek.
   std::function<void(std::uint64_t records, std::uint64_t total)> on_progress;
 };
 
 // Writes a dump's records, and gives their number. Fencing tokens rise past those of the dumped
-// store. It accepts CRLF, a BOM and blank lines, and can be repeated after a failure. Input that
-// can seek is checked whole, against the store too, before anything is written.
+// store, unless other clients are writing to this one: then they go on from where those clients
+// are, and the log says so. It accepts CRLF, a BOM and blank lines, and can be repeated after a
+// failure. Input that can seek is checked whole, against the store too, before anything is written.
 //   kInvalidArgument: the dump is truncated or malformed, at the line that is named.
 //   kBadVersion:      a record exists with another value, and `overwrite` is not set.
 absl::StatusOr<std::uint64_t> Restore(std::string_view url, std::istream& in,

@@ -71,6 +71,30 @@ TEST_F(DumpTest, CarriesBytesCountersAndRisingTokensButNoEphemerals) {
   EXPECT_GT(*LockManager(restored).Acquire("/lock", "").Get()->ValidToken(), *lock->ValidToken());
 }
 
+TEST_F(DumpTest, LeavesTheTokensAndVersionsOfRunningClientsAlone) {
+  ASSERT_OK(source.Put("/a", "1"));
+  Store& running = AddReadyClient("app", target.url()).store();
+  const Version version = running.Put("/b", "1").Get()->stat.version;
+  ASSERT_OK(RestoreText(DumpOf(source)));
+  cluster.Advance(std::chrono::seconds(1));
+  EXPECT_EQ(running.Put("/b", "2", {.if_version = version}).Get()->stat.version.epoch(), 0);
+}
+
+TEST_F(DumpTest, RaisesTokensPastOneThatWasIssuedAfterTheDump) {
+  std::istringstream in(DumpOf(source));
+  RestoreOptions options;
+  options.above_token = (Token{5} << 53) + 1000;
+  ASSERT_OK(Restore(target.url(), in, options, admin.options()));
+  const LockManager locks(AddReadyClient("app", target.url()).store());
+  EXPECT_GT(*locks.Acquire("/lock", "").Get()->ValidToken(), options.above_token);
+}
+
+TEST_F(DumpTest, RefusesATargetThatIsStillBeingFilled) {
+  auto halted = StartAndHaltBefore(MigrationPhase::kPreparation);
+  EXPECT_EQ(DumpOf(target), "migration_failed");
+  ASSERT_OK(halted.Finish());
+}
+
 TEST_F(DumpTest, CoversOnlyTheSubtreeAndFollowsAMove) {
   for (const char* path : {"/a/in", "/ab"}) ASSERT_OK(source.Put(path, "1"));
   ASSERT_OK(Migrate());

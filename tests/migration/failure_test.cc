@@ -297,6 +297,81 @@ TEST_P(MigrationTest, AHolderThatLosesItsTwinAsTheMoveCommitsIsNeverASecondHolde
   EXPECT_EQ(lock->ValidToken(), std::nullopt);
 }
 
+TEST_P(MigrationTest, WhatAClientOfTheTargetWritesDuringThePlanIsKept) {
+  Client& tenant = AddReadyClient("tenant", target.url());
+  ASSERT_OK(source.Put("/a", "ours"));
+  Interception slow = cluster.Intercept(Match().From(tenant).Puts().At("/a"), Fault::kHoldRequest);
+  auto put = tenant.store().Put("/a", "theirs");
+  auto report = migrator.Start(target.url());
+  cluster.Advance(3s);
+  slow.Release();
+  ASSERT_OK(put.Get());
+
+  EXPECT_THAT(report.Get(), FailsWith(kFailed, "already holds"));
+  EXPECT_EQ(ValueIn(target, "/a"), "theirs");
+  cluster.Advance(1s);
+  ASSERT_OK(tenant.store().Delete("/a").Get());
+  ASSERT_OK(Migrate());
+}
+
+TEST_P(MigrationTest, ATargetThatWasRehearsedOnAndNowHoldsALockIsNotEmpty) {
+  MigrationOptions rehearsal;
+  rehearsal.rehearse = true;
+  ASSERT_OK(Migrate(rehearsal));
+  auto lock = LockManager(AddReadyClient("tenant", target.url()).store()).Acquire("/l", "").Get();
+  EXPECT_THAT(Migrate(), FailsWith(kFailed, "already holds"));
+  EXPECT_EQ(target.OwnerOf("/l"), "tenant");
+}
+
+TEST_P(MigrationTest, EphemeralsPastTheTargetsCapNeverReachIt) {
+  target.traits().max_ephemeral_bytes = 100;
+  Store& store = AddReadyClient("app").store();
+  const std::string path = "/" + std::string(100, 'x');
+  auto halted = StartAndHaltBefore(Phases::kPreparation);
+  ASSERT_OK(store.Put(path, "", {.ephemeral = true}).Get());
+  const Interception twins = cluster.Intercept(Match().To(target).Puts().At(path), Fault::kNone);
+  EXPECT_THAT(halted.Finish(), FailsWith(kFailed, "may add up to 100 bytes"));
+  EXPECT_EQ(twins.count(), 0);
+  EXPECT_THAT(migrator.Plan(target.url()).Get()->blockers, ElementsAre(HasSubstr("100 bytes")));
+}
+
+TEST_P(MigrationTest, ClientsFollowBackToAUrlThatWasClearedForThem) {
+  Client& app = AddReadyClient("app");
+  auto lock = LockManager(app.store()).Acquire("/lock", "app").Get();
+  const auto token = lock->ValidToken();
+  ASSERT_OK(Migrate());
+  cluster.Advance(1s);
+  ASSERT_OK(source.Delete(internal::kFlagPath));
+  ASSERT_OK(MigratorOn(admin, target.url()).Start(source.url()).Get());
+  ASSERT_OK(app.store().Put("/a", "1").Get());
+  EXPECT_EQ(ValueIn(source, "/a"), "1");
+  EXPECT_EQ(lock->ValidToken(), token);
+}
+
+TEST_P(MigrationTest, AForwardThatLeadsNowhereIsReportedAndTriedAgainSlowly) {
+  for (const std::string& url : {source.url(), std::string("nope://x")}) {
+    ASSERT_OK(
+        source.Put(internal::kFlagPath, R"({"phase":"COMPLETED","targetUrl":")" + url + "\"}"));
+    Client& app = cluster.AddClient("to " + url);
+    const Interception connects =
+        cluster.Intercept(Match().From(app).Of(Operation::Kind::kConnect), Fault::kNone,
+                          {.times = InterceptOptions::kAlways});
+    EXPECT_THAT(MessageOf(app.store().Get("/a").Get().status()), HasSubstr("has moved to " + url));
+    cluster.Advance(5s);
+    EXPECT_LT(connects.count(), 20);
+  }
+}
+
+TEST_P(MigrationTest, AnAbortFromElsewhereStopsACoordinatorThatHasOnlyItsClaim) {
+  Interception slow =
+      cluster.Intercept(Match().From(admin).Of(Operation::Kind::kScan), Fault::kHoldReply);
+  auto report = migrator.Start(target.url());
+  ASSERT_TRUE(cluster.RunUntil([&] { return slow.count() == 1; }));
+  ASSERT_OK(MigratorOn(cluster.AddProcess("second")).Abort().Get());
+  slow.Release();
+  EXPECT_THAT(report.Get(), FailsWith(kFailed, "aborted"));
+}
+
 TEST_P(MigrationTest, AnUnreadableFlagRefusesWritesUntilItIsMended) {
   Client& app = AddReadyClient("app");
   for (const char* junk : {"{\"phase\":", "[]", R"({"phase":"SIDEWAYS"})",
