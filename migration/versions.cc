@@ -9,7 +9,7 @@
 namespace metastore::internal {
 namespace {
 
-constexpr int kFormat = 1;
+constexpr int kTableFormat = 1;
 constexpr std::size_t kEntryBytes = 32;
 constexpr std::size_t kEntriesPerBucket = 1024;
 constexpr std::int64_t kMostBuckets = 1 << 20;
@@ -60,7 +60,8 @@ std::vector<Write> VersionTableWriter::AddLayer(LineageList lineages, std::strin
   bucket_counts_.push_back(count);
   Json layers = Json::Array();
   for (const std::size_t buckets : bucket_counts_) layers.Append(buckets);
-  Json index = Json::Object().Set("format", kFormat).Set("attempt", attempt).Set("layers", layers);
+  Json index =
+      Json::Object().Set("format", kTableFormat).Set("attempt", attempt).Set("layers", layers);
   writes.push_back(Write::Put(IndexPath(), index.Dump()));
   return writes;
 }
@@ -89,7 +90,8 @@ Future<std::vector<std::size_t>> VersionTable::BucketCounts() {
   METASTORE_CO_CHECK(text);
   const Json index = Json::Parse(**text).value_or(Json());
   std::vector<std::size_t> counts;
-  if (index["format"].AsInteger() != kFormat || index["attempt"].AsString() != marker_.attempt) {
+  if (index["format"].AsInteger() != kTableFormat ||
+      index["attempt"].AsString() != marker_.attempt) {
     co_return counts;
   }
   for (const Json& layer : index["layers"].elements()) {

@@ -62,7 +62,8 @@ executable('quickstart', 'quickstart.cc', dependencies: dependency('metastore'))
 END
 # Every backend must configure from here. Compiling them once more would cost minutes, so this is
 # the build that has them all turned off.
-quietly meson setup by-meson --buildtype=plain --force-fallback-for=metastore \
+quietly meson setup by-meson --buildtype=plain -Dunity=on -Dunity_size=100 \
+  --force-fallback-for=metastore \
   -Dmetastore:{zookeeper,oxia,etcd,rocksdb}=enabled
 quietly meson configure by-meson -Dmetastore:{zookeeper,oxia,etcd,rocksdb}=disabled
 quietly ninja -C by-meson -j "$(nproc)" quickstart

@@ -16,17 +16,17 @@ using internal::Json;
 constexpr std::int64_t kMaxBlock = 1'000'000'000;
 constexpr std::int64_t kLastId = std::numeric_limits<std::int64_t>::max() - 1;
 
-struct Stored {
+struct Reserved {
   std::uint64_t generation = 0;
   std::int64_t reserved = 0;  // the highest id that belongs to some client
 };
 
-absl::StatusOr<Stored> Parse(const Json& json) {
+absl::StatusOr<Reserved> ParseReserved(const Json& json) {
   const absl::StatusOr<std::uint64_t> generation = internal::CountIn(json, "generation");
   if (!generation.ok()) return generation.status();
   const absl::StatusOr<std::uint64_t> reserved = internal::CountIn(json, "reserved");
   if (!reserved.ok()) return reserved.status();
-  return Stored{.generation = *generation, .reserved = static_cast<std::int64_t>(*reserved)};
+  return Reserved{.generation = *generation, .reserved = static_cast<std::int64_t>(*reserved)};
 }
 
 }  // namespace
@@ -41,7 +41,7 @@ struct Counter::Owner : std::enable_shared_from_this<Owner> {
         block_size(options.block_size) {}
 
   Future<void> Check() {
-    return Edit([](const Stored&) { return std::nullopt; });
+    return Edit([](const Reserved&) { return std::nullopt; });
   }
 
   Future<std::int64_t> Next() {
@@ -70,7 +70,7 @@ struct Counter::Owner : std::enable_shared_from_this<Owner> {
   Future<void> Reserve() {
     std::int64_t from = 0;
     std::int64_t to = 0;
-    Future<void> editing = Edit([&](const Stored& stored) -> absl::StatusOr<std::optional<Json>> {
+    Future<void> editing = Edit([&](const Reserved& stored) -> absl::StatusOr<std::optional<Json>> {
       if (stored.reserved == kLastId) return MakeError(Error::kOverloaded, "its ids are used up");
       // One write serves all who wait now, and is later than each of their calls.
       const std::int64_t wanted = std::max<std::int64_t>(block_size, std::ssize(waiting));
@@ -85,10 +85,10 @@ struct Counter::Owner : std::enable_shared_from_this<Owner> {
     co_return absl::OkStatus();
   }
 
-  Future<void> Edit(std::function<absl::StatusOr<std::optional<Json>>(const Stored&)> edit) {
+  Future<void> Edit(std::function<absl::StatusOr<std::optional<Json>>(const Reserved&)> edit) {
     const auto self = shared_from_this();
     auto checked = [&](const internal::Erased& decoded) -> absl::StatusOr<std::optional<Json>> {
-      const auto stored = internal::StateOf<Stored>(decoded);
+      const auto stored = internal::StateOf<Reserved>(decoded);
       if (stored.reserved < highest_seen) {
         return MakeError(Error::kCorrupt,
                          fmt::format("the counter went back from {} to {}, so ids could repeat; "
@@ -100,7 +100,8 @@ struct Counter::Owner : std::enable_shared_from_this<Owner> {
     };
     // A block whose write is in doubt is never used, so reserving another only leaves a gap.
     Future<std::optional<Record>> writing = rewriter->Rewrite(
-        path, internal::EditDocument(path, internal::DecodeDocument<Stored, Parse>, checked),
+        path,
+        internal::EditDocument(path, internal::DecodeDocument<Reserved, ParseReserved>, checked),
         internal::InDoubt::kRepeat);
     const Result<std::optional<Record>> written = co_await std::move(writing);
     co_return written.status();

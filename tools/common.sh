@@ -71,8 +71,11 @@ configure_debug() {
   configure build/debug --buildtype=plain -Dcpp_args=-g1 -Dwerror=true -Dtests=true
 }
 
+# Builds that nobody edits in take each target as one unit, which is several times faster.
+unity=(-Dunity=on -Dunity_size=100)
+
 configure_release() {
-  configure build/release --buildtype=release --prefix=/usr
+  configure build/release --buildtype=release --prefix=/usr "${unity[@]}"
 }
 
 # compile FOLDER [TARGET...]

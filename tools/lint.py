@@ -1,7 +1,8 @@
 """Checks the given files, or all of them: python tools/lint.py BUILD_FOLDER [FILE_OR_FOLDER...]
 
-clang-tidy is slow, so a clean result is remembered outside the checkout, under a hash of the
-source, the project's headers that it includes, its flags and the checks.
+clang-tidy is slow, so it takes each target's sources as one unit. A clean result is remembered
+outside the checkout, under a hash of the sources, the project's headers that they include, their
+flags and the checks.
 """
 
 import concurrent.futures
@@ -39,7 +40,10 @@ def flags_of(command: str) -> list[str]:
     return flags
 
 
-def tidy(build: Path, source: str, flags: list[str], settings: str) -> bool:
+def tidy(build: Path, entries: list[dict[str, str]], settings: str) -> bool:
+    *others, source = (entry["file"] for entry in entries)
+    flags = flags_of(entries[0]["command"])
+    flags += [word for other in others for word in ("-include", other)]
     try:
         rule = output_of("g++", "-MM", *flags, source, folder=build)
     except subprocess.CalledProcessError:
@@ -69,18 +73,18 @@ def tidy_all(build: Path, files: list[str]) -> bool:
     if headers := [line.split(":")[0] for line in targets if ".h: CUSTOM_COMMAND" in line]:
         output_of("ninja", *headers, folder=build)
 
-    sources = {
-        entry["file"]: flags_of(entry["command"])
-        for entry in json.loads((build / "compile_commands.json").read_text())
-        if (build / entry["file"]).resolve() in wanted
-    }
-    for file in sorted(wanted - {(build / source).resolve() for source in sources}):
+    units: dict[Path, list[dict[str, str]]] = {}
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        if (source := (build / entry["file"]).resolve()) in wanted:
+            wanted.remove(source)
+            units.setdefault(Path(entry["output"]).parent, []).append(entry)
+    for file in sorted(wanted):
         print(f"lint: {file.relative_to(ROOT)} is not part of this build, so it is not tidied")
     CACHE.mkdir(parents=True, exist_ok=True)
     version = output_of(TIDY, "--version").splitlines()[0]
     settings = version + (ROOT / ".clang-tidy").read_text()
     with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return all(list(pool.map(lambda each: tidy(build, each, sources[each], settings), sources)))
+        return all(list(pool.map(lambda unit: tidy(build, unit, settings), units.values())))
 
 
 def main(build: str, *paths: str) -> int:

@@ -21,7 +21,7 @@ struct Change {
   std::vector<std::int64_t> leaving;
 };
 
-absl::Status Invalid(std::string_view message) {
+absl::Status BadRequest(std::string_view message) {
   return MakeError(Error::kInvalidArgument, message);
 }
 
@@ -56,7 +56,7 @@ absl::Status Refusal(Code code) {
       return MakeError(Error::kUnavailable,
                        "the new ensemble would have no quorum; start its servers first");
     case Code::kBadArguments:
-      return Invalid(
+      return BadRequest(
           "ZooKeeper refuses the new ensemble: servers may not share an address, and two must vote "
           "unless standaloneEnabled=false");
     default:
@@ -164,7 +164,7 @@ absl::StatusOr<Ensemble> Perform(std::string_view text, const Options& options, 
   absl::StatusOr<Url> url = Url::Parse(text);
   if (!url.ok()) return url.status();
   if (url->scheme != "zk") {
-    return Invalid(fmt::format("{} is not a ZooKeeper URL", Quote(url->ToString())));
+    return BadRequest(fmt::format("{} is not a ZooKeeper URL", Quote(url->ToString())));
   }
   absl::StatusOr<Credentials> credentials = CredentialsFor(*url, options);
   if (!credentials.ok()) return credentials.status();
@@ -198,7 +198,7 @@ absl::StatusOr<Ensemble> AddToEnsemble(std::string_view url,
                                        const std::vector<std::string>& servers,
                                        const Options& options) {
   using internal::zk::Invalid;
-  if (servers.empty()) return Invalid("name at least one server to add");
+  if (servers.empty()) return BadRequest("name at least one server to add");
   internal::zk::Change change;
   std::set<std::int64_t> ids;
   std::string joining;
@@ -206,10 +206,10 @@ absl::StatusOr<Ensemble> AddToEnsemble(std::string_view url,
     absl::StatusOr<EnsembleServer> server = internal::zk::ParseServer(line);
     if (!server.ok()) return server.status();
     if (server->client_address.empty()) {
-      return Invalid(internal::Quote(line) + " lacks the port for clients; add \";2181\"");
+      return BadRequest(internal::Quote(line) + " lacks the port for clients; add \";2181\"");
     }
     if (!ids.insert(server->id).second) {
-      return Invalid(fmt::format("server {} is named twice", server->id));
+      return BadRequest(fmt::format("server {} is named twice", server->id));
     }
     joining += fmt::format("{}server.{}={}:{};{}", joining.empty() ? "" : ",", server->id,
                            server->peer_address, server->observer ? "observer" : "participant",
@@ -222,7 +222,7 @@ absl::StatusOr<Ensemble> AddToEnsemble(std::string_view url,
 absl::StatusOr<Ensemble> RemoveFromEnsemble(std::string_view url,
                                             const std::vector<std::int64_t>& ids,
                                             const Options& options) {
-  if (ids.empty()) return internal::zk::Invalid("name at least one server to remove");
+  if (ids.empty()) return internal::zk::BadRequest("name at least one server to remove");
   return internal::zk::Perform(url, options, {.joining = {}, .leaving = ids}, "");
 }
 

@@ -23,7 +23,7 @@ struct Traits {
   Scope scope = Scope::kSession;
   // Write::guard is checked atomically with the write.
   bool guarded_writes = true;
-  // A sequential put draws its number and creates its record in one step.
+  // A sequential put draws and creates in one step, so a higher number has no lower revision.
   bool atomic_sequences = true;
   // Write::import_version is honoured.
   bool imports_versions = false;
@@ -137,7 +137,7 @@ struct BackendContext {
 //   kSessionLost:    likewise, and the session is over.
 //   kOutcomeUnknown: a write may have been applied, or may still be.
 //
-// Backends fill in every field of Stat. Its `revision` is below 2^53.
+// Backends fill in every field of Stat. Its `revision` is below 2^52.
 class Backend {
  public:
   virtual ~Backend() = default;

@@ -5,12 +5,12 @@ namespace {
 
 using enum Role;
 
-constexpr char kPath[] = "/controller";
+constexpr char kOffice[] = "/controller";
 
 class ElectionTest : public SimulatedTest {
  protected:
   Candidate Stand(Client& client) {
-    Candidate candidate = Take(Election(client.store(), kPath).Stand(client.name()));
+    Candidate candidate = Take(Election(client.store(), kOffice).Stand(client.name()));
     cluster.RunUntilIdle();
     return candidate;
   }
@@ -28,7 +28,7 @@ TEST_P(ElectionTest, TheSecondFollowsUntilTheFirstResigns) {
   const Token term = Take(first.Elected());
   EXPECT_EQ(first.leadership(), (Leadership{kLeading, "alice", term}));
   EXPECT_EQ(second.leadership(), (Leadership{kFollowing, "alice", 0}));
-  EXPECT_EQ(Take(Election(carol.store(), kPath).Leader()), "alice");
+  EXPECT_EQ(Take(Election(carol.store(), kOffice).Leader()), "alice");
 
   Future<Token> elected = second.Elected();
   Take(first.Resign());
@@ -37,13 +37,13 @@ TEST_P(ElectionTest, TheSecondFollowsUntilTheFirstResigns) {
   EXPECT_EQ(Fate(first.Elected()), Error::kClosed);
   Take(second.Resign());
   cluster.Advance(5min);
-  EXPECT_EQ(cluster.Read(kPath), std::nullopt);
+  EXPECT_EQ(cluster.Read(kOffice), std::nullopt);
 }
 
 TEST_P(ElectionTest, AReadOnlyObserverSeesEachLeaderUntilItStops) {
   Options options;
   options.read_only = true;
-  const Election election(cluster.AddClient("observer", options).store(), kPath);
+  const Election election(cluster.AddClient("observer", options).store(), kOffice);
   EXPECT_EQ(Fate(election.Stand("observer")), Error::kReadOnly);
   std::vector<std::string> leaders;
   Subscription view =
@@ -108,19 +108,19 @@ TEST_P(ElectionTest, ADeposedLeaderThatHasNotHeardNeitherWritesNorUnseats) {
   const Candidate first = Stand(alice);
   const Candidate second = Stand(bob);
   cluster.HoldNotifications(alice);
-  ASSERT_TRUE(server.Delete(kPath).ok());
+  ASSERT_TRUE(server.Delete(kOffice).ok());
   Take(second.Elected());
   EXPECT_EQ(Fate(first.Put("/plan", "stale")), CanGuard() ? Error::kFenced : Error::kUnsupported);
   Take(first.Resign());
   EXPECT_EQ(cluster.Read("/plan"), std::nullopt);
-  EXPECT_EQ(cluster.OwnerOf(kPath), "bob");
+  EXPECT_EQ(cluster.OwnerOf(kOffice), "bob");
 }
 
 TEST_P(ElectionTest, KeepsStandingWhenItsAttemptsFail) {
   const Candidate first = Stand(alice);
   const Candidate second = Stand(bob);
   const Subscription record = Record(second);
-  Interception slow = cluster.Intercept(Match().From(bob).Puts().At(kPath), Fault::kHoldReply);
+  Interception slow = cluster.Intercept(Match().From(bob).Puts().At(kOffice), Fault::kHoldReply);
   Take(first.Resign());
   cluster.Advance(2min);
   slow.Release();
@@ -130,15 +130,15 @@ TEST_P(ElectionTest, KeepsStandingWhenItsAttemptsFail) {
 }
 
 TEST_P(ElectionTest, RefusesAPersistentPathAndAnUnreachableStore) {
-  ASSERT_TRUE(server.Put(kPath, "data").ok());
-  EXPECT_EQ(Fate(Election(alice.store(), kPath).Stand("alice")), Error::kLockBusy);
-  ASSERT_TRUE(server.Delete(kPath).ok());
+  ASSERT_TRUE(server.Put(kOffice, "data").ok());
+  EXPECT_EQ(Fate(Election(alice.store(), kOffice).Stand("alice")), Error::kLockBusy);
+  ASSERT_TRUE(server.Delete(kOffice).ok());
   cluster.Partition(bob, Outage::kReported);
   cluster.RunUntilIdle();
-  EXPECT_EQ(Fate(Election(bob.store(), kPath).Stand("bob")), Error::kUnavailable);
+  EXPECT_EQ(Fate(Election(bob.store(), kOffice).Stand("bob")), Error::kUnavailable);
   cluster.Heal(bob);
   cluster.Advance(1min);
-  EXPECT_EQ(cluster.Read(kPath), std::nullopt);
+  EXPECT_EQ(cluster.Read(kOffice), std::nullopt);
 }
 
 TEST_P(ElectionTest, AMigrationChangesNothing) {

@@ -6,7 +6,7 @@
 namespace metastore::testing {
 namespace {
 
-constexpr char kPath[] = "/locks/job";
+constexpr char kQueue[] = "/locks/job";
 
 bool IsSequential(const Operation& operation) { return operation.write->sequential; }
 
@@ -18,20 +18,20 @@ class QueuedLockTest : public SimulatedTest {
     return lock;
   }
   Future<LockHandle> Lock(Client& client, WaitOptions options = {}, std::stop_token cancel = {}) {
-    return Queue(Mutex(client.store(), kPath).Lock(options, std::move(cancel)));
+    return Queue(Mutex(client.store(), kQueue).Lock(options, std::move(cancel)));
   }
   Future<LockHandle> Share(Client& client) {
-    return Queue(ReadWriteLock(client.store(), kPath).LockShared());
+    return Queue(ReadWriteLock(client.store(), kQueue).LockShared());
   }
   Future<LockHandle> Permit(Client& client, int permits) {
-    return Queue(Semaphore(client.store(), kPath, permits).Acquire());
+    return Queue(Semaphore(client.store(), kQueue, permits).Acquire());
   }
   void Release(const LockHandle& lock) {
     Take(lock.Release());
     cluster.RunUntilIdle();
   }
   Interception CountListings(Client& client) {
-    return cluster.Intercept(Match().From(client).Of(Operation::Kind::kChildren).At(kPath),
+    return cluster.Intercept(Match().From(client).Of(Operation::Kind::kChildren).At(kQueue),
                              Fault::kNone, {.times = kAlways});
   }
 
@@ -53,15 +53,15 @@ TEST_P(QueuedLockTest, GrantsInTheOrderOfArrivalWithRisingTokens) {
   std::vector<Future<LockHandle>> waiters;
   for (Client* client : {&bob, &alice, &carol}) waiters.push_back(Lock(*client));
   // Calls that could share a batch.
-  for (int i = 0; i < 3; ++i) waiters.push_back(Mutex(bob.store(), kPath).Lock());
+  for (int i = 0; i < 3; ++i) waiters.push_back(Mutex(bob.store(), kQueue).Lock());
   cluster.RunUntilIdle();
 
-  const auto contenders = Take(ListContenders(carol.store(), kPath));
+  const auto contenders = Take(ListContenders(carol.store(), kQueue));
   ASSERT_THAT(contenders, SizeIs(7));
   EXPECT_TRUE(contenders[0].holds && contenders[0].owner == "alice");
   EXPECT_TRUE(!contenders[1].holds && contenders[1].owner == "bob");
   ExpectHandOffs(std::move(holder), std::move(waiters));
-  EXPECT_THAT(server.Children(kPath), IsEmpty());
+  EXPECT_THAT(server.Children(kQueue), IsEmpty());
 }
 
 TEST_P(QueuedLockTest, AReleaseWakesOnlyWhoIsNext) {
@@ -98,15 +98,15 @@ TEST_P(QueuedLockTest, WhoTriesTimesOutOrCancelsLeavesNothingBehind) {
   EXPECT_EQ(Fate(std::move(cancelled)), Error::kCancelled);
   EXPECT_EQ(Fate(Lock(bob, {}, stop.get_token())), Error::kCancelled);
   Settle();
-  EXPECT_THAT(server.Children(kPath), SizeIs(2));
+  EXPECT_THAT(server.Children(kQueue), SizeIs(2));
   EXPECT_FALSE(behind.ready());
   Release(holder);
   EXPECT_TRUE(behind.ready());
 }
 
 TEST_P(QueuedLockTest, OneOfTwoWhoTryAtOnceGetsIt) {
-  auto first = Mutex(alice.store(), kPath).Lock({.wait = 0s});
-  auto second = Mutex(bob.store(), kPath).Lock({.wait = 0s});
+  auto first = Mutex(alice.store(), kQueue).Lock({.wait = 0s});
+  auto second = Mutex(bob.store(), kQueue).Lock({.wait = 0s});
   const auto one = first.Get();
   const auto other = second.Get();
   EXPECT_NE(one.ok(), other.ok());
@@ -116,7 +116,7 @@ TEST_P(QueuedLockTest, ReadersShareButDoNotOvertakeAWriter) {
   const LockHandle first = Take(Share(alice));
   const LockHandle second = Take(Share(bob));
   const Token read_token = std::max(*first.ValidToken(), *second.ValidToken());
-  auto writer = Queue(ReadWriteLock(carol.store(), kPath).Lock());
+  auto writer = Queue(ReadWriteLock(carol.store(), kQueue).Lock());
   const auto third = Share(alice);
   const auto fourth = Share(bob);
   Release(second);
@@ -145,7 +145,7 @@ TEST_P(QueuedLockTest, ASemaphoreAdmitsTheNextWhicheverHolderLeaves) {
 }
 
 TEST_P(QueuedLockTest, WaitsForOtherLibrariesAndIgnoresOtherChildren) {
-  const std::string path = kPath;
+  const std::string path = kQueue;
   ASSERT_TRUE(server.Put(path + "/notes-0000000000", "").ok());
   const PutOptions entry{.ephemeral = true, .sequential = true};
   const auto curator = server.Put(path + "/_c_0f0f-lock-", "", entry);
@@ -177,7 +177,7 @@ TEST_P(QueuedLockTest, AWaiterDoesNotWaitBehindItsOwnLingeringEntry) {
   const auto waiter = Lock(bob);
   cluster.ExpireSession(bob, {.linger = true});
   Settle();
-  EXPECT_THAT(server.Children(kPath), SizeIs(2));
+  EXPECT_THAT(server.Children(kQueue), SizeIs(2));
   Release(holder);
   EXPECT_TRUE(waiter.ready());
 }
@@ -190,17 +190,17 @@ TEST_P(QueuedLockTest, AHolderLosesItWithItsSessionOrItsEntry) {
 
   const LockHandle second = Take(std::move(waiter));
   const History history(second);
-  ASSERT_TRUE(server.Delete(std::string(kPath) + "/" + server.Children(kPath).at(0)).ok());
+  ASSERT_TRUE(server.Delete(std::string(kQueue) + "/" + server.Children(kQueue).at(0)).ok());
   Settle();
   EXPECT_THAT(history.states, ElementsAre(LockState::kHeld, LockState::kLost));
-  EXPECT_THAT(server.Children(kPath), IsEmpty());
+  EXPECT_THAT(server.Children(kQueue), IsEmpty());
 }
 
 TEST_P(QueuedLockTest, CleansUpAfterADisconnectSoThatOthersProceed) {
   const LockHandle holder = Take(Lock(alice));
   auto quitter = Lock(bob, {.wait = 1s});
   const auto behind = Lock(carol);
-  cluster.Intercept(Match().From(bob).Deletes().Within(kPath), Fault::kLoseRequest, {.times = 3});
+  cluster.Intercept(Match().From(bob).Deletes().Within(kQueue), Fault::kLoseRequest, {.times = 3});
   cluster.Partition(bob, Outage::kReported);
   EXPECT_EQ(Fate(std::move(quitter)), Error::kUnavailable);
   Release(holder);
@@ -214,15 +214,15 @@ TEST_P(QueuedLockTest, CleansUpAfterADisconnectSoThatOthersProceed) {
 TEST_P(QueuedLockTest, LeavesOneEntryWhateverBecomesOfAPut) {
   for (const Fault fault : {Fault::kLoseRequest, Fault::kLoseReply, Fault::kLandLate}) {
     for (int skip = 0; skip < (GetParam() == Scope::kSession ? 1 : 2); ++skip) {
-      Interception caught = cluster.Intercept(Match().Puts().Within(kPath), fault, {.skip = skip});
+      Interception caught = cluster.Intercept(Match().Puts().Within(kQueue), fault, {.skip = skip});
       const LockHandle lock = Take(Lock(alice, {.wait = 0s}));
       EXPECT_EQ(caught.count(), 1);
       Settle();
-      EXPECT_THAT(server.Children(kPath), SizeIs(1));
+      EXPECT_THAT(server.Children(kQueue), SizeIs(1));
       Release(lock);
       caught.Release();
       Settle();
-      EXPECT_THAT(server.Children(kPath), IsEmpty());
+      EXPECT_THAT(server.Children(kQueue), IsEmpty());
     }
   }
 }
@@ -246,7 +246,7 @@ TEST_P(QueuedLockTest, ClosingTheStoreEndsTheWait) {
   auto waiter = Lock(bob);
   Take(bob.store().Close());
   EXPECT_EQ(Fate(std::move(waiter)), Error::kClosed);
-  EXPECT_THAT(server.Children(kPath), SizeIs(1));
+  EXPECT_THAT(server.Children(kQueue), SizeIs(1));
 }
 
 TEST_P(QueuedLockTest, TheServerRefusesAWriteWhoseLockWentWhileItWasOnItsWay) {
@@ -259,7 +259,7 @@ TEST_P(QueuedLockTest, TheServerRefusesAWriteWhoseLockWentWhileItWasOnItsWay) {
   Interception slow = cluster.Intercept(Match().Puts().At("/data"), Fault::kHoldRequest);
   Future<Written> write = lock.Put("/data", "2");
   cluster.RunUntilIdle();
-  ASSERT_TRUE(server.Delete(std::string(kPath) + "/" + server.Children(kPath).at(0)).ok());
+  ASSERT_TRUE(server.Delete(std::string(kQueue) + "/" + server.Children(kQueue).at(0)).ok());
   slow.Release();
   EXPECT_EQ(Fate(std::move(write)), Error::kFenced);
   EXPECT_EQ(cluster.Read("/data").value().value, "1");
@@ -279,7 +279,7 @@ TEST_P(QueuedLockTest, KeepsOrderAndRisingTokensThroughAChainOfMigrations) {
   }
   for (Client* client : {&carol, &bob}) waiters.push_back(Lock(*client));
   ExpectHandOffs(std::move(holder), std::move(waiters));
-  EXPECT_THAT(from->Children(kPath), IsEmpty());
+  EXPECT_THAT(from->Children(kQueue), IsEmpty());
 }
 
 METASTORE_UNDER_BOTH_SCOPES(QueuedLockTest);
@@ -287,7 +287,7 @@ METASTORE_UNDER_BOTH_SCOPES(QueuedLockTest);
 // Takes the mutex again and again, and keeps it for a moment.
 Future<void> Work(Client& client, Cluster& cluster, std::list<LockHandle>& grants, int rounds) {
   for (int round = 0; round < rounds; ++round) {
-    Future<LockHandle> lock = Mutex(client.store(), kPath).Lock();
+    Future<LockHandle> lock = Mutex(client.store(), kQueue).Lock();
     auto grant = co_await lock;
     if (!grant.ok()) continue;
     const LockHandle& held = grants.emplace_back(*std::move(grant));
@@ -308,7 +308,8 @@ TEST(QueuedLockUnderFaults, NeverHasTwoHoldersOrAFallingToken) {
       const auto sometimes = [&](const Operation& operation) {
         return operation.server == "main" && cluster.Random() % 16 == 0;
       };
-      cluster.Intercept(Match().Writes().Within(kPath).Where(sometimes), fault, {.times = kAlways});
+      cluster.Intercept(Match().Writes().Within(kQueue).Where(sometimes), fault,
+                        {.times = kAlways});
     }
     std::list<LockHandle> grants;
     std::vector<Future<void>> workers;
@@ -336,8 +337,8 @@ TEST(QueuedLockUnderFaults, NeverHasTwoHoldersOrAFallingToken) {
     }));
     cluster.Advance(15s);
     ASSERT_THAT(grants, SizeIs(36));
-    EXPECT_THAT(cluster.server().Children(kPath), IsEmpty());
-    EXPECT_THAT(target.Children(kPath), IsEmpty());
+    EXPECT_THAT(cluster.server().Children(kQueue), IsEmpty());
+    EXPECT_THAT(target.Children(kQueue), IsEmpty());
   }
 }
 
