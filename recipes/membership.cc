@@ -36,7 +36,7 @@ absl::Status ParseSet(const Json& object, MemberSet& set) {
   return ParseNames(object, "members", set.members);
 }
 
-absl::StatusOr<MembershipState> Parse(const Json& json) {
+absl::StatusOr<MembershipState> ParseMembership(const Json& json) {
   const absl::StatusOr<std::uint64_t> generation = internal::CountIn(json, "generation");
   if (!generation.ok()) return generation.status();
   MembershipState state;
@@ -169,8 +169,8 @@ struct Membership::Owner : internal::Document {
 };
 
 Future<Membership> Membership::Open(const Store& store, std::string_view path) {
-  auto owner =
-      std::make_shared<Owner>(store, path, internal::DecodeDocument<MembershipState, Parse>);
+  auto owner = std::make_shared<Owner>(store, path,
+                                       internal::DecodeDocument<MembershipState, ParseMembership>);
   return owner->engine().Run(
       [owner] { return internal::After(owner->Start(), Membership(owner)); });
 }

@@ -197,7 +197,7 @@ absl::StatusOr<Ensemble> ReadEnsemble(std::string_view url, const Options& optio
 absl::StatusOr<Ensemble> AddToEnsemble(std::string_view url,
                                        const std::vector<std::string>& servers,
                                        const Options& options) {
-  using internal::zk::Invalid;
+  using internal::zk::BadRequest;
   if (servers.empty()) return BadRequest("name at least one server to add");
   internal::zk::Change change;
   std::set<std::int64_t> ids;
