@@ -79,6 +79,7 @@ class RegisterWorkload final : public Workload {
 
   // A write that no one has been told of may be left behind.
   void OnCommit(const Actor& /*coordinator*/) override {
+    scope_before_ = std::exchange(scope_, sim_.store().traits().scope);
     for (Register& target : registers_) {
       const std::string copy = ValueOf(sim_.store().Read(target.path));
       std::vector<State>& history = target.history;
@@ -145,12 +146,11 @@ class RegisterWorkload final : public Workload {
     return std::nullopt;
   }
 
-  // Versions of the session scope start again with each record.
+  // Versions of the session scope start again with each record, and a migration carries them on.
   bool Meets(const Register& target, const std::string& expected) const {
-    const std::vector<State>& history = target.history;
-    if (history.back().value == expected) return true;
-    if (expected.empty() || sim_.store().traits().scope != Scope::kSession) return false;
-    return Find(target, "") > Find(target, expected);
+    if (target.history.back().value == expected) return true;
+    const bool repeats = scope_ == Scope::kSession || scope_before_ == Scope::kSession;
+    return repeats && !expected.empty() && Find(target, "") > Find(target, expected);
   }
 
   Future<void> Read(Actor& actor, Register& target, const Cache<std::string>* cache) {
@@ -260,6 +260,8 @@ class RegisterWorkload final : public Workload {
   }
 
   std::array<Register, 3> registers_ = {Register("x"), Register("y"), Register("deep/z")};
+  Scope scope_ = sim_.store().traits().scope;
+  Scope scope_before_ = scope_;
   std::map<std::string, Put> puts_;
   std::map<std::string, Cache<std::string>> caches_;
   std::map<std::string, View> views_;

@@ -201,6 +201,19 @@ class ResourceLockWorkload final : public LockWorkload {
  public:
   explicit ResourceLockWorkload(Simulation& sim) : LockWorkload(sim, "/locks/resource") {}
 
+  // A store knows of its own takeovers at once, so nothing excuses two holders within one.
+  void Check() override {
+    LockWorkload::Check();
+    std::vector<const Actor*> holders;
+    for (const Party& party : parties_) {
+      if (!party.valid_token || !party.valid_token()) continue;
+      if (std::ranges::count(holders, &party.actor) != 0) {
+        sim_.Fail(fmt::format("{} has two valid handles for {}", party.actor.name(), path_));
+      }
+      holders.push_back(&party.actor);
+    }
+  }
+
  private:
   Future<void> Contend(Party& party) override {
     const AcquireOptions options{.takeover = with_takeovers_ && sim_.OneIn(5),
