@@ -158,10 +158,23 @@ class Nemesis : public std::enable_shared_from_this<Nemesis> {
   void Expire(Actor& actor) {
     actor.deceived_until = cluster_.Now() + kSessionTimeout;
     actor.straggles = true;
-    const testing::ExpireOptions options{.linger = sim_.OneIn(2), .silent = sim_.OneIn(2)};
+    const testing::ExpireOptions options{.linger = !sim_.OneIn(3), .silent = sim_.OneIn(2)};
     sim_.Note(actor, "is expired early");
     cluster_.ExpireSession(actor.client, AnyServer(), options);
-    MendAfter(Length(), [this] { cluster_.Sweep(); });
+    if (options.linger) SweepLater(actor);
+  }
+
+  // The sweep may come between a read of a record that lingers and the write that relies on it.
+  void SweepLater(Actor& actor) {
+    const Duration delay = Length();
+    MendAfter(delay, [this] { cluster_.Sweep(); });
+    if (sim_.OneIn(2)) return;
+    actor.straggles = true;
+    const auto compares = [](const Operation& op) { return op.write->if_version.has_value(); };
+    const auto match = testing::Match().From(actor.client).Writes().Where(compares);
+    MendAfter(
+        delay + sim_.UpTo(kSessionTimeout),
+        [held = cluster_.Intercept(match, Fault::kHoldRequest)]() mutable { held.Release(); });
   }
 
   // A session that times out as it should, but whose records outlast it.
@@ -172,7 +185,7 @@ class Nemesis : public std::enable_shared_from_this<Nemesis> {
     cluster_.Partition(actor.client, Outage::kReported);
     After(kLease, [this, &actor] {
       cluster_.ExpireSession(actor.client, {.linger = true, .silent = true});
-      MendAfter(Length(), [this] { cluster_.Sweep(); });
+      SweepLater(actor);
     });
   }
 

@@ -55,11 +55,9 @@ class LockWorkload : public Workload {
   }
 
   void Check() override {
-    const Time now = sim_.cluster().Now();
     const Party* exclusive = nullptr;
     int holders = 0;
     for (Party& party : parties_) {
-      party.deceived |= now < party.actor.deceived_until;
       if (!party.valid_token) continue;
       const std::optional<Token> token = party.valid_token();
       if (!sim_.faulty() && !party.undermined && party.token != 0 && token != party.token) {
@@ -67,7 +65,8 @@ class LockWorkload : public Workload {
       }
       if (!token) continue;
       if (*token != party.token) OnGrant(party, *token);
-      if (party.undermined || party.deceived) continue;
+      if (IsExcused(party)) continue;
+      if (!OwnsARecord(party.actor)) sim_.Fail(party.name + " has a valid token and no record");
       ++holders;
       if (party.kind == ContenderKind::kExclusive) exclusive = &party;
     }
@@ -79,6 +78,7 @@ class LockWorkload : public Workload {
   }
 
   void OnWrite(const AppliedWrite& write) override {
+    if (write.path.starts_with(path_)) owners_.reset();
     if (!write.record) return;
     const std::string& value = write.record->value;
     if (write.path == guarded_path_) {
@@ -94,6 +94,8 @@ class LockWorkload : public Workload {
     }
   }
 
+  void OnCommit(const Actor& /*coordinator*/) override { owners_.reset(); }
+
   std::string Unsettled() override {
     const std::vector<std::string> left = Ephemerals(sim_.store(), path_);
     return left.empty() ? "" : left.front() + " is left, though no one wants the lock";
@@ -108,9 +110,8 @@ class LockWorkload : public Workload {
     // Set while it has a handle.
     std::function<std::optional<Token>()> valid_token = nullptr;
     Token token = 0;
-    // By a takeover or an outside delete, and by an early expiry: it may hold in its own eyes only.
+    // By a takeover or an outside delete, which it learns of only afterwards.
     bool undermined = false;
-    bool deceived = false;
     bool released = false;
   };
 
@@ -120,7 +121,7 @@ class LockWorkload : public Workload {
   template <typename Handle>
   Future<void> Use(Party& party, const Handle& handle) {
     party.valid_token = [&handle] { return handle.ValidToken(); };
-    for (std::size_t turns = sim_.OneIn(4) ? 15 : sim_.Below(3); turns > 0; --turns) {
+    for (std::size_t turns = sim_.OneIn(4) ? 20 : sim_.Below(3); turns > 0; --turns) {
       if (!sim_.Busy(party.actor)) break;
       (void)co_await sim_.Think(party.actor);
       const std::optional<Token> token = handle.ValidToken();
@@ -170,6 +171,19 @@ class LockWorkload : public Workload {
     co_return absl::OkStatus();
   }
 
+  // Whether it may hold the lock in its own eyes only.
+  bool IsExcused(const Party& party) const {
+    return party.undermined || sim_.cluster().Now() < party.actor.deceived_until;
+  }
+
+  bool OwnsARecord(const Actor& actor) {
+    if (!owners_) {
+      owners_ = Ephemerals(sim_.store(), path_);
+      for (std::string& path : *owners_) path = sim_.store().OwnerOf(path);
+    }
+    return std::ranges::count(*owners_, actor.name()) != 0;
+  }
+
   void OnGrant(Party& party, Token token) {
     sim_.Note(fmt::format("{} holds {} ({}) with {}", party.name, path_, Name(party.kind), token));
     const bool exclusive = party.kind == ContenderKind::kExclusive;
@@ -178,7 +192,7 @@ class LockWorkload : public Workload {
       sim_.Fail(fmt::format("{} has the token of {}", party.name, exclusive_tokens_[token]));
     }
     // It may have been granted before a successor that was quicker to hear.
-    if (party.undermined || party.deceived) return;
+    if (IsExcused(party)) return;
     const Token floor = exclusive ? highest_ : highest_exclusive_;
     if (token <= floor) {
       sim_.Fail(fmt::format("{} was granted the token {} after {}", party.name, token, floor));
@@ -189,6 +203,8 @@ class LockWorkload : public Workload {
 
   const std::string guarded_path_ = "/guarded" + path_;
   std::list<Party> departed_;
+  // Of the lock's records. It is worked out again after each change.
+  std::optional<std::vector<std::string>> owners_;
   std::map<Token, std::string> exclusive_tokens_;
   Token highest_ = 0;
   Token highest_exclusive_ = 0;

@@ -30,11 +30,14 @@ struct Offer {
   std::unique_ptr<Workload> (*make)(Simulation&);
 };
 
-constexpr std::array<Offer, 8> kOffers = {{
+// Those with the most to go wrong are here twice.
+constexpr std::array<Offer, 10> kOffers = {{
+    {"registers", Registers},
     {"registers", Registers},
     {"sequences", Sequences},
     {"counters", Counters},
     {"configuration", Configuration},
+    {"resource locks", ResourceLocks},
     {"resource locks", ResourceLocks},
     {"queued locks", QueuedLocks},
     {"elections", Elections},
@@ -222,6 +225,13 @@ void Simulation::Spawn(Job job, std::string slot) {
                                 ? cluster_.AddProcess(name)
                                 : cluster_.AddClient(name, Pick(chain_)->url(), options);
   Actor& actor = actors_.emplace_back(Actor{client, job, std::move(slot)});
+  if (job != Job::kCoordinator) {
+    actor.session_events = actor.store().OnSessionEvent([&actor](const SessionEvent& event) {
+      if (event.type == SessionEventType::kSessionLost && event.cause != SessionCause::kMigration) {
+        actor.deceived_until = Time::min();
+      }
+    });
+  }
   for (std::size_t i = 0; i < workloads_.size(); ++i) {
     if (!workloads_[i]->Employs(job)) continue;
     Launch(actor, workload_names_[i], [this, i, &actor] { return workloads_[i]->Work(actor); });

@@ -48,6 +48,7 @@ struct Actor {
   bool straggles = false;
   // A server ended its session before the timeout, so until then it may trust a lease that is gone.
   Time deceived_until = Time::min();
+  Subscription session_events = {};
 };
 
 class Simulation;
