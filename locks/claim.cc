@@ -7,6 +7,11 @@
 namespace metastore::internal {
 namespace {
 
+// How long a write that only a version protects may wait to be sent. It doubles with each miss, so
+// that a store whose queue is always long still gets it out.
+constexpr Duration kReadShelfLife = std::chrono::seconds(1);
+constexpr int kMaxShelfLifeDoublings = 6;
+
 absl::Status Busy(std::string_view path, std::string_view why) {
   return MakeError(Error::kLockBusy, fmt::format("cannot lock {}: {}", Quote(path), why));
 }
@@ -15,6 +20,14 @@ std::string HeldBy(std::string_view value) { return "it is held by " + Quote(val
 
 absl::Status NoLongerHeld(std::string_view path) {
   return MakeError(Error::kLockLost, fmt::format("the lock {} is no longer held", Quote(path)));
+}
+
+// Whether `later`, a later state in the same session, is of a record that was created anew. A write
+// in place raises the version on every backend.
+bool IsRecreation(const Stat& earlier, const Stat& later) {
+  return later.session == earlier.session && later.revision != earlier.revision &&
+         later.version.epoch() == earlier.version.epoch() &&
+         later.version.number() <= earlier.version.number();
 }
 
 }  // namespace
@@ -110,7 +123,7 @@ void Claim::Challenge(Claim& first) {
 
 // For the first in line once it has ended: whether it still has rounds to run.
 bool Claim::WindDown(Claim* next) {
-  if (may_own_ && !(displaced_ && next != nullptr)) return true;
+  if (may_own_ && (writing() || !displaced_ || next == nullptr)) return true;
   releases().Complete(absl::OkStatus());
   if (next != nullptr) {
     next->may_own_ = may_own_;
@@ -151,6 +164,7 @@ Future<void> Claim::Round(Vantage vantage) {
   if (first && !ended()) status = co_await Bind(vantage, std::nullopt, std::nullopt);
   if (ErrorOf(status) == Error::kBadVersion) status = co_await Reconcile(vantage);
   if (status.ok()) {
+    late_writes_ = 0;
     updates_.Complete(status, updates);
     confirmations_.Complete(status, confirmations);
   }
@@ -160,27 +174,35 @@ Future<void> Claim::Round(Vantage vantage) {
 Future<void> Claim::Reconcile(Vantage vantage) {
   absl::Status current = Unchanged(vantage);
   METASTORE_CO_CHECK(current);
+  upsets_at_read_ = Upsets();
   const auto read = co_await engine().Get(path(), {.fresh = true, .timeout = timeout()});
   METASTORE_CO_CHECK(read);
+  read_at_ = engine().loop()->Now();
   current = Unchanged(vantage);
   METASTORE_CO_CHECK(current);
 
   const std::optional<Record>& found = *read;
+  if (found && found->stat.in_this_session && found->stat.revision != stat_.revision) {
+    // One of the puts in doubt has landed.
+    doubts_ = std::max(doubts_ - 1, 0);
+    Track(found->stat);
+  }
   std::optional<Stat> stat;
   Intent intent{.value = value_, .released = ended(), .spent_token = spent_token_};
   if (found) {
     stat = found->stat;
     intent.from_earlier_session = stat->ephemeral && engine().IsEarlierSession(stat->session);
     intent.may_take_over = stat->ephemeral && Accepts(found->value);
-    if (stat->in_this_session && stat->revision != stat_.revision) {
-      // One of the puts in doubt has landed.
-      doubts_ = std::max(doubts_ - 1, 0);
-      stat_ = *stat;
-      may_own_ = true;
-    }
   }
 
   const Step step = NextStep(intent, found);
+  if (step == Step::kCreate) Waver("its record was deleted");
+  // A new version would fence the lock's own writes. A new record, this claim's or a successor's,
+  // could repeat the version that they check.
+  if (writing() && (step == Step::kRewrite || step == Step::kCreate || step == Step::kDelete)) {
+    current = co_await WritesLanded();
+    co_return Overtaken();
+  }
   switch (step) {
     case Step::kKeep:
       Own(vantage, *stat);
@@ -195,14 +217,8 @@ Future<void> Claim::Reconcile(Vantage vantage) {
       if (!displaced_ || Peers<Claim>().size() == 1) co_return co_await Remove(vantage, *stat);
       break;
     case Step::kRewrite:
-      // A new version would fence the lock's own writes.
-      if (Future<void> landed = WritesLanded(); !landed.ready()) {
-        current = co_await landed;
-        co_return Overtaken();
-      }
       co_return co_await Bind(vantage, stat, std::nullopt);
     case Step::kCreate:
-      Waver("its record was deleted");
       co_return co_await Bind(vantage, std::nullopt, std::nullopt);
     case Step::kAdopt:
     case Step::kReplace:
@@ -237,8 +253,10 @@ Future<void> Claim::Bind(Vantage vantage, std::optional<Stat> found, std::option
   call.write.guard = std::move(guard);
   call.timeout = timeout();
   call.tenure = vantage.tenure;
-  call.precondition = [self = std::static_pointer_cast<Claim>(shared_from_this())] {
-    return self->ended() ? Overtaken() : absl::OkStatus();
+  call.precondition = [self = std::static_pointer_cast<Claim>(shared_from_this()),
+                       by_version_alone = found && !call.write.guard] {
+    if (self->ended()) return Overtaken();
+    return by_version_alone ? self->CheckReadIsRecent() : absl::OkStatus();
   };
   const bool owned = std::exchange(may_own_, true);
   const auto written = co_await engine().Submit(std::move(call));
@@ -262,14 +280,41 @@ Future<void> Claim::Remove(Vantage vantage, Stat found) {
   call.write.if_version = found.version;
   call.write.guard = GuardFor(Step::kDelete, found);
   call.tenure = vantage.tenure;
+  if (!call.write.guard) {
+    call.precondition = [self = std::static_pointer_cast<Claim>(shared_from_this())] {
+      return self->CheckReadIsRecent();
+    };
+  }
   const auto deleted = co_await engine().Submit(std::move(call));
   if (deleted.ok()) may_own_ = false;
   co_return deleted.status();
 }
 
-void Claim::Own(const Vantage& vantage, const Stat& stat) {
+// Rises with each sign that the record may have been replaced.
+std::uint64_t Claim::Upsets() const { return turnovers_ + monitor().gaps(); }
+
+// For a write that compares a version and has no guard, just before it is sent. In the session
+// scope, a record that took the place of the one that was read can have the same version.
+absl::Status Claim::CheckReadIsRecent() {
+  if (engine().traits().scope == Scope::kIdentity) return absl::OkStatus();
+  if (Upsets() != upsets_at_read_) return Overtaken();
+  const Duration age = engine().loop()->Now() - read_at_;
+  if (age <= kReadShelfLife * (1 << late_writes_)) return absl::OkStatus();
+  late_writes_ = std::min(late_writes_ + 1, kMaxShelfLifeDoublings);
+  return Overtaken();
+}
+
+// Notes a state of the record in this session. An update that had to create it anew has replaced a
+// newcomer's, whose token is larger.
+void Claim::Track(const Stat& stat) {
+  const bool displaced = token() != 0 && IsRecreation(stat_, stat);
   stat_ = stat;
   may_own_ = true;
+  if (displaced) Lose("its record was replaced while it was being updated");
+}
+
+void Claim::Own(const Vantage& vantage, const Stat& stat) {
+  Track(stat);
   if (token() != 0 || vantage.tenure->ended()) return;
   Grant(stat.revision, vantage.tenure);
   WakeThoseBehind();
@@ -294,6 +339,7 @@ void Claim::Waver(std::string detail) {
 // What happens to it.
 
 void Claim::OnEvent(const Event& event) {
+  if (event.type != EventType::kModified) ++turnovers_;
   // Its own create would cost a read, and another's can only follow a delete.
   if (event.type != EventType::kCreated || ended()) Wake();
 }

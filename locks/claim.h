@@ -77,6 +77,9 @@ class Claim final : public Hold {
   Future<void> Reconcile(Vantage vantage);
   Future<void> Bind(Vantage vantage, std::optional<Stat> found, std::optional<Guard> guard);
   Future<void> Remove(Vantage vantage, Stat found);
+  std::uint64_t Upsets() const;
+  absl::Status CheckReadIsRecent();
+  void Track(const Stat& stat);
   void Own(const Vantage& vantage, const Stat& stat);
   void Yield(const Record& found);
   void Waver(std::string detail);
@@ -96,6 +99,13 @@ class Claim final : public Hold {
   // The tenure of the latest round, and how many of its puts may yet land unseen.
   std::shared_ptr<const Tenure> tenure_;
   int doubts_ = 0;
+  // How often the record was heard to come or go.
+  std::uint64_t turnovers_ = 0;
+  // Upsets before the latest read, when it was answered, and how often in a row a write that rested
+  // on one waited too long.
+  std::uint64_t upsets_at_read_ = 0;
+  Time read_at_;
+  int late_writes_ = 0;
   // A foreign session that has no member record to guard on.
   SessionId unregistered_ = 0;
   Waiters updates_;

@@ -9,6 +9,7 @@ namespace internal {
 namespace {
 
 constexpr Duration kEndOfScopeWait = std::chrono::seconds(5);
+constexpr Duration kOutwaitPause = std::chrono::milliseconds(100);
 
 absl::Status NoLock() {
   return MakeError(Error::kFenced, "the write was refused: no lock is held");
@@ -187,14 +188,36 @@ Future<Written> Hold::Write(WriteCall call, std::optional<Token> token) {
   call.timeout = deadline - engine().loop()->Now();
   call.tenure = tenure_;
   call.precondition = [this, self, token] { return CheckStillHeld(token); };
+  // A sequential put has no path yet, so a round trip is all that can be waited for.
+  const std::string target = call.write.sequential ? path() : call.write.path;
+  const std::shared_ptr<const Tenure> tenure = tenure_;
   ++writes_;
   auto written = co_await engine().Submit(std::move(call));
-  if (--writes_ == 0) {
-    for (Promise<void>& promise : std::exchange(awaiting_writes_, {}))
-      promise.Set(absl::OkStatus());
+  if (ErrorOf(written) == Error::kOutcomeUnknown) {
+    OutwaitWrite(target, tenure).Detach();
+  } else {
+    CountLanded();
   }
   if (ErrorOf(written) == Error::kSessionLost) co_return CheckStillHeld(std::nullopt);
   co_return written;
+}
+
+// The backend may still hold a write whose caller has timed out. A fresh read queues behind it.
+Future<void> Hold::OutwaitWrite(std::string path, std::shared_ptr<const Tenure> tenure) {
+  const auto self = shared_from_this();
+  while (!tenure->ended()) {
+    const auto read = co_await engine().Get(path, {.fresh = true});
+    if (ErrorOf(read) != Error::kTimeout && ErrorOf(read) != Error::kUnavailable) break;
+    const absl::Status slept = co_await engine().Sleep(kOutwaitPause);
+    if (!slept.ok()) break;
+  }
+  CountLanded();
+  co_return absl::OkStatus();
+}
+
+void Hold::CountLanded() {
+  if (--writes_ > 0) return;
+  for (Promise<void>& promise : std::exchange(awaiting_writes_, {})) promise.Set(absl::OkStatus());
 }
 
 Future<void> Hold::WritesLanded() {

@@ -53,7 +53,9 @@ class Hold : public Keeper {
 
   // Those who wait for the record to be gone.
   Waiters& releases() { return releases_; }
-  // Completes when no guarded write is in flight.
+  // Whether a guarded write is in flight, even one whose caller has timed out.
+  bool writing() const { return writes_ > 0; }
+  // Completes when none is.
   Future<void> WritesLanded();
 
   void Notice() override;
@@ -72,6 +74,8 @@ class Hold : public Keeper {
   void Publish(LockState state, std::string detail);
   void End(LockState state, const absl::Status& error);
   absl::Status CheckStillHeld(std::optional<Token> token) const;
+  Future<void> OutwaitWrite(std::string path, std::shared_ptr<const Tenure> tenure);
+  void CountLanded();
 
   // What other threads read.
   struct Snapshot {

@@ -307,7 +307,10 @@ void Monitor::EndTurn() {
 }
 
 void Monitor::OnEvent(const Event& event) {
-  if (event.type == EventType::kResync) return WakeWithin(event.path);
+  if (event.type == EventType::kResync) {
+    ++gaps_;
+    return WakeWithin(event.path);
+  }
   if (event.type == EventType::kChildrenChanged) return;
   for (const bool of_child : {false, true}) {
     const auto site = sites_.find(of_child ? ParentOf(event.path) : event.path);
@@ -319,6 +322,7 @@ void Monitor::OnEvent(const Event& event) {
 }
 
 void Monitor::OnSessionEvent(const SessionEvent& event) {
+  ++gaps_;
   const bool bad = event.type == SessionEventType::kConnectionLost ||
                    event.type == SessionEventType::kSessionLost;
   if (event.cause == SessionCause::kMigration) {

@@ -119,6 +119,8 @@ class Monitor : public std::enable_shared_from_this<Monitor> {
 
   // Rises when a migration's pause begins, and when it ends.
   std::uint64_t migrations() const { return migrations_; }
+  // Rises whenever events may be missed: with each change of the connection, and each resync.
+  std::uint64_t gaps() const { return gaps_; }
   bool connected() const { return obstacle_.empty() && engine_->tenure() != nullptr; }
 
   // The error for a call about `path` whose deadline has passed.
@@ -168,6 +170,7 @@ class Monitor : public std::enable_shared_from_this<Monitor> {
   std::deque<Promise<void>> awaiting_turn_;
   std::size_t failing_ = 0;
   std::uint64_t migrations_ = 0;
+  std::uint64_t gaps_ = 0;
   // Why the store is out of reach; empty while it is not known to be.
   std::string obstacle_;
   Fanout<> outages_;

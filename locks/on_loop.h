@@ -20,6 +20,11 @@ class LoopLock {
 
   virtual LockState state() const = 0;                  // any thread
   virtual std::optional<Token> ValidToken() const = 0;  // any thread
+  // After Acquire: whether it has ended, and has nothing left to clean up.
+  virtual bool finished() const = 0;
+
+  // As LockManager::Acquire. Call it once, and first. Release ends it early, with kClosed.
+  virtual Future<void> Acquire(AcquireOptions options) = 0;
 
   // Reports later changes, each from a task of its own. The listener must not run user code.
   virtual Subscription Observe(std::function<void(const LockEvent&)> listener) = 0;
@@ -28,9 +33,7 @@ class LoopLock {
   virtual Future<void> Release() = 0;
 };
 
-// As LockManager::Acquire, on the loop. `path` and `value` must be valid.
-Future<std::shared_ptr<LoopLock>> AcquireOnLoop(Engine& engine, std::string path, std::string value,
-                                                AcquireOptions options = {},
-                                                TakeoverRule rule = nullptr);
+// A lock that is yet to be acquired. `path` and `value` must be valid.
+std::shared_ptr<LoopLock> MakeLoopLock(Engine& engine, std::string path, std::string value);
 
 }  // namespace metastore::internal

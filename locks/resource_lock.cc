@@ -19,6 +19,10 @@ class ClaimOnLoop final : public LoopLock {
 
   LockState state() const override { return claim_->state(); }
   std::optional<Token> ValidToken() const override { return claim_->ValidToken(); }
+  bool finished() const override { return claim_->finished(); }
+  Future<void> Acquire(AcquireOptions options) override {
+    return claim_->Acquire(options, nullptr);
+  }
   Subscription Observe(std::function<void(const LockEvent&)> listener) override {
     return claim_->feed().Observe(std::move(listener));
   }
@@ -72,31 +76,29 @@ Future<std::vector<std::string>> ListHeld(std::shared_ptr<Engine> engine, std::s
 
 Future<void> CloseGroup(ClaimGroup& group) {
   group.closed = true;
-  std::vector<std::shared_ptr<Hold>> holds;
+  // Each with whether it holds, asked once: the answer can change with the clock.
+  std::vector<std::pair<bool, std::shared_ptr<Hold>>> holds;
   holds.reserve(group.claims.size());
   for (Claim* claim : group.claims) {
-    holds.push_back(std::static_pointer_cast<Hold>(claim->shared_from_this()));
+    holds.emplace_back(claim->ValidToken().has_value(),
+                       std::static_pointer_cast<Hold>(claim->shared_from_this()));
   }
   // Not in the order of their addresses, so that a simulation repeats. Those who wait go first,
   // or the release of a holder would let them in.
-  std::ranges::sort(holds, {}, [](const auto& hold) {
-    return std::pair<bool, const std::string&>(hold->ValidToken().has_value(), hold->path());
+  std::ranges::sort(holds, {}, [](const auto& entry) {
+    return std::pair<bool, const std::string&>(entry.first, entry.second->path());
   });
   std::vector<Future<void>> releases;
   releases.reserve(holds.size());
-  for (const auto& hold : holds) releases.push_back(hold->Release());
+  for (const auto& [held, hold] : holds) releases.push_back(hold->Release());
   return AllOf(std::move(releases));
 }
 
 }  // namespace
 
-Future<std::shared_ptr<LoopLock>> AcquireOnLoop(Engine& engine, std::string path, std::string value,
-                                                AcquireOptions options, TakeoverRule rule) {
-  const auto claim =
-      std::make_shared<Claim>(engine.shared_from_this(), std::move(path), std::move(value));
-  const absl::Status granted = co_await claim->Acquire(options, std::move(rule));
-  METASTORE_CO_CHECK(granted);
-  co_return std::shared_ptr<LoopLock>(std::make_shared<ClaimOnLoop>(claim));
+std::shared_ptr<LoopLock> MakeLoopLock(Engine& engine, std::string path, std::string value) {
+  return std::make_shared<ClaimOnLoop>(
+      std::make_shared<Claim>(engine.shared_from_this(), std::move(path), std::move(value)));
 }
 
 }  // namespace internal

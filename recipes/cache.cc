@@ -55,10 +55,11 @@ class Loader : public std::enable_shared_from_this<Loader> {
     if (auto found = table_.Find(kind, path)) return Future<Erased>::Ready(*std::move(found));
 
     ++misses_;
-    std::shared_ptr<Waiters>& open = LoadsOf(kind)[path];
-    if (open && !options.timeout) return open->emplace_back().future();
-    open = std::make_shared<Waiters>();
-    Future<Erased> loaded = open->emplace_back().future();
+    std::shared_ptr<Reading>& open = LoadsOf(kind)[path];
+    if (open && open->joinable && !options.timeout) return open->waiters.emplace_back().future();
+    open = std::make_shared<Reading>();
+    open->joinable = !options.timeout;
+    Future<Erased> loaded = open->waiters.emplace_back().future();
     Fill(kind, path, options, open).Detach();
     return loaded;
   }
@@ -82,9 +83,12 @@ class Loader : public std::enable_shared_from_this<Loader> {
   }
 
  private:
-  using Waiters = std::vector<Promise<Erased>>;
+  struct Reading {
+    std::vector<Promise<Erased>> waiters;
+    bool joinable = false;  // it has the ordinary timeout
+  };
   // The reads in flight that nothing has overtaken. Only these may be joined or cached.
-  using Loads = std::map<std::string, std::shared_ptr<Waiters>, std::less<>>;
+  using Loads = std::map<std::string, std::shared_ptr<Reading>, std::less<>>;
 
   struct Loaded {
     Erased value;
@@ -92,7 +96,7 @@ class Loader : public std::enable_shared_from_this<Loader> {
   };
 
   Future<void> Fill(Kind kind, std::string path, ReadOptions options,
-                    std::shared_ptr<Waiters> waiters) {
+                    std::shared_ptr<Reading> load) {
     const auto self = shared_from_this();
     const std::shared_ptr<const Tenure> tenure = engine_->tenure();
     Future<Loaded> reading =
@@ -100,14 +104,14 @@ class Loader : public std::enable_shared_from_this<Loader> {
     const Result<Loaded> loaded = co_await std::move(reading);
 
     Loads& loads = LoadsOf(kind);
-    if (const auto open = loads.find(path); open != loads.end() && open->second == waiters) {
+    if (const auto open = loads.find(path); open != loads.end() && open->second == load) {
       loads.erase(open);
       if (loaded.ok() && tenure && tenure == engine_->tenure()) {
         table_.Insert(kind, path, loaded->value, loaded->bytes, tenure);
       }
     }
     // An overtaken read is still an answer for those who asked before the change was known.
-    for (Promise<Erased>& waiter : *waiters) {
+    for (Promise<Erased>& waiter : load->waiters) {
       waiter.Set(loaded.ok() ? Result<Erased>(loaded->value) : loaded.status());
     }
     co_return absl::OkStatus();

@@ -107,7 +107,9 @@ std::vector<std::string> ChangedKeys(const Settings& before, const Settings& aft
 
 struct DynamicConfig::Owner {
   Owner(const Store& store, std::string_view path, ConfigOptions given)
-      : document(store, path, internal::DecodeDocument<Stored, Parse>), options(std::move(given)) {}
+      : document(store, path, internal::DecodeDocument<Stored, Parse>,
+                 internal::GenerationOf<Stored>),
+        options(std::move(given)) {}
 
   // Validators are the user's code, so they cannot run on the loop. Nor can they wait for the
   // callback executor, where a promoted leader may block on Refresh. So readers run them.

@@ -69,15 +69,22 @@ Edit EditDocument(std::string path, Decoder decoder, DocumentEdit edit) {
   };
 }
 
-Document::Document(const Store& store, std::string_view path, Decoder decoder)
-    : view_(View::Make(store, path, View::Extent::kRecord, decoder)),
+Document::Document(const Store& store, std::string_view path, Decoder decoder,
+                   View::Generation generation)
+    : view_(View::Make(store, path, View::Extent::kRecord, decoder, generation)),
       rewriter_(std::make_shared<Rewriter>(StoreAccess::EngineOf(store))),
       decoder_(decoder) {}
 
 Future<void> Document::Change(DocumentEdit edit, InDoubt in_doubt) const {
   const std::shared_ptr<View> view = view_;
-  Future<std::optional<Record>> writing =
-      rewriter_->Rewrite(path(), EditDocument(path(), decoder_, std::move(edit)), in_doubt);
+  Edit checked =
+      [view, next = EditDocument(path(), decoder_, std::move(edit))](
+          const std::optional<Record>& found) -> absl::StatusOr<std::optional<std::string>> {
+    const absl::Status current = found ? view->CheckNotOutdated(*found) : absl::OkStatus();
+    if (!current.ok()) return current;
+    return next(found);
+  };
+  Future<std::optional<Record>> writing = rewriter_->Rewrite(path(), std::move(checked), in_doubt);
   const Result<std::optional<Record>> written = co_await std::move(writing);
   METASTORE_CO_CHECK(written);
   const absl::Status shown = co_await view->Refresh();

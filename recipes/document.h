@@ -40,6 +40,11 @@ State StateOf(const Erased& decoded) {
   return decoded ? *Unerase<State>(decoded) : State();
 }
 
+template <typename State>
+std::uint64_t GenerationOf(const Erased& decoded) {
+  return Unerase<State>(decoded)->generation;
+}
+
 // The next document for a decoded one, which is null if there is none; or nullopt to leave it.
 using DocumentEdit = std::function<absl::StatusOr<std::optional<Json>>(const Erased& decoded)>;
 Edit EditDocument(std::string path, Decoder decoder, DocumentEdit edit);
@@ -47,7 +52,7 @@ Edit EditDocument(std::string path, Decoder decoder, DocumentEdit edit);
 // A document that is followed in memory. It keeps the store open.
 class Document {
  public:
-  Document(const Store& store, std::string_view path, Decoder decoder);
+  Document(const Store& store, std::string_view path, Decoder decoder, View::Generation generation);
 
   // Any thread.
   Engine& engine() const { return view_->engine(); }
@@ -55,8 +60,8 @@ class Document {
   View& view() const { return *view_; }
   View::RowPtr row() const { return view_->Find(path()); }
 
-  // These belong to the loop, and fail with kCorrupt if the document cannot be read. When they
-  // complete, `row` is at least as new as the call.
+  // These belong to the loop, and fail with kCorrupt if the document cannot be read or has gone
+  // back. When they complete, `row` is at least as new as the call.
   Future<void> Start() const { return Checked(view_->Start()); }
   Future<void> Refresh() const { return Checked(view_->Refresh()); }
   Future<void> Change(DocumentEdit edit, InDoubt in_doubt) const;

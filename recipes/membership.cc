@@ -170,7 +170,8 @@ struct Membership::Owner : internal::Document {
 
 Future<Membership> Membership::Open(const Store& store, std::string_view path) {
   auto owner = std::make_shared<Owner>(store, path,
-                                       internal::DecodeDocument<MembershipState, ParseMembership>);
+                                       internal::DecodeDocument<MembershipState, ParseMembership>,
+                                       internal::GenerationOf<MembershipState>);
   return owner->engine().Run(
       [owner] { return internal::After(owner->Start(), Membership(owner)); });
 }

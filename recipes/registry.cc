@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 #include <metastore/registry.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <mutex>
@@ -18,6 +19,10 @@ namespace internal {
 namespace {
 
 constexpr std::string_view kReadOnlyFolder = "readonly";
+// How long a writable instance gives a read-only one with its id to yield, and how often it looks.
+constexpr Duration kRivalGrace = std::chrono::seconds(2);
+constexpr Duration kRivalPoll = std::chrono::milliseconds(100);
+constexpr std::string_view kRivalFound = "someone else has its id in the other role";
 
 std::string RecordPath(std::string_view root, std::string_view id, bool read_only) {
   return JoinPath(read_only ? JoinPath(root, kReadOnlyFolder) : root, id);
@@ -82,7 +87,15 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
       const absl::Status taken = co_await MoveTo(!options.read_only, options.takeover, deadline);
       METASTORE_CO_CHECK(taken);
     }
-    co_return co_await MoveTo(options.read_only, options.takeover, deadline);
+    const absl::Status moved = co_await MoveTo(options.read_only, options.takeover, deadline);
+    METASTORE_CO_CHECK(moved);
+    const Result<bool> beaten = co_await MustYield(deadline);
+    METASTORE_CO_CHECK(beaten);
+    if (!*beaten) co_return absl::OkStatus();
+    // Should this fail, the store keeps trying.
+    (void)co_await Unregister();
+    co_return MakeError(Error::kLockBusy,
+                        fmt::format("cannot register {} in {}: {}", id_, root_, kRivalFound));
   }
 
   Future<void> SetReadOnly(bool read_only) {
@@ -91,7 +104,9 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
     const absl::Status entered = co_await turns_.Enter();
     METASTORE_CO_CHECK(entered);
     // No takeover: whoever has the other record now came after this instance.
+    const std::uint64_t grants = grants_;
     const absl::Status moved = co_await MoveTo(read_only, false, deadline);
+    if (grants != grants_) YieldToRival().Detach();
     turns_.Leave();
     co_return moved;
   }
@@ -101,14 +116,12 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
     Silence();
     observer_.Cancel();
     listeners_.clear();
-    // The record in use stops healing now. A move in flight may still bring another.
-    Release(read_only_).Detach();
+    // Nothing heals or is created from now on, so a move in flight ends soon.
+    ReleaseAll().Detach();
     const absl::Status entered = co_await turns_.Enter();
     METASTORE_CO_CHECK(entered);
-    std::vector<Future<void>> releases;
-    for (const bool read_only : {false, true}) releases.push_back(Release(read_only));
     turns_.Leave();
-    co_return co_await AllOf(std::move(releases));
+    co_return co_await ReleaseAll();
   }
 
   void OnExpired(std::shared_ptr<ListenerGate> gate, Listener listener) {
@@ -127,10 +140,13 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
       if (*options.timeout <= Duration::zero()) {
         co_return MakeError(Error::kTimeout, fmt::format("could not register {} in time", path));
       }
-      Future<std::shared_ptr<LoopLock>> acquiring = AcquireOnLoop(*engine_, path, value_, options);
-      const Result<std::shared_ptr<LoopLock>> lock = co_await std::move(acquiring);
-      METASTORE_CO_CHECK(lock);
-      Adopt(read_only, *lock);
+      const std::shared_ptr<LoopLock> lock = MakeLoopLock(*engine_, path, value_);
+      std::erase_if(begun_, [](const auto& earlier) { return earlier->finished(); });
+      begun_.push_back(lock);
+      asked_for_[read_only] = true;
+      const absl::Status granted = co_await lock->Acquire(options);
+      if (!granted.ok()) co_return unregistered_ ? Ended() : granted;
+      Adopt(read_only, lock);
     }
     if (ended()) {
       Release(read_only).Detach();
@@ -147,11 +163,66 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
       locks_[read_only] = lock;
       read_only_ = read_only;
     }
+    ++grants_;
     if (ended()) return;
-    observer_ = lock->Observe([this](const LockEvent& event) {
+    observer_ = lock->Observe([this, token = lock->ValidToken()](const LockEvent& event) mutable {
       if (event.state == LockState::kLost) Expire(event.detail);
+      if (event.state != LockState::kHeld || token == event.token) return;
+      token = event.token;
+      ++grants_;
+      YieldToRival().Detach();
     });
     if (lock->state() == LockState::kLost) Expire("someone else took its record");
+  }
+
+  // No one lock covers both roles, so each grant is followed by a look at the other. Of two rivals
+  // the later is sure to see the earlier, so whoever sees one yields. In a race both may see: the
+  // read-only one yields at once, and the writable one only if the other stays.
+  Future<bool> MustYield(Time deadline) {
+    const bool read_only = read_only_;
+    const std::string other = RecordPath(root_, id_, !read_only);
+    const Time patience = std::min(deadline, engine_->loop()->Now() + kRivalGrace);
+    while (true) {
+      const Result<std::optional<Record>> found = co_await engine_->Get(other, {.fresh = true});
+      METASTORE_CO_CHECK(found);
+      if (!*found || !IsRival((*found)->stat, !read_only)) co_return false;
+      if (read_only || engine_->loop()->Now() >= patience) co_return true;
+      const absl::Status slept = co_await engine_->Sleep(kRivalPoll);
+      METASTORE_CO_CHECK(slept);
+    }
+  }
+
+  // A record of this store, in a role that this instance has asked for, comes from a move.
+  bool IsRival(const Stat& stat, bool read_only) const {
+    const bool of_this_store =
+        stat.in_this_session || stat.created_by_self || engine_->IsEarlierSession(stat.session);
+    return stat.ephemeral && !(of_this_store && asked_for_[read_only]);
+  }
+
+  // Looks until it has an answer, or a later grant looks in its place.
+  Future<void> YieldToRival() {
+    const auto self = shared_from_this();
+    const std::uint64_t grants = grants_;
+    Backoff backoff(kRivalPoll, std::chrono::seconds(10));
+    while (!ended() && grants == grants_) {
+      const Result<bool> beaten = co_await MustYield(Time::max());
+      if (beaten.ok()) {
+        if (!*beaten || grants != grants_) break;
+        Expire(kRivalFound);
+        co_return co_await ReleaseAll();
+      }
+      const absl::Status slept = co_await engine_->Sleep(backoff.Next(*engine_->loop()));
+      METASTORE_CO_CHECK(slept);
+    }
+    co_return absl::OkStatus();
+  }
+
+  Future<void> ReleaseAll() {
+    std::vector<Future<void>> releases;
+    releases.reserve(begun_.size());
+    // The latest first, or the release of one ahead of it would let it in.
+    for (std::size_t i = begun_.size(); i-- > 0;) releases.push_back(begun_[i]->Release());
+    return AllOf(std::move(releases));
   }
 
   Future<void> Release(bool read_only) {
@@ -189,13 +260,17 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
   const std::string value_;
 
   Turns turns_;
+  // Every lock that may have a record or yet make one, those that were never granted too.
+  std::vector<std::shared_ptr<LoopLock>> begun_;
+  std::array<bool, 2> asked_for_ = {};  // by `read_only`
+  std::uint64_t grants_ = 0;
   Subscription observer_;
   absl::Status expiry_;
   std::vector<std::pair<std::shared_ptr<ListenerGate>, Listener>> listeners_;
   std::atomic<bool> unregistered_ = false;
 
-  // Only the loop changes these. The lock that is not in use is kept, since its release may have
-  // to be waited for again.
+  // Only the loop changes these. The lock that is not in use is kept, since a repeated move waits
+  // for its release again.
   mutable std::mutex mutex_;
   std::array<std::shared_ptr<LoopLock>, 2> locks_;  // by `read_only`
   std::atomic<bool> read_only_ = false;

@@ -20,7 +20,7 @@ constexpr ReadOptions kFresh{.fresh = true};
 
 bool Differ(const View::RowPtr& a, const View::RowPtr& b) {
   if (!a || !b) return a != b;
-  return a->bytes != b->bytes;
+  return a->bytes != b->bytes || a->outdated != b->outdated;
 }
 
 View::RowPtr RowAt(const View::Rows& rows, std::string_view path) {
@@ -47,13 +47,18 @@ struct View::Subscriber {
 };
 
 std::shared_ptr<View> View::Make(const Store& store, std::string_view root, Extent extent,
-                                 Decoder decoder) {
-  return RunningWhileHeld(
-      store, std::make_shared<View>(StoreAccess::EngineOf(store), root, extent, decoder));
+                                 Decoder decoder, Generation generation) {
+  return RunningWhileHeld(store, std::make_shared<View>(StoreAccess::EngineOf(store), root, extent,
+                                                        decoder, generation));
 }
 
-View::View(std::shared_ptr<Engine> engine, std::string_view root, Extent extent, Decoder decoder)
-    : engine_(std::move(engine)), root_(root), extent_(extent), decoder_(decoder) {}
+View::View(std::shared_ptr<Engine> engine, std::string_view root, Extent extent, Decoder decoder,
+           Generation generation)
+    : engine_(std::move(engine)),
+      root_(root),
+      extent_(extent),
+      decoder_(decoder),
+      generation_(generation) {}
 
 Future<void> View::Start() {
   const auto self = shared_from_this();
@@ -85,6 +90,7 @@ void View::OnEvent(const Event& event) {
   if (event.type == EventType::kChildrenChanged || IsPrivate(event.path)) return;
   const bool resync = event.type == EventType::kResync;
   if (extent_ == Extent::kRecord) {
+    if (event.type == EventType::kDeleted && event.path == root_) root_deleted_ = true;
     if (resync || event.path == root_) Schedule(root_, false);
   } else {
     Schedule(IsWithin(event.path, root_) ? event.path : root_, resync);
@@ -156,6 +162,7 @@ Future<void> View::CatchUp() {
 
 // Publishes the records of `window` together, and adds their children to `found`.
 Future<void> View::Read(Work window, Work& found) {
+  const bool anew = std::exchange(root_deleted_, false);
   std::vector<Future<std::optional<Record>>> records;
   for (const auto& [path, deep] : window) records.push_back(engine_->Get(path, kFresh));
 
@@ -168,12 +175,13 @@ Future<void> View::Read(Work window, Work& found) {
     ++next;
     if (!record.ok()) {
       outcome.Update(record.status());
+      root_deleted_ |= anew;
       stale_[path] |= deep;
       continue;
     }
     const bool childless = *record && (*record)->stat.ephemeral;
     if (deep && !childless) listings.emplace_back(path, engine_->Children(path, kFresh));
-    changed.emplace(path, NextRow(path, *std::move(record)));
+    changed.emplace(path, NextRow(path, *std::move(record), anew));
   }
   Publish(changed);
 
@@ -191,25 +199,53 @@ Future<void> View::Read(Work window, Work& found) {
   co_return outcome;
 }
 
-View::RowPtr View::NextRow(const std::string& path, std::optional<Record> record) const {
+// `anew` says that the record has been deleted since its row was made.
+View::RowPtr View::NextRow(const std::string& path, std::optional<Record> record, bool anew) const {
   if (extent_ == Extent::kSubtree && path == root_) return nullptr;
   if (!record || IsBlank(*record)) {
     return extent_ == Extent::kRecord ? std::make_shared<Row>() : nullptr;
   }
   RowPtr before = RowAt(rows_, path);
-  if (before && before->revision == record->stat.revision) return before;
+  if (before && before->revision == record->stat.revision && !(anew && before->outdated)) {
+    return before;
+  }
 
   auto row = std::make_shared<Row>();
-  if (absl::StatusOr<Erased> decoded = Decode(decoder_, path, *record); decoded.ok()) {
+  absl::StatusOr<Erased> decoded = Decode(decoder_, path, *record);
+  row->problem = decoded.status();
+  if (decoded.ok() && !anew) {
+    row->problem = CheckGeneration(before, *decoded);
+    row->outdated = !row->problem.ok();
+  }
+  if (row->problem.ok()) {
     row->value = *std::move(decoded);
   } else {
     if (before) row->value = before->value;
-    row->problem = decoded.status();
     if (!before || before->problem != row->problem) engine_->log().Warn(MessageOf(row->problem));
   }
   row->bytes = std::move(record->value);
   row->revision = record->stat.revision;
   return row;
+}
+
+absl::Status View::CheckGeneration(const RowPtr& before, const Erased& decoded) const {
+  if (generation_ == nullptr || !before || !before->value) return absl::OkStatus();
+  // Whoever repairs an unreadable document may have no way to know its generation.
+  const bool repair = !before->problem.ok() && !before->outdated;
+  const std::uint64_t highest = generation_(before->value);
+  if (repair || generation_(decoded) >= highest) return absl::OkStatus();
+  return MakeError(Error::kCorrupt,
+                   fmt::format("{} went back from generation {} to {}; if that is meant, store it "
+                               "again with a generation above {}",
+                               root_, highest, generation_(decoded), highest));
+}
+
+absl::Status View::CheckNotOutdated(const Record& record) const {
+  const RowPtr row = RowAt(rows_, root_);
+  // A read that the row has overtaken is merely old.
+  if (!row || root_deleted_ || record.stat.revision < row->revision) return absl::OkStatus();
+  const absl::StatusOr<Erased> decoded = Decode(decoder_, root_, record);
+  return decoded.ok() ? CheckGeneration(row, *decoded) : absl::OkStatus();
 }
 
 void View::Publish(const Rows& changed) {

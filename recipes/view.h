@@ -31,8 +31,9 @@ class View : public std::enable_shared_from_this<View> {
   struct Row {
     Row() = default;
 
-    Erased value;          // the last that could be decoded; null if there is none
-    absl::Status problem;  // why `bytes` cannot be decoded
+    Erased value;           // the last that could be decoded; null if there is none
+    absl::Status problem;   // why `bytes` are not in force
+    bool outdated = false;  // the problem is that their generation is lower than that of `value`
     std::string bytes;
     std::int64_t revision = 0;
   };
@@ -41,15 +42,22 @@ class View : public std::enable_shared_from_this<View> {
   using Listener =
       std::function<void(const std::string& path, const RowPtr& before, const RowPtr& after)>;
 
+  // The generation of a decoded value. A view of one record that has this refuses a lower one,
+  // unless the record was deleted or unreadable in between.
+  using Generation = std::uint64_t (*)(const Erased& decoded);
+
   // A view that runs from Start for as long as the pointer is held.
   static std::shared_ptr<View> Make(const Store& store, std::string_view root, Extent extent,
-                                    Decoder decoder);
-  View(std::shared_ptr<Engine> engine, std::string_view root, Extent extent, Decoder decoder);
+                                    Decoder decoder, Generation generation = nullptr);
+  View(std::shared_ptr<Engine> engine, std::string_view root, Extent extent, Decoder decoder,
+       Generation generation);
 
   // These belong to the loop. The futures complete once all that was written before is shown.
   Future<void> Start();
   Future<void> Refresh();
   void Stop();
+  // kCorrupt if the root's row would refuse `record` for its generation.
+  absl::Status CheckNotOutdated(const Record& record) const;
 
   // The rest is thread-safe.
   Engine& engine() const { return *engine_; }
@@ -71,7 +79,8 @@ class View : public std::enable_shared_from_this<View> {
   Future<void> Follow();
   Future<void> CatchUp();
   Future<void> Read(Work window, Work& found);
-  RowPtr NextRow(const std::string& path, std::optional<Record> record) const;
+  RowPtr NextRow(const std::string& path, std::optional<Record> record, bool anew) const;
+  absl::Status CheckGeneration(const RowPtr& before, const Erased& decoded) const;
   void Publish(const Rows& changed);
   void Wake(const std::shared_ptr<Subscriber>& subscriber);
   void Deliver(const std::shared_ptr<Subscriber>& subscriber);
@@ -80,10 +89,12 @@ class View : public std::enable_shared_from_this<View> {
   const std::string root_;
   const Extent extent_;
   const Decoder decoder_;
+  const Generation generation_;
 
   Subscription watch_;
   Work stale_;
   std::vector<Promise<void>> refreshes_;
+  bool root_deleted_ = false;  // since the latest read began
   bool following_ = false;
   bool stopped_ = false;
 

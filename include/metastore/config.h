@@ -41,8 +41,9 @@ struct ConfigSnapshot {
   Settings overrides;  // those that were accepted
   // The document's count of changes; 0 if there is no document.
   std::uint64_t generation = 0;
-  // Why the stored document is not wholly in force: kCorrupt if it cannot be read, and
-  // kInvalidArgument if a validator refused a value. The last good values stay until a repair.
+  // Why the stored document is not wholly in force: kCorrupt if it cannot be read or its generation
+  // has gone down, and kInvalidArgument if a validator refused a value. The last good values stay
+  // until a repair.
   absl::Status problem;
 };
 

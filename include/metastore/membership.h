@@ -37,7 +37,8 @@ struct MembershipState {
   std::set<std::string> acknowledged;
   // The document's count of changes; 0 if there is no document.
   std::uint64_t generation = 0;
-  // kCorrupt while the stored document cannot be read. The rest is then its last good state.
+  // kCorrupt while the stored document cannot be read, or has a lower generation than this. The
+  // rest is then its last good state.
   absl::Status problem;
 
   friend bool operator==(const MembershipState&, const MembershipState&) = default;

@@ -55,9 +55,9 @@ class Registration {
   //   kOutcomeUnknown: it has moved, and the store is still trying to delete the old record.
   Future<void> SetReadOnly(bool read_only) const;
 
-  // Calls `listener` once, on the callback executor, if someone else takes the record or already
-  // has. The registration has then ended for good. Nothing else calls it: no outage, migration,
-  // Unregister or Close.
+  // Calls `listener` once, on the callback executor, if someone else takes the record, or the id
+  // in the other role, or already has. The registration has then ended for good. Nothing else calls
+  // it: no outage, migration, Unregister or Close.
   Subscription OnExpired(std::function<void(const absl::Status& cause)> listener) const;
 
   // Ends the registration, and completes when its record is gone. It is idempotent. After an error

@@ -2,6 +2,7 @@
 #include <spdlog/sinks/ringbuffer_sink.h>
 
 #include "tests/locks/fixture.h"
+#include "tests/locks/scale.h"
 
 namespace metastore::testing {
 namespace {
@@ -471,6 +472,95 @@ TEST_P(ResourceLockTest, GuardsWritesWhereTheBackendCan) {
   EXPECT_EQ(cluster.Read("/data").value().value, "2");
 }
 
+TEST_P(ResourceLockTest, ReleaseWaitsForAGuardedWriteEvenIfItsCallerTimedOut) {
+  if (!CanGuard()) GTEST_SKIP() << "no guarded writes";
+  for (const Duration timeout : {Duration(1min), Duration(1s)}) {
+    const ResourceLock lock = Acquire(alice);
+    Interception slow = cluster.Intercept(Match().Puts().At("/data"), Fault::kHoldRequest);
+    lock.Put("/data", "late", {.timeout = timeout}).Detach();
+    AwaitCatch(slow);
+    Future<void> released = lock.Release();
+    Settle();
+    EXPECT_EQ(TryAcquire(bob, "next"), Error::kLockBusy);
+    slow.Release();
+    Take(std::move(released));
+    EXPECT_EQ(cluster.Read(kPath), std::nullopt);
+  }
+}
+
+TEST_P(ResourceLockTest, ANewerHandleWaitsForAGuardedWriteOfTheOneThatItDisplaces) {
+  if (!CanGuard()) GTEST_SKIP() << "no guarded writes";
+  const ResourceLock older = Acquire(alice);
+  Interception slow = cluster.Intercept(Match().Puts().At("/data"), Fault::kHoldRequest);
+  older.Put("/data", "late").Detach();
+  AwaitCatch(slow);
+  auto newer = LockManager(alice.store()).Acquire(kPath, "addr", {.takeover = true});
+  Settle();
+  EXPECT_FALSE(newer.ready());
+  slow.Release();
+  EXPECT_EQ(Take(std::move(newer)).state(), kHeld);
+}
+
+TEST_P(ResourceLockTest, HealingDoesNotLetInAGuardedWriteOfTheEarlierToken) {
+  if (!CanGuard()) GTEST_SKIP() << "no guarded writes";
+  const ResourceLock lock = Acquire(alice);
+  Interception slow = cluster.Intercept(Match().Puts().At("/data"), Fault::kHoldRequest);
+  Future<Written> written = lock.Put("/data", "late");
+  AwaitCatch(slow);
+  ASSERT_TRUE(server.Delete(kPath).ok());
+  Settle();
+  slow.Release();
+  EXPECT_EQ(Fate(std::move(written)), Error::kFenced);
+  Settle();
+  EXPECT_EQ(lock.state(), kHeld);
+}
+
+TEST_P(ResourceLockTest, AQueuedUpdateOrReleaseSparesATakeoverThatCameAfterItsRead) {
+  server.traits().max_batches_in_flight = 1;
+  for (const std::string call : {"update", "release"}) {
+    for (const std::string clue : {"event", "outage", "delay"}) {
+      SCOPED_TRACE(call + " " + clue);
+      Client& node = cluster.AddClient(call + "-" + clue);
+      const ResourceLock lock = Acquire(node);
+      Interception jam = cluster.Intercept(Match().Puts().At("/jam"), Fault::kHoldRequest);
+      node.store().Put("/jam", "").Detach();
+      AwaitCatch(jam);
+      (call == "update" ? lock.UpdateValue("new") : lock.Release()).Detach();
+      cluster.Advance(10ms);
+
+      if (clue != "event") cluster.DropNotifications(node);
+      if (clue == "outage") cluster.Partition(node, Outage::kReported);
+      const ResourceLock newcomer = Acquire(bob, "addr", {.takeover = true});
+      const auto token = newcomer.ValidToken();
+      cluster.Advance(clue == "delay" ? 3s : 10ms);
+      cluster.Heal(node);
+      jam.Release();
+      Settle();
+
+      EXPECT_EQ(newcomer.ValidToken(), token);
+      EXPECT_EQ(lock.ValidToken(), std::nullopt);
+    }
+  }
+}
+
+TEST_P(ResourceLockTest, IsLostWhenItsUpdateTurnsOutToHaveReplacedANewcomer) {
+  // The longer delay outlasts the write's timeout, so that only a read can tell what it did.
+  for (const Duration delay : {Duration(10ms), Duration(2min)}) {
+    const ResourceLock lock = Acquire(alice);
+    Interception slow = Catch(Match().Puts(), Fault::kHoldRequest);
+    Future<void> updated = lock.UpdateValue("new");
+    AwaitCatch(slow);
+    const ResourceLock newcomer = Acquire(bob, "addr", {.takeover = true});
+    cluster.Advance(delay);
+    slow.Release();
+    cluster.Advance(15s);
+
+    EXPECT_NE(Fate(std::move(updated)), Error::kNone);
+    EXPECT_EQ(lock.state(), kLost);
+    EXPECT_NE(cluster.OwnerOf(kPath), "alice");
+  }
+}
+
 TEST_P(ResourceLockTest, StaysHeldAndQuietThroughAMigration) {
   const ResourceLock lock = Acquire(alice);
   const auto token = lock.ValidToken();
@@ -535,7 +625,7 @@ TEST_P(ResourceLockTest, LogsOneLineForAStreakOfFailures) {
 }
 
 TEST_P(ResourceLockTest, RecoversThousandsOfLocksAfterALongOutageWithAWriteEach) {
-  const int count = GetParam() == Scope::kSession ? 20'000 : 10'000;
+  const int count = GetParam() == Scope::kSession ? kManyLocks : std::min(kManyLocks, 10'000);
   const LockManager locks(alice.store());
   const Interception watches = cluster.Intercept(
       Match().Of(Operation::Kind::kWatch).Within("/shards"), Fault::kNone, {.times = kAlways});

@@ -4,13 +4,14 @@
 #include <metastore/stats.h>
 
 #include "testing/suites/fixture.h"
+#include "tests/locks/scale.h"
 #include "tests/support/launched_server.h"
 
 namespace metastore::testing {
 namespace {
 
-TEST(LocksOnZooKeeper, TwentyThousandOutliveAnExpiredAndALingeringSession) {
-  constexpr std::size_t kCount = 20'000;
+TEST(LocksOnZooKeeper, ThousandsOutliveAnExpiredAndALingeringSession) {
+  constexpr std::size_t kCount = kManyLocks;
   const auto server = Must(LaunchedServer::Start("zookeeper"));
   Options options;
   options.session_timeout = std::chrono::seconds(12);

@@ -114,6 +114,19 @@ TEST_P(CacheTest, DoesNotJoinALoadThatAChangeOvertook) {
   EXPECT_EQ(Must(std::move(later))->value, 2);
 }
 
+TEST_P(CacheTest, AReadDoesNotInheritAnotherCallersTimeout) {
+  OutsiderPuts("/n/a", "1");
+  cluster.RunUntilIdle();
+  auto slow = Await(Match().Gets().At("/n/a"), Fault::kHoldReply,
+                    [&] { cache.Get("/n/a", {.timeout = 100ms}).Detach(); });
+
+  auto patient = cache.Get("/n/a");
+  cluster.Advance(1s);
+  slow.Release();
+
+  EXPECT_EQ(Must(std::move(patient))->value, 1);
+}
+
 TEST_P(CacheTest, AListenerReadsAValueAtLeastAsNewAsItsEvent) {
   OutsiderPuts("/m/a", "0");
   std::optional<Numbers> younger;

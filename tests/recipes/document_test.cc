@@ -221,6 +221,36 @@ TEST_P(ConfigTest, DeletingTheDocumentRemovesEveryOverride) {
   EXPECT_EQ(standby.Get("threads"), "2");
 }
 
+TEST_P(ConfigTest, IgnoresALowerGenerationUntilItIsRaised) {
+  for (const char* threads : {"7", "8", "9"}) Must(leader.Set("threads", threads));
+  cluster.RunUntilIdle();
+  cluster.HoldNotifications(alice);
+  for (const char* older : {R"({"format":1,"generation":1,"overrides":{"threads":"7"}})",
+                            R"({"format":1,"generation":2,"overrides":{"threads":"8"}})"}) {
+    OutsiderPuts("/config", older);
+    cluster.RunUntilIdle();
+    EXPECT_EQ(standby.Get("threads"), "9");
+    EXPECT_THAT(MessageOf(standby.Snapshot()->problem), HasSubstr("generation"));
+    EXPECT_EQ(Outcome(leader.Set("threads", "1")), Error::kCorrupt);
+    EXPECT_EQ(cluster.Read("/config")->value, older);
+  }
+
+  OutsiderPuts("/config", R"({"format":1,"generation":4,"overrides":{"threads":"7"}})");
+  Must(standby.Refresh());
+  EXPECT_EQ(standby.Get("threads"), "7");
+}
+
+TEST_P(ConfigTest, ADocumentThatIsDeletedAndMadeAgainAtOnceCountsAnew) {
+  for (const char* threads : {"8", "9"}) Must(leader.Set("threads", threads));
+  cluster.RunUntilIdle();
+  OutsiderDeletes("/config");
+  OutsiderPuts("/config", R"({"format":1,"generation":1,"overrides":{"threads":"2"}})");
+  cluster.RunUntilIdle();
+
+  EXPECT_EQ(standby.Get("threads"), "2");
+  EXPECT_TRUE(standby.Snapshot()->problem.ok());
+}
+
 TEST_P(ConfigTest, RefusesWhatItCouldNotStore) {
   EXPECT_EQ(Outcome(leader.Set("", "x")), Error::kInvalidArgument);
   EXPECT_EQ(Outcome(leader.Set("key", "\xff")), Error::kInvalidArgument);
@@ -371,6 +401,17 @@ TEST_P(MembershipTest, ACorruptDocumentKeepsTheLastGoodState) {
     EXPECT_EQ(ErrorOf(group.State().problem), Error::kCorrupt);
     EXPECT_THAT(group.State().current.members, ElementsAre("a", "b", "c"));
   }
+}
+
+TEST_P(MembershipTest, AnOlderDocumentDoesNotBringBackTheOldMembers) {
+  const std::string older = cluster.Read("/group")->value;
+  const auto id = Must(group.Propose(first, {"a", "b"}));
+  Acknowledge(group, id, {"a", "b"});
+  OutsiderPuts("/group", older);
+
+  EXPECT_EQ(Outcome(group.Refresh()), Error::kCorrupt);
+  EXPECT_EQ(Outcome(group.Propose(first, {"x"})), Error::kCorrupt);
+  EXPECT_EQ(group.State().current.id, id);
 }
 
 TEST_P(MembershipTest, AChangeBegunBeforeAMigrationEndsAfterIt) {

@@ -103,6 +103,32 @@ TEST_P(RegistryTest, UnregisterAlsoRemovesTheRecordOfAFlipInFlight) {
   EXPECT_THAT(Owners(), Pair("", ""));
 }
 
+TEST_P(RegistryTest, UnregisterStopsAFlipWhoseCreateIsUnsent) {
+  cluster.Partition(alice, Outage::kReported);
+  cluster.Advance(10ms);
+  auto flip = presence.SetReadOnly(true);
+  cluster.Advance(10ms);
+  auto unregistered = presence.Unregister();
+  cluster.Advance(10ms);
+  cluster.Heal(alice);
+
+  Must(std::move(unregistered));
+
+  EXPECT_EQ(Outcome(std::move(flip)), Error::kLockLost);
+  EXPECT_EQ(cluster.WriteCount(alice, kReadOnly), 0);
+  EXPECT_THAT(Owners(), Pair("", ""));
+}
+
+TEST_P(RegistryTest, UnregisterWaitsForTheCleanupOfAFlipThatTimedOut) {
+  auto slow = cluster.Intercept(Match().From(alice).Puts().At(kReadOnly), Fault::kHoldReply);
+  ASSERT_EQ(Outcome(presence.SetReadOnly(true)), Error::kTimeout);
+  cluster.After(1s, [slow]() mutable { slow.Release(); });
+
+  Must(presence.Unregister());
+
+  EXPECT_THAT(Owners(), Pair("", ""));
+}
+
 TEST_P(RegistryTest, UnregisterRemovesItsRecordAlthoughTheVersionMoved) {
   cluster.HoldNotifications(alice);
   Must(alice.store().Put(kWritable, "host:3181", {.ephemeral = true}));
@@ -193,6 +219,48 @@ TEST_P(RegistryTest, AnIdBelongsToOneInstanceWhateverItsRole) {
   Settle();
 
   EXPECT_THAT(Owners(), Pair("alice", ""));
+}
+
+TEST_P(RegistryTest, TheWritableOneWinsARaceForAnIdInBothRoles) {
+  Must(presence.Unregister());
+  auto writable = Register(alice);
+  auto read_only = Register(bob, "other:3181", {.read_only = true});
+
+  EXPECT_EQ(Outcome(std::move(read_only)), Error::kLockBusy);
+  const Registration winner = Must(std::move(writable));
+  Settle();
+
+  EXPECT_THAT(Owners(), Pair("alice", ""));
+}
+
+TEST_P(RegistryTest, ExpiresWhenItHealsAndFindsItsIdInTheOtherRole) {
+  for (const bool read_only : {false, true}) {
+    presence = Must(Register(alice, "host:3181", {.read_only = read_only}));
+    expiry = presence.OnExpired([this](const absl::Status&) { ++expiries; });
+    expiries = 0;
+    cluster.Partition(alice);
+    Settle();
+    const Registration rival = Must(Register(bob, "other:3181", {.read_only = !read_only}));
+    cluster.Heal(alice);
+    Settle();
+
+    EXPECT_EQ(cluster.Read(read_only ? kReadOnly : kWritable), std::nullopt);
+    EXPECT_TRUE(rival.listed());
+    EXPECT_FALSE(presence.listed());
+    EXPECT_EQ(expiries, 1);
+    Must(rival.Unregister());
+  }
+}
+
+TEST_P(RegistryTest, ExpiresWhenSomeoneTakesItsOldRoleDuringAFlip) {
+  cluster.HoldNotifications(alice);
+  OutsiderDeletes(kWritable);
+  const Registration rival = Must(Register(bob, "other:3181"));
+  presence.SetReadOnly(true).Detach();
+  Settle();
+
+  EXPECT_THAT(Owners(), Pair("bob", ""));
+  EXPECT_EQ(expiries, 1);
 }
 
 TEST_P(RegistryTest, RefusesIdsThatAreNotOneName) {
