@@ -366,6 +366,11 @@ Batch::Chore Batch::Judge(Item& item, Role role, const Op& op, Code code) {
     seen_.erase(item.path);
     item.expect_absent = code == Code::kNoNode;
     item.in_question = write.ephemeral && !item.expect_absent;
+  } else if (code == Code::kNoAuth && creating && role == Role::kWrite && !MustCreate(write) &&
+             Seen(item.path) == nullptr && !std::exchange(item.create_denied, true)) {
+    // The server checks the right to create before it looks for the record, and a set needs none.
+    item.expect_absent = false;
+    item.in_question = write.ephemeral;
   } else {
     Fail(item, ToStatus(code, write.path));
   }

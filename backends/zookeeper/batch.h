@@ -79,6 +79,8 @@ class Batch {
     std::size_t depth = 0;
     bool expect_absent = false;
     bool in_question = false;
+    // The server has denied it a create.
+    bool create_denied = false;
     // It has changed its record, although not yet as it should.
     bool half_done = false;
     int setbacks = 0;

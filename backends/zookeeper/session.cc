@@ -173,7 +173,7 @@ void Session::OnConfig(const Node& config) {
   if (!follow_) return;
   const absl::StatusOr<Ensemble> ensemble = ParseEnsemble(config.data);
   if (!ensemble.ok()) return log_.Warn(MessageOf(ensemble.status()));
-  servers_->SetMembers(ClientAddresses(*ensemble));
+  servers_->SetMembers(ClientAddresses(*ensemble, last_server_));
 }
 
 absl::StatusOr<std::shared_ptr<Connection>> Session::connection() const {

@@ -1,5 +1,6 @@
 #include "backends/zookeeper/syntax.h"
 
+#include <arpa/inet.h>
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -65,6 +66,20 @@ std::optional<std::string> ParsePeerHost(std::string_view peers) {
 }
 
 bool IsWildcard(std::string_view host) { return host.find_first_not_of("0.:") == kNone; }
+
+// Whether a connection to `host` stays on the machine that makes it, whichever that is.
+bool MeansOwnMachine(const std::string& host) {
+  if (IsWildcard(host)) return true;
+  in6_addr address = {};
+  if (inet_pton(AF_INET6, host.c_str(), &address) == 1 ||
+      inet_pton(AF_INET6, ("::ffff:" + host).c_str(), &address) == 1) {
+    return IN6_IS_ADDR_LOOPBACK(&address) ||
+           (IN6_IS_ADDR_V4MAPPED(&address) && address.s6_addr[12] == 127);
+  }
+  const std::string_view name = std::string_view(host).substr(0, host.find('.'));
+  return name == "localhost" || name == "localhost6" || name == "ip6-localhost" ||
+         host.ends_with(".localhost");
+}
 
 // "scheme:id:permissions". The id may hold colons itself.
 std::optional<Acl> ParseAclEntry(std::string_view text) {
@@ -205,10 +220,13 @@ absl::StatusOr<Ensemble> ParseEnsemble(std::string_view config) {
   return ensemble;
 }
 
-std::vector<HostPort> ClientAddresses(const Ensemble& ensemble) {
+std::vector<HostPort> ClientAddresses(const Ensemble& ensemble, const HostPort& source) {
   std::vector<HostPort> addresses;
   for (const EnsembleServer& server : ensemble.servers) {
-    if (auto address = ParseAddress(server.client_address)) addresses.push_back(*address);
+    const auto address = ParseAddress(server.client_address);
+    if (address && (!MeansOwnMachine(address->host) || MeansOwnMachine(source.host))) {
+      addresses.push_back(*address);
+    }
   }
   return addresses;
 }

@@ -35,7 +35,8 @@ bool ShowsWrongPassword(const std::vector<Acl>& acl, std::string_view username);
 absl::StatusOr<EnsembleServer> ParseServer(std::string_view line);
 // The value of kConfigPath.
 absl::StatusOr<Ensemble> ParseEnsemble(std::string_view config);
-// Of the servers that have one.
-std::vector<HostPort> ClientAddresses(const Ensemble& ensemble);
+// Of the servers that have one. An address such as "localhost" means the machine of `source`, the
+// server that gave the configuration, so it is left out unless that is this machine.
+std::vector<HostPort> ClientAddresses(const Ensemble& ensemble, const HostPort& source);
 
 }  // namespace metastore::internal::zk

@@ -211,8 +211,22 @@ TEST(Syntax, AConfigurationGivesEachServersAddresses) {
                           EnsembleServer{2, "b:2888:3888|b2:2888:3888", "b:2182", false},
                           EnsembleServer{3, "c:2888:3888", "", false},
                           EnsembleServer{10, "[fd00::1]:2888:3888", "[fd00::1]:2181", true}));
-  EXPECT_THAT(ClientAddresses(*ensemble),
+  EXPECT_THAT(ClientAddresses(*ensemble, {"192.0.2.1", 2181}),
               ElementsAre(HostPort{"front", 2181}, HostPort{"b", 2182}, HostPort{"fd00::1", 2181}));
+}
+
+TEST(Syntax, ARemoteServersLoopbackIsNotTakenForOurs) {
+  for (const std::string host :
+       {"localhost", "LocalHost.", "localhost.localdomain", "127.0.1.1", "[::1]",
+        "[0:0:0:0:0:0:0:1]", "[::ffff:127.0.0.1]", "0.0.0.0", "[::]"}) {
+    SCOPED_TRACE(host);
+    const auto ensemble =
+        ParseEnsemble("server.1=" + host + ":2888:3888;2181\nserver.2=127.example:2888:3888;2182");
+    ASSERT_TRUE(ensemble.ok()) << ensemble.status();
+    EXPECT_THAT(ClientAddresses(*ensemble, {"192.0.2.1", 2181}),
+                ElementsAre(HostPort{"127.example", 2182}));
+    EXPECT_EQ(ClientAddresses(*ensemble, {"127.0.0.1", 2181}).size(), 2U);
+  }
 }
 
 TEST(Syntax, AServerNeedsAnIdAndItsPorts) {
@@ -235,6 +249,8 @@ class Tree {
  public:
   std::map<std::string, NodeStat> nodes = {{"/", {}}, {"/stamp", {}}};
   int transactions = 0;
+  bool may_create = true;
+  bool expect_absent = false;
 
   Verdict Commit(const std::vector<Op>& ops) {
     ++transactions;
@@ -253,7 +269,7 @@ class Tree {
   }
 
   std::vector<Error> Run(std::vector<Write> writes) {
-    Batch batch(std::move(writes), Chroot(""), {kSelf, 0, "/stamp", false});
+    Batch batch(std::move(writes), Chroot(""), {kSelf, 0, "/stamp", expect_absent});
     for (int round = 0; !batch.done(); ++round) {
       if (round > 10'000) throw std::runtime_error("the batch goes round in circles");
       const std::vector<std::string> paths = batch.Questions();
@@ -279,6 +295,7 @@ class Tree {
     const auto parent = nodes.find(std::string(ParentOf(op.path)));
     if (op.kind == Op::Kind::kCreate) {
       if (parent == nodes.end()) return Code::kNoNode;
+      if (!may_create) return Code::kNoAuth;
       if (node != nodes.end()) return Code::kNodeExists;
       if (parent->second.owner != 0) return Code::kNoChildrenForEphemerals;
       ++parent->second.children;
@@ -335,6 +352,17 @@ TEST(Batch, TheDeepestPathGetsItsParentsInRequestsThatFit) {
               ElementsAre(Error::kNone));
   EXPECT_TRUE(tree.nodes.contains(path));
   EXPECT_LT(tree.transactions, 10);
+}
+
+TEST(Batch, AnOverwriteNeedsNoRightToCreate) {
+  Tree tree;
+  Write ephemeral = Write::Put("/mine", "");
+  ephemeral.ephemeral = true;
+  const std::vector<Write> writes = {Write::Put("/old", ""), ephemeral, Write::Put("/new", "")};
+  tree.Run({writes[0], writes[1]});
+  tree.may_create = false;
+  tree.expect_absent = true;
+  EXPECT_THAT(tree.Run(writes), ElementsAre(Error::kNone, Error::kNone, Error::kPermissionDenied));
 }
 
 TEST(Batch, NoVersionActsAsTheServersWildcard) {
