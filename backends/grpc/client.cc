@@ -67,6 +67,8 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
     if (request) outbox_.push_back(*std::move(request));
   }
 
+  // Before Start.
+  void NoteTls(bool tls) { status_.tls = tls; }
   // Before Start: gathers all messages into one reply, in place of Read.
   Future<Reply> Gather() { return whole_.emplace().future(); }
 
@@ -281,13 +283,15 @@ absl::Status ReadPem(std::string_view field, const std::string& path, std::strin
   return absl::OkStatus();
 }
 
+bool AsksForTls(const Credentials& given) {
+  return given.tls || !given.ca_file.empty() || !given.cert_file.empty();
+}
+
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Security(const Credentials& given) {
   if (given.cert_file.empty() != given.key_file.empty()) {
     return MakeError(Error::kInvalidArgument, "mutual TLS needs both cert_file and key_file");
   }
-  if (!given.tls && given.ca_file.empty() && given.cert_file.empty()) {
-    return grpc::InsecureChannelCredentials();
-  }
+  if (!AsksForTls(given)) return grpc::InsecureChannelCredentials();
   grpc::SslCredentialsOptions pems;
   absl::Status read = ReadPem("ca_file", given.ca_file, "CERTIFICATE", pems.pem_root_certs);
   read.Update(ReadPem("cert_file", given.cert_file, "CERTIFICATE", pems.pem_cert_chain));
@@ -296,7 +300,7 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Security(const Credent
   return grpc::SslCredentials(pems);
 }
 
-grpc::ChannelArguments ChannelSettings(std::string_view address) {
+grpc::ChannelArguments ChannelSettings() {
   grpc::ChannelArguments settings;
   settings.SetMaxReceiveMessageSize(kMaxMessageBytes);
   settings.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
@@ -312,7 +316,8 @@ grpc::ChannelArguments ChannelSettings(std::string_view address) {
   settings.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 10'000);
   settings.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 5'000);
   settings.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  if (IsLoopback(address)) settings.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  // The environment's proxy is meant for the web, and would see tokens and passwords.
+  settings.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   return settings;
 }
 
@@ -321,7 +326,7 @@ class Connection {
  public:
   Connection(const std::string& address, const std::shared_ptr<grpc::ChannelCredentials>& security)
       // With the scheme spelled out, a host named "unix" is still a host.
-      : stub_(grpc::CreateCustomChannel("dns:///" + address, security, ChannelSettings(address))) {}
+      : stub_(grpc::CreateCustomChannel("dns:///" + address, security, ChannelSettings())) {}
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
   ~Connection() {
@@ -353,6 +358,7 @@ bool FailedToConnect(const Status& status, std::string_view cause) {
 }
 
 bool IsRefusedHandshake(const Status& status) {
+  if (!status.tls) return false;
   // In TLS 1.3 a server refuses a client's certificate after the handshake, in the first read.
   return FailedToConnect(status, "Ssl handshake failed") ||
          FailedToConnect(status, "is not in peer certificate") ||
@@ -374,11 +380,12 @@ absl::Status ToError(const Status& status, std::string_view address) {
         return error(Error::kUnauthenticated,
                      "failed the TLS handshake; check tls, ca_file, cert_file and key_file");
       }
-      if (FailedToConnect(status, "Socket closed")) {
+      if (!status.tls && (FailedToConnect(status, "Socket closed") ||
+                          FailedToConnect(status, "Endpoint read failed"))) {
         return error(Error::kUnavailable, "hung up at once; if it expects TLS, set tls or ca_file");
       }
       // So it says when it has dropped every address for want of a usable TLS setup.
-      if (status.message.starts_with("empty address list")) {
+      if (status.tls && status.message.starts_with("empty address list")) {
         return MakeError(Error::kInvalidArgument,
                          "cannot set up TLS: a PEM file is damaged, or key_file has a passphrase "
                          "or does not belong to cert_file");
@@ -421,6 +428,7 @@ Status Stream::status() const { return exchange_->status(); }
 
 struct Client::State {
   std::shared_ptr<grpc::ChannelCredentials> security;
+  bool tls = false;
   std::string token;
   std::map<std::string, Connection> connections;
   bool closed = false;
@@ -437,6 +445,7 @@ absl::StatusOr<std::unique_ptr<Client>> Client::Make(const Credentials& credenti
   auto security = Security(credentials);
   if (!security.ok()) return security.status();
   state->security = *std::move(security);
+  state->tls = AsksForTls(credentials);
   return std::unique_ptr<Client>(new Client(std::move(state)));
 }
 
@@ -477,6 +486,7 @@ void Client::Start(Exchange& exchange, const std::string& address, const std::st
   Connection& connection =
       state_->connections.try_emplace(address, address, state_->security).first->second;
   connection.Track(exchange);
+  exchange.NoteTls(state_->tls);
   exchange.Start(connection.stub(), method, options, state_->token);
 }
 

@@ -52,6 +52,8 @@ struct Status {
   std::string details;
   // How many of the call's messages may have reached the server. The rest surely did not.
   std::size_t sent = 0;
+  // Whether the client that made the call uses TLS.
+  bool tls = false;
 };
 
 // The error for a failed call to `address`, by its code alone. A TLS handshake that was refused
