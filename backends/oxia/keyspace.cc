@@ -238,13 +238,16 @@ Future<std::vector<std::string>> Keyspace::List(KeyRange range, bool fresh) {
   return Join(std::move(parts));
 }
 
-Future<std::vector<std::string>> Keyspace::WithChildren(std::vector<std::string> paths) {
+Future<std::vector<std::string>> Keyspace::WithChildren(std::vector<std::string> paths,
+                                                        bool fresh) {
   std::ranges::sort(paths, ChildrenComeFirst);
   std::map<std::string_view, std::vector<std::string>> families;
   for (const std::string& path : paths) families[ParentOf(path)].push_back(path);
   std::vector<Future<std::vector<std::string>>> parts;
   for (const auto& [parent, siblings] : families) {
-    for (const ShardPtr& shard : router_.shards()) parts.push_back(WithChildrenAt(shard, siblings));
+    for (const ShardPtr& shard : router_.shards()) {
+      parts.push_back(WithChildrenAt(shard, siblings, fresh));
+    }
   }
   return Join(std::move(parts));
 }
@@ -252,9 +255,12 @@ Future<std::vector<std::string>> Keyspace::WithChildren(std::vector<std::string>
 // The children of siblings lie side by side, so one listing answers for all. If it runs to more
 // than a page, the next one starts at the first sibling that it has not reached.
 Future<std::vector<std::string>> Keyspace::WithChildrenAt(ShardPtr shard,
-                                                          std::vector<std::string> siblings) {
+                                                          std::vector<std::string> siblings,
+                                                          bool fresh) {
   std::vector<std::string> found;
   for (auto next = siblings.begin(); next != siblings.end();) {
+    const absl::Status proven = co_await router_.Prove(shard, std::exchange(fresh, false));
+    METASTORE_CO_CHECK(proven);
     const KeyRange range(LevelBelow(*next, 1).start, LevelBelow(siblings.back(), 1).end);
     const std::string address = shard->leader;
     auto stream = router_.Listen(*shard, "List", RangeOf(*shard, range).SerializeAsString());
@@ -308,6 +314,8 @@ Future<void> Keyspace::Scan(KeyRange range, ItemHandler handler) {
 }
 
 Future<void> Keyspace::ScanShard(Cursor* cursor, const ItemHandler* handler) {
+  const absl::Status proven = co_await router_.Prove(cursor->shard, false);
+  METASTORE_CO_CHECK(proven);
   Shard& shard = *cursor->shard;
   const std::string address = shard.leader;
   auto stream =

@@ -80,7 +80,7 @@ class Keyspace {
 
   Future<std::vector<std::string>> List(KeyRange range, bool fresh);
   // Those of `paths` that have a key one level below them.
-  Future<std::vector<std::string>> WithChildren(std::vector<std::string> paths);
+  Future<std::vector<std::string>> WithChildren(std::vector<std::string> paths, bool fresh = false);
   // Gives each item once, and waits out elections and splits.
   Future<void> Scan(KeyRange range, ItemHandler handler);
 
@@ -88,8 +88,8 @@ class Keyspace {
   Future<void> CheckKeyOrder();
 
  private:
-  Future<std::vector<std::string>> WithChildrenAt(ShardPtr shard,
-                                                  std::vector<std::string> siblings);
+  Future<std::vector<std::string>> WithChildrenAt(ShardPtr shard, std::vector<std::string> siblings,
+                                                  bool fresh);
   struct Cursor;
   Future<void> ScanShard(Cursor* cursor, const ItemHandler* handler);
 

@@ -30,6 +30,20 @@ std::string EmptyWrite(const Shard& shard) {
   return request.SerializeAsString();
 }
 
+void DoubtLeader(Shard& shard) {
+  shard.proven = false;
+  ++shard.doubts;
+}
+
+// `address` has committed a write that was sent when the shard had `doubts`.
+void NoteCommit(Shard& shard, const std::string& address, std::uint64_t doubts) {
+  if (address != shard.leader) {
+    DoubtLeader(shard);
+  } else if (doubts == shard.doubts) {
+    shard.proven = true;
+  }
+}
+
 // The session that a new shard has from those that it replaces, if they agree on one.
 std::optional<std::int64_t> InheritedSession(const std::vector<ShardPtr>& before,
                                              const HashRange& hashes) {
@@ -162,6 +176,7 @@ void Router::Adopt(const std::vector<Assignment>& table) {
 
 void Router::SetLeader(Shard& shard, std::string leader) {
   if (shard.leader == leader) return;
+  DoubtLeader(shard);
   shard.idle_streams.clear();
   std::string previous = std::exchange(shard.leader, std::move(leader));
   if (!previous.empty()) DropIfUnused(std::move(previous));
@@ -219,13 +234,15 @@ Future<std::string> Router::Ask(ShardPtr shard, std::string_view method, std::st
   rpc::CallOptions call;
   call.repeatable = true;
   call.timeout = options.timeout;
+  const bool reads = method == "Read" || method == "List";
   for (int redirects = 0;; ++redirects) {
     const absl::Status usable = CheckUsable(*shard, options.closing);
     METASTORE_CO_CHECK(usable);
     const std::string address = shard->leader;
+    const std::uint64_t doubts = shard->doubts;
     Future<rpc::Reply> answer = client_->Call(address, Method(method), request, call);
     std::optional<Future<rpc::Reply>> proof;
-    if (options.prove_leadership) {
+    if (options.prove_leadership || (reads && !shard->proven)) {
       proof = client_->Call(address, Method("Write"), EmptyWrite(*shard), call);
     }
     auto reply = co_await answer;
@@ -233,7 +250,10 @@ Future<std::string> Router::Ask(ShardPtr shard, std::string_view method, std::st
       const auto proven = co_await std::move(*proof);
       reply->status = proven->status;
     }
-    if (reply->status.ok()) co_return std::move(reply->message);
+    if (reply->status.ok()) {
+      if (proof || method == "Write") NoteCommit(*shard, address, doubts);
+      co_return std::move(reply->message);
+    }
     const Failure failure = Learn(*shard, address, reply->status);
     if (shard->leader == address || redirects == kMaxRedirects) co_return failure.error;
   }
@@ -258,12 +278,14 @@ Future<std::string> Router::Write(ShardPtr shard, std::string request) {
     const absl::Status usable = CheckUsable(*shard);
     METASTORE_CO_CHECK(usable);
     const std::string address = shard->leader;
+    const std::uint64_t doubts = shard->doubts;
     const bool reused = !shard->idle_streams.empty();
     rpc::Stream stream = TakeWriteStream(*shard);
     const std::size_t sent_before = reused ? stream.status().sent : 0;
     stream.Write(request);
     auto reply = co_await stream.Read();
     if (*reply) {
+      NoteCommit(*shard, address, doubts);
       if (shard->leader == address) shard->idle_streams.push_back(std::move(stream));
       co_return **std::move(reply);
     }
@@ -283,6 +305,13 @@ Future<std::string> Router::Write(ShardPtr shard, std::string request) {
 Future<void> Router::Barrier(ShardPtr shard) {
   const auto reply = co_await Ask(shard, "Write", EmptyWrite(*shard), AskOptions());
   co_return reply.status();
+}
+
+Future<void> Router::Prove(ShardPtr shard, bool fresh) {
+  if (shard->proven && !fresh) co_return absl::OkStatus();
+  const absl::Status committed = co_await Barrier(shard);
+  if (!committed.ok() || shard->proven) co_return committed;
+  co_return MakeError(Error::kUnavailable, fmt::format("shard {} is changing leaders", shard->id));
 }
 
 absl::StatusOr<rpc::Stream> Router::Listen(const Shard& shard, std::string_view method,

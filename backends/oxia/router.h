@@ -23,6 +23,11 @@ struct Shard {
   // Where calls go: the `assigned` leader, or one that a server hinted at since.
   std::string leader;
   std::string assigned;
+  // `leader` has committed a write of ours since calls last went anywhere else, so it has all that
+  // we wrote. A server that is cut off can send an old table, which names a deposed leader.
+  bool proven = false;
+  // Grows whenever `proven` is put in doubt, so that a commit from before then proves nothing.
+  std::uint64_t doubts = 0;
   // Our session there. The halves of a split inherit it.
   std::optional<std::int64_t> session;
   // A split has replaced it.
@@ -61,7 +66,8 @@ class Router : public std::enable_shared_from_this<Router> {
   // Whether the server predates Oxia 0.15.
   bool legacy() const { return legacy_; }
 
-  // A call that is safe to repeat. The messages of a streamed reply come as one.
+  // A call that is safe to repeat. The messages of a streamed reply come as one. A "Read" or
+  // "List" proves leadership, whatever `options` say, while the shard is not proven.
   Future<std::string> Ask(ShardPtr shard, std::string_view method, std::string request,
                           AskOptions options);
   // Sends a WriteRequest. It is sent again only if the server surely turned it away.
@@ -69,6 +75,8 @@ class Router : public std::enable_shared_from_this<Router> {
   Future<std::string> Write(ShardPtr shard, std::string request);
   // An empty write. Once it is done, reads see every entry that was committed before it.
   Future<void> Barrier(ShardPtr shard);
+  // Comes before a streamed read: a Barrier, if `fresh` or if the shard is not proven.
+  Future<void> Prove(ShardPtr shard, bool fresh);
 
   // A streamed reply from the present leader. Give its end to Explain.
   absl::StatusOr<rpc::Stream> Listen(const Shard& shard, std::string_view method,

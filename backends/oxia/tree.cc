@@ -44,6 +44,18 @@ std::vector<std::string> WithMarker(const std::string& parent) {
   return {parent, MarkerKey(parent)};
 }
 
+// An ephemeral parent refuses a write for good, so a deposed leader's word is not enough for that.
+Future<std::vector<Found>> ReadParents(Keyspace* keyspace, std::vector<std::string> keys,
+                                       GetOptions options) {
+  auto found = co_await keyspace->Read(keys, options);
+  const auto ephemeral = [](const Found& item) {
+    return item.ok() && *item && (*item)->meta.ephemeral;
+  };
+  if (std::ranges::none_of(*found, ephemeral)) co_return std::move(found);
+  options.fresh = true;
+  co_return co_await keyspace->Read(keys, options);
+}
+
 }  // namespace
 
 std::string_view PersistentLabel(std::string_view value) {
@@ -68,7 +80,7 @@ Future<Problems> Tree::Ensure(Paths paths) {
   Problems problems;
   if (paths.empty()) co_return std::move(problems);
   const std::vector<std::string> wanted(paths.begin(), paths.end());
-  const auto found = co_await keys_.Read(wanted, {.values = false});
+  const auto found = co_await ReadParents(&keys_, wanted, {.values = false});
 
   std::vector<std::string> missing;
   for (std::size_t i = 0; i < wanted.size(); ++i) {
@@ -199,7 +211,7 @@ Future<Tree::Span> Tree::Raise(std::string parent, std::int64_t by, std::int64_t
 // so that whoever hears of the draw finds the sequence.
 Future<Item> Tree::MarkedParent(std::string parent) {
   while (true) {
-    auto found = co_await keys_.Read(WithMarker(parent), GetOptions());
+    auto found = co_await ReadParents(&keys_, WithMarker(parent), GetOptions());
     for (const Found& each : *found) METASTORE_CO_CHECK(each);
     std::optional<Item>& item = *found->front();
     if (item && item->meta.ephemeral) co_return EphemeralParent(parent);

@@ -124,7 +124,18 @@ void Writer::OnChange(const std::string& path, bool deleted) {
   if (deleted) ephemerals_.erase(path);
 }
 
+// A refusal is final, so it must not rest on what a deposed leader says.
 Future<void> Writer::Inspect(Jobs jobs) {
+  (co_await InspectOnce(jobs, false)).IgnoreError();
+  const Jobs refused = Select(jobs, [](const Job& job) {
+    const Error error = job.done() ? ErrorOf(*job.result) : Error::kNone;
+    return error == Error::kNotFound || error == Error::kBadVersion || error == Error::kNotEmpty;
+  });
+  for (Job* job : refused) job->result.reset();
+  co_return co_await InspectOnce(refused, true);
+}
+
+Future<void> Writer::InspectOnce(Jobs jobs, bool fresh) {
   Jobs unknown;
   std::vector<std::string> keys;
   for (Job* job : jobs) {
@@ -144,7 +155,7 @@ Future<void> Writer::Inspect(Jobs jobs) {
   }
   if (unknown.empty()) co_return absl::OkStatus();
 
-  const auto found = co_await keys_.Read(std::move(keys), {.values = false});
+  const auto found = co_await keys_.Read(std::move(keys), {.values = false, .fresh = fresh});
   for (std::size_t i = 0; i < unknown.size(); ++i) {
     Job& job = *unknown[i];
     const Found& item = (*found)[2 * i];
@@ -160,7 +171,7 @@ Future<void> Writer::Inspect(Jobs jobs) {
   }
 
   const Jobs parents = Select(unknown, [](const Job& job) { return job.seen_persistent; });
-  const auto full = co_await keys_.WithChildren(PathsOf(parents));
+  const auto full = co_await keys_.WithChildren(PathsOf(parents), fresh);
   const Paths with_children = full.ok() ? Paths(full->begin(), full->end()) : Paths();
   for (Job* job : parents) {
     if (!full.ok()) {

@@ -39,6 +39,7 @@ class Writer {
   using Jobs = std::vector<Job*>;
 
   Future<void> Inspect(Jobs jobs);
+  Future<void> InspectOnce(Jobs jobs, bool fresh);
   Future<void> Prepare(Jobs jobs);
   Future<void> Number(std::string parent, Jobs jobs);
   Future<void> Commit(Jobs jobs, bool last_round);

@@ -2,9 +2,11 @@
 #include "backends/oxia/protocol.h"
 
 #include <atomic>
+#include <cstdlib>
 #include <string>
 #include <vector>
 
+#include "backends/grpc/client.h"
 #include "backends/server/server.h"
 #include "testing/suites/bare_session.h"
 #include "tests/oxia/scripted_server.h"
@@ -184,6 +186,42 @@ TEST_P(OxiaErrorTest, ALeaderThatCannotCommitGivesNoHeartbeatAndNoFreshRead) {
   EXPECT_EQ(Outcome(std::move(beat)), Error::kNone);
 }
 
+TEST_P(OxiaErrorTest, AnOldTableDoesNotHideOurOwnWriteBehindADeposedLeader) {
+  server_.On("WriteStream", NotLeader(other_.address()));
+  server_.On("Write", NotLeader());
+  session_.Put("/a");
+  server_.LastCall("GetShardAssignments")->Send(ShardTable(server_.address()));
+
+  const std::vector<std::string> paths = {"/a"};
+  const int before = server_.Count("Read");
+  Error outcome = Error::kNone;
+  ASSERT_TRUE(Eventually([&] {
+    outcome = ErrorOf(Must(session_.Call(&Backend::Get, paths, false))[0]);
+    return server_.Count("Read") > before;
+  }));
+  EXPECT_EQ(outcome, Error::kUnavailable);
+  EXPECT_EQ(Outcome(session_.Call(&Backend::Children, "/", false)), Error::kUnavailable);
+}
+
+TEST_P(OxiaErrorTest, ADeposedLeadersReadsRefuseNoWrite) {
+  server_.On("Write", NotLeader());
+  EXPECT_EQ(ErrorOf(session_.Apply(Write::Delete("/a"))), Error::kUnavailable);
+
+  // Now every key is there, as an ephemeral record at version 0.
+  server_.On("Read", [](const CallPtr& call, const std::string& bytes) {
+    pb::ReadReply reply;
+    for (int i = Parse<pb::ReadRequest>(bytes).gets_size(); i > 0; --i) {
+      reply.add_results()->mutable_version()->set_session(1);
+    }
+    call->Send(reply);
+    call->Finish();
+  });
+  Write newer = Write::Delete("/a");
+  newer.if_version = Version(1);
+  EXPECT_EQ(ErrorOf(session_.Apply(newer)), Error::kUnavailable);
+  EXPECT_EQ(ErrorOf(session_.Apply(Write::Put("/a/b", ""))), Error::kUnavailable);
+}
+
 INSTANTIATE_TEST_SUITE_P(, OxiaErrorTest, ::testing::Bool(),
                          [](const auto& old) { return old.param ? "Numbers" : "Details"; });
 
@@ -272,6 +310,19 @@ TEST_F(OxiaScriptTest, ARefusedTokenIsNotQuotedEvenIfTheServerQuotesIt) {
   const absl::Status status = Connect(server_.url(), options).Get().status();
   EXPECT_EQ(ErrorOf(status), Error::kUnauthenticated);
   EXPECT_THAT(MessageOf(status), Not(HasSubstr("sesame")));
+}
+
+TEST_F(OxiaScriptTest, TheEnvironmentsProxyIsNotUsed) {
+  const ScriptedServer no_proxy_at_all;
+  setenv("grpc_proxy", ("http://" + no_proxy_at_all.address()).c_str(), 1);
+  const auto client = Must(internal::rpc::Client::Make(Credentials()));
+  // The same server, spelled so that no exception for loopback applies.
+  const std::string port = server_.address().substr(server_.address().find(':'));
+  const auto reply =
+      Must(client->Call("[::ffff:7f00:1]" + port, "/io.oxia.proto.v1.OxiaClient/List", "",
+                        internal::rpc::CallOptions()));
+  unsetenv("grpc_proxy");
+  EXPECT_TRUE(reply.status.ok()) << reply.status.message;
 }
 
 TEST_F(OxiaScriptTest, AnOverwriteIsOneRequest) {
