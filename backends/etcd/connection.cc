@@ -42,34 +42,6 @@ bool WasNotProposed(const rpc::Status& status) {
          Says(status, "proposal dropped") || Says(status, "too many requests");
 }
 
-absl::Status Explain(const rpc::Status& status, const std::string& address, Effect effect) {
-  if (status.ok()) return absl::OkStatus();
-  const auto error = [&](Error kind, std::string_view what) {
-    return MakeError(kind, fmt::format("etcd at {} {}", address, what));
-  };
-  if (Says(status, "authentication failed")) {
-    return error(Error::kUnauthenticated, "refused the username or password");
-  }
-  if (Says(status, "user name is empty")) {
-    return error(Error::kUnauthenticated, "asks for a username and password; none are set for it");
-  }
-  if (Says(status, "lease not found")) return error(Error::kSessionLost, "has expired the lease");
-  if (Says(status, "database space exceeded")) {
-    // etcd reports this both before and after it applies the write that crosses the quota.
-    return error(Error::kOutcomeUnknown,
-                 "is over its storage quota; compact it, defragment it and disarm its alarm");
-  }
-
-  absl::Status plain = rpc::ToError(status, "etcd at " + address);
-  const bool passing = ErrorOf(plain) == Error::kUnavailable || status.code == Code::kUnknown ||
-                       status.code == Code::kInternal || Says(status, "too many requests") ||
-                       Says(status, "has been compacted");
-  if (WantsLogin(status)) return MakeError(Error::kUnavailable, MessageOf(plain));
-  if (!passing) return plain;
-  const bool harmless = effect == Effect::kReads || WasNotProposed(status);
-  return MakeError(harmless ? Error::kUnavailable : Error::kOutcomeUnknown, MessageOf(plain));
-}
-
 bool IsRefusal(const absl::Status& failure) {
   return !failure.ok() && ErrorOf(failure) != Error::kUnavailable;
 }
@@ -102,6 +74,37 @@ absl::Status Unreadable(Effect effect) {
 }
 
 }  // namespace
+
+absl::Status Explain(const rpc::Status& status, const std::string& address, Effect effect,
+                     bool opened) {
+  if (status.ok()) return absl::OkStatus();
+  const auto error = [&](Error kind, std::string_view what) {
+    return MakeError(kind, fmt::format("etcd at {} {}", address, what));
+  };
+  if (Says(status, "authentication failed")) {
+    return error(Error::kUnauthenticated, "refused the username or password");
+  }
+  if (Says(status, "user name is empty")) {
+    return error(Error::kUnauthenticated, "asks for a username and password; none are set for it");
+  }
+  if (Says(status, "lease not found")) return error(Error::kSessionLost, "has expired the lease");
+  if (Says(status, "database space exceeded")) {
+    // etcd reports this both before and after it applies the write that crosses the quota.
+    return error(effect == Effect::kWrites ? Error::kOutcomeUnknown : Error::kOverloaded,
+                 "is over its storage quota; compact it, defragment it and disarm its alarm");
+  }
+
+  absl::Status plain = rpc::ToError(status, "etcd at " + address);
+  // A member that dies during a handshake looks like one that refuses it, and ours has passed one.
+  const bool broke_off = opened && status.code == Code::kUnavailable;
+  const bool passing = broke_off || ErrorOf(plain) == Error::kUnavailable ||
+                       status.code == Code::kUnknown || status.code == Code::kInternal ||
+                       Says(status, "too many requests") || Says(status, "has been compacted");
+  if (WantsLogin(status)) return MakeError(Error::kUnavailable, MessageOf(plain));
+  if (!passing) return plain;
+  const bool harmless = effect == Effect::kReads || WasNotProposed(status);
+  return MakeError(harmless ? Error::kUnavailable : Error::kOutcomeUnknown, MessageOf(plain));
+}
 
 bool IsWorthSplitting(const absl::Status& error) {
   const Error kind = ErrorOf(error);
@@ -149,7 +152,7 @@ Future<std::string> Connection::Call(std::string method, std::string request, Ef
   METASTORE_CO_CHECK(reply);
   if (reply->status.ok()) co_return std::move(reply->message);
 
-  const absl::Status error = Explain(reply->status, member.address, effect);
+  const absl::Status error = Explain(reply->status, member.address, effect, opened_);
   if (BlamesMember(reply->status)) Suspect(generation, MessageOf(error));
   if (ErrorOf(error) == Error::kSessionLost) co_return Expire(MessageOf(error));
   co_return error;
@@ -234,8 +237,8 @@ Future<void> Connection::Court(Member& member, std::uint64_t generation, Duratio
     const auto reply = co_await probe;
     if (generation != generation_) break;
 
-    member.failure =
-        reply.ok() ? Explain(reply->status, member.address, Effect::kReads) : reply.status();
+    member.failure = reply.ok() ? Explain(reply->status, member.address, Effect::kReads, opened_)
+                                : reply.status();
     if (member.failure.ok()) {
       Adopt(member);
       break;
@@ -297,7 +300,8 @@ Future<void> Connection::LogIn(Member& member) {
   METASTORE_CO_CHECK(reply);
   // A cluster may turn passwords on later, and will ask for one then.
   if (Says(reply->status, "authentication is not enabled")) co_return absl::OkStatus();
-  if (!reply->status.ok()) co_return Explain(reply->status, member.address, Effect::kReads);
+  if (!reply->status.ok())
+    co_return Explain(reply->status, member.address, Effect::kReads, opened_);
   pb::LoginReply login;
   const absl::Status parsed = Parse(reply->message, login, Effect::kReads);
   member.token = login.token();

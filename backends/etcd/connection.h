@@ -22,6 +22,11 @@ namespace pb = wire::etcd;
 // Whether a request may have changed something when its reply is lost.
 enum class Effect { kReads, kWrites };
 
+// The error for a call to the member at `address`. `opened` says that the cluster has accepted the
+// session's credentials before.
+absl::Status Explain(const rpc::Status& status, const std::string& address, Effect effect,
+                     bool opened);
+
 // Belongs to the loop. Its calls fail with the errors that Backend describes.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:

@@ -180,7 +180,9 @@ absl::Status Refusal(const Session& session, Check failed, const Write& write) {
 
 // etcd 3.4 checks a user's permissions only on a transaction's outermost operations. So each key
 // is also named there, in the branch that never runs, and the operator's roles hold.
-void AskPermission(pb::Txn& txn, std::string key) {
+void AskPermission(pb::Txn& txn, const Write& write, std::string key) {
+  // A full etcd refuses a transaction with a put in either branch.
+  if (write.remove) return txn.add_otherwise()->mutable_remove()->set_key(std::move(key));
   pb::Put& put = *txn.add_otherwise()->mutable_put();
   put.set_key(std::move(key));
   put.set_keep_value(true);
@@ -212,7 +214,8 @@ bool MustSee(const Write& write, const Write& other) {
          (write.ephemeral && IsWithin(other.path, write.path));
 }
 
-// How many of `jobs`, from the first on, can share a transaction.
+// How many of `jobs`, from the first on, can share a transaction. Deletes keep apart from puts,
+// since a full etcd takes only them.
 std::size_t CountSharing(std::span<const Job> jobs) {
   std::size_t deepest = 0;
   std::size_t bytes = 0;
@@ -221,7 +224,8 @@ std::size_t CountSharing(std::span<const Job> jobs) {
     deepest = std::max(deepest, job.plan.cost());
     bytes += job.plan.txn().ByteSizeLong() + job.write->path.size();
     const bool clashes = std::ranges::any_of(jobs.first(count), [&](const Job& other) {
-      return MustSee(*job.write, *other.write) || MustSee(*other.write, *job.write);
+      return job.write->remove != other.write->remove || MustSee(*job.write, *other.write) ||
+             MustSee(*other.write, *job.write);
     });
     if (count > 0 && (count + 1 + deepest > kMaxOperations || bytes > kMaxTxnBytes || clashes)) {
       break;
@@ -235,7 +239,7 @@ Future<void> Commit(Session session, std::span<const Job> jobs) {
   pb::Txn txn;
   for (const Job& job : jobs) {
     *txn.add_then()->mutable_txn() = job.plan.txn();
-    AskPermission(txn, session.connection->layout().Key(job.write->path));
+    AskPermission(txn, *job.write, session.connection->layout().Key(job.write->path));
   }
   const auto reply = co_await session.connection->Transact(txn, Effect::kWrites);
 
@@ -260,6 +264,7 @@ Future<void> Commit(Session session, std::span<const Job> jobs) {
 }
 
 Future<void> CommitAll(Session session, std::vector<Job> jobs) {
+  std::ranges::stable_partition(jobs, [](const Job& job) { return job.write->remove; });
   std::vector<Future<void>> commits;
   for (std::span<const Job> rest = jobs; !rest.empty();) {
     const std::size_t count = CountSharing(rest);
@@ -344,7 +349,8 @@ Future<void> Draw(Session session, std::string parent, std::int64_t floor,
     pb::Txn txn;
     *txn.add_then()->mutable_txn() = plan.txn();
     for (std::int64_t i = 0; i < std::ssize(jobs); ++i) {
-      AskPermission(txn, connection.layout().Key(SequentialPath(jobs[i].write->path, first + i)));
+      AskPermission(txn, *jobs[i].write,
+                    connection.layout().Key(SequentialPath(jobs[i].write->path, first + i)));
     }
     const auto reply = co_await connection.Transact(txn, Effect::kWrites);
     METASTORE_CO_CHECK(reply);

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "backends/etcd/connection.h"
 #include "backends/etcd/layout.h"
 #include "testing/suites/bare_session.h"
 #include "tests/support/launched_server.h"
@@ -22,6 +23,7 @@ namespace {
 
 using ::testing::Each;
 using ::testing::ElementsAre;
+using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 
 Write Ephemeral(std::string path) {
@@ -203,6 +205,47 @@ std::vector<std::string> Walk(const std::vector<std::string>& keys, std::int64_t
     count > page ? walk.ResumeAt(visited.back() + '\0', count) : walk.FinishRange();
   }
   return visited;
+}
+
+TEST(EtcdLimitsTest, AFullServerTakesDeletesAndSaysWhyItRefusesTheRest) {
+  const auto server = Must(LaunchedServer::Start("etcd", 1, {{"quota_backend_bytes", "500000"}}));
+  const std::string url = server->NewUrl();
+  BareSession session(url, Options());
+  session.Put("/a");
+  Write beside_a_put = Write::Delete("/b");
+  beside_a_put.if_version = session.Put("/b").stat.version;
+  // etcd sees the size of its file only once it has flushed it.
+  absl::Status full;
+  ASSERT_TRUE(Eventually([&] {
+    full = session.Apply(Write::Put("/big", std::string(50'000, 'v'))).status();
+    return !full.ok();
+  }));
+  EXPECT_THAT(MessageOf(full), HasSubstr("quota"));
+
+  EXPECT_EQ(ErrorOf(session.Apply(Write::Delete("/a"))), Error::kNone);
+  EXPECT_THAT(session.Apply({Write::Put("/c", ""), beside_a_put}),
+              ElementsAre(Error::kOutcomeUnknown, Error::kNone));
+  EXPECT_FALSE(session.Get("/c"));
+
+  const absl::Status refusal = Connect(url, Options()).Get().status();
+  EXPECT_EQ(ErrorOf(refusal), Error::kOverloaded);
+  EXPECT_THAT(MessageOf(refusal), HasSubstr("quota"));
+}
+
+TEST(EtcdErrorsTest, AMemberThatDiesInAHandshakeHasRefusedNoCredentials) {
+  using internal::etcd::Effect;
+  using internal::etcd::Explain;
+  for (const std::string cause : {"Endpoint read failed", "Ssl handshake failed"}) {
+    internal::rpc::Status status(internal::rpc::Code::kUnavailable,
+                                 "failed to connect to all addresses; last error: " + cause);
+    EXPECT_EQ(ErrorOf(Explain(status, "m", Effect::kReads, false)), Error::kUnavailable);
+    status.tls = true;
+    EXPECT_EQ(ErrorOf(Explain(status, "m", Effect::kReads, false)), Error::kUnauthenticated);
+    EXPECT_EQ(ErrorOf(Explain(status, "m", Effect::kReads, true)), Error::kUnavailable);
+    EXPECT_EQ(ErrorOf(Explain(status, "m", Effect::kWrites, true)), Error::kUnavailable);
+    status.sent = 1;
+    EXPECT_EQ(ErrorOf(Explain(status, "m", Effect::kWrites, true)), Error::kOutcomeUnknown);
+  }
 }
 
 TEST(KeyWalkTest, VisitsEachKeyOnceWithoutCountingAllTheRestForEachPage) {

@@ -1,6 +1,7 @@
 if have_etcd
   test('etcd', executable('etcd_test', 'etcd_test.cc', 'credentials_test.cc',
-    dependencies: test_deps + [suites_dep, launcher_dep]), timeout: 600)
+    dependencies: test_deps + [suites_dep, launcher_dep, wire.get_variable('etcd_dep')]),
+    timeout: 600)
   test('etcd_cluster', executable('etcd_cluster_test', 'cluster_test.cc',
     dependencies: test_deps + [failover_dep]), timeout: 600)
 endif
