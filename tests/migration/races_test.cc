@@ -1,4 +1,4 @@
-// Narrow races in a migration, each told as a story. The simulation in tests/sim finds such ones.
+// Narrow races in a migration, of the kind that the simulation in tests/sim looks for.
 #include <metastore/metastore.h>
 #include <metastore/resource_lock.h>
 

@@ -238,6 +238,8 @@ class ResourceLockWorkload final : public LockWorkload {
     if (options.takeover) {
       ++takeovers_;
       for (Party& other : parties_) other.undermined |= &other != &party;
+      // Where versions repeat, a write that the displaced holder has sent can hit the new record.
+      party.undermined |= sim_.store().traits().scope == Scope::kSession;
     }
     sim_.Note(party.actor, (options.takeover ? "takes over as " : "acquires as ") + party.name);
     auto acquiring = LockManager(party.actor.store()).Acquire(path_, party.name, options, [](auto) {
