@@ -49,6 +49,6 @@ Action Get, ShowStat, List, Tree, Put, Remove, Watch, Shell;
 Action RunUnderLock, Hold, ListLocks, Elect, ConfigGet, ConfigSet, ConfigUnset, ConfigWatch;
 Action MigratePlan, MigrateStart, MigrateStatus, MigrateAbort, MigrateVerify, MigrateRetire;
 Action DumpRecords, RestoreRecords, EnsembleShow, EnsembleAdd, EnsembleRemove, Serve;
-Action Help, Manual, Completion;
+Action Bench, Help, Manual, Completion;
 
 }  // namespace metastore::cli

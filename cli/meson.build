@@ -5,7 +5,7 @@ cli_flags = have_server ? ['-DMETASTORE_WITH_SERVER'] : []
 # All but main, so that tests can call the parsers.
 cli_dep = declare_dependency(dependencies: [internal_dep, libedit_dep],
   link_with: static_library('cli',
-    'arguments.cc', 'commands.cc', 'context.cc', 'coordination.cc', 'help.cc', 'lock.cc',
+    'arguments.cc', 'bench.cc', 'commands.cc', 'context.cc', 'coordination.cc', 'help.cc', 'lock.cc',
     'migrate.cc', 'process.cc', 'progress.cc', 'records.cc', 'servers.cc', 'shell.cc',
     cpp_args: cli_flags, include_directories: includes, dependencies: common_deps + libedit_dep))
 

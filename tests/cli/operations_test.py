@@ -95,6 +95,20 @@ class MigrateTest(CommandTest):
         self.assertEqual(self.text("ls", "/"), "")
 
 
+class BenchTest(CommandTest):
+    def test_each_work_is_measured_and_leaves_nothing_behind(self):
+        for work in "put", "get", "conflict", "mutex", "cached":
+            figures = self.json("bench", work, "--duration", "200ms", "--records", "20")
+            self.assertGreater(figures["operations"], 0)
+            self.assertLessEqual(figures["p50_us"], figures["p99_us"])
+            self.assertEqual(self.text("ls", "/"), "")
+
+    def test_it_keeps_away_from_records_that_are_not_its_own(self):
+        self.call("put", "/mine/1", "precious")
+        self.assertIn("/mine exists", self.error(4, "bench", "put", "--path", "/mine"))
+        self.assertEqual(self.text("get", "/mine/1"), "precious")
+
+
 class EnsembleTest(CommandTest):
     kind = None
 

@@ -13,8 +13,8 @@ from kazoo.recipe.lock import Lock
 
 from tests import servers
 from tests.cli.harness import PATIENCE, wait_for
+from tests.servers.zookeeper import CURATOR_CLASS_PATH
 
-JARS = ["curator-client", "curator-framework", "curator-recipes", "guava", "slf4j-nop", "zookeeper"]
 NAMES = ["metastore", "curator", "kazoo"]
 
 
@@ -40,9 +40,8 @@ class InteropTest(unittest.TestCase):
         self.addCleanup(self.kazoo.stop)
         self.kazoo.ensure_path(self.path)
 
-        classes = ":".join(f"/usr/share/java/{jar}.jar" for jar in JARS)
         source = Path(__file__).with_name("CuratorContender.java")
-        java = ["java", "-XX:TieredStopAtLevel=1", "-cp", classes, source]
+        java = ["java", "-XX:TieredStopAtLevel=1", "-cp", CURATOR_CLASS_PATH, source]
         self.curator = self.enterContext(
             subprocess.Popen([*java, address, self.path, self.journal], stdin=subprocess.PIPE)
         )

@@ -14,6 +14,8 @@ from . import base
 from .zookeeper_relay import Relay, receive_frame
 
 CLASS_PATH = "/usr/share/java/zookeeper.jar:/usr/share/java/slf4j-simple.jar"
+_CURATOR = "curator-client curator-framework curator-recipes guava slf4j-nop zookeeper"
+CURATOR_CLASS_PATH = ":".join(f"/usr/share/java/{jar}.jar" for jar in _CURATOR.split())
 SUPER_DIGEST = "super:" + base64.b64encode(hashlib.sha1(b"super:secret").digest()).decode()
 
 
