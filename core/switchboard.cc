@@ -162,7 +162,16 @@ Future<void> Switchboard::Arm(const std::shared_ptr<Watcher>& watcher) {
   if (armed->armed) {
     std::exchange(armed->armed, std::nullopt)->Set(status);
   } else if (!status.ok()) {
-    log().Warn(fmt::format("cannot watch {}: {}", armed->path, MessageOf(status)));
+    if (rearming_) log().Warn(fmt::format("cannot watch {}: {}", armed->path, MessageOf(status)));
+    // Until the server relents, a resync after each try stands in for the events.
+    Sleep(std::chrono::seconds(1)).OnReady([board = self(), weak, session](const absl::Status&) {
+      const auto refused = weak.lock();
+      if (!refused || session != board->session_) return;
+      board->Arm(refused).OnReady([board, weak](const absl::Status&) {
+        if (const auto tried = weak.lock()) tried->owed_resync = true;
+        board->SendResyncs();
+      });
+    });
   }
   co_return absl::OkStatus();
 }

@@ -9,5 +9,6 @@ parts += static_library('migration',
   'inspect.cc',
   'operator.cc',
   'participant.cc',
+  'recovery.cc',
   'versions.cc',
   include_directories: includes, dependencies: common_deps)

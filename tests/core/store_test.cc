@@ -218,6 +218,20 @@ TEST_P(StoreTest, AWatchOutlivesItsSessionAndAThrowingListener) {
                                 Event{EventType::kChildrenChanged, "/"}));
 }
 
+TEST_P(StoreTest, AWatchThatANewSessionRefusesIsAskedForAgain) {
+  std::vector<EventType> seen;
+  const auto watch =
+      store.Watch("/a", [&](const Event& event) { seen.push_back(event.type); }).Get();
+  cluster.Intercept(Match().Of(Operation::Kind::kWatch).At("/a"), Fault::kFail,
+                    {.times = 2, .error = Error::kPermissionDenied});
+  cluster.ExpireSession(app);
+  cluster.Advance(10s);
+  ASSERT_TRUE(cluster.server().Put("/a", "").ok());
+  cluster.RunUntilIdle();
+  EXPECT_THAT(seen, ElementsAre(EventType::kResync, EventType::kResync, EventType::kResync,
+                                EventType::kCreated));
+}
+
 TEST_P(StoreTest, ASessionWhoseMemberRecordIsDeletedIsReplaced) {
   const std::string members = "/.metastore/members";
   ASSERT_TRUE(cluster.server().Delete(members + "/" + cluster.server().Children(members)[0]).ok());

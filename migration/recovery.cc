@@ -1,0 +1,89 @@
+#include "migration/recovery.h"
+
+#include <fmt/core.h>
+
+namespace metastore::internal {
+
+absl::Status Failed(std::string_view reason) { return MakeError(Error::kMigrationFailed, reason); }
+
+std::optional<Guard> GuardOn(const Session& target, const Record& marker) {
+  if (!target.traits().guarded_writes) return std::nullopt;
+  return Guard{kMarkerPath, marker.stat.version};
+}
+
+Future<void> Vacate(std::shared_ptr<Session> target, Record proposal, Checkpoint checkpoint) {
+  const std::optional<Guard> guard = GuardOn(*target, proposal);
+  const absl::Status wiped = co_await Wipe(target, guard, checkpoint);
+  METASTORE_CO_CHECK(wiped);
+  Marker vacant;
+  vacant.state = Marker::State::kVacant;
+  vacant.epoch = Marker::Parse(proposal.value)->epoch;
+  Write write = Write::Put(kMarkerPath, vacant.Serialize());
+  const auto written = co_await Swap(target, proposal, write);
+  co_return written.status();
+}
+
+Future<bool> Settle(std::shared_ptr<Operator> op, Control control) {
+  const absl::StatusOr<Url> url = Url::Parse(control.flag.target);
+  if (!control.flag.ours() || !url.ok()) co_return false;
+  const auto target = co_await op->Dial(*url, /*read_only=*/false, /*tries=*/1);
+  METASTORE_CO_CHECK(target);
+  const SessionScope scope(*target);
+  const auto found = co_await ReadControl(*target);
+  METASTORE_CO_CHECK(found);
+  Marker marker = found->marker;
+  if (marker.state != Marker::State::kProposed || marker.attempt != control.flag.attempt) {
+    co_return false;
+  }
+  absl::Status status;
+  if (control.flag.phase == MigrationPhase::kCompleted) {
+    status =
+        co_await Activate(*target, MarkerFor(control.flag, op->source(), control.marker.epoch));
+  } else if ((*target)->traits().guarded_writes) {
+    marker.attempt += " undone";
+    Write fence = Write::Put(kMarkerPath, marker.Serialize());
+    const auto fenced = co_await Swap(*target, found->marker_record, fence);
+    METASTORE_CO_CHECK(fenced);
+    const Checkpoint unwatched = [](auto, auto) { return absl::OkStatus(); };
+    status = co_await Vacate(*target, *fenced, unwatched);
+  }
+  METASTORE_CO_CHECK(status);
+  co_return true;
+}
+
+Future<MigrationStatus> AbortMigration(std::shared_ptr<Operator> op) {
+  const std::string reason = "an operator aborted it";
+  op->stops().Notify(reason);
+  const auto source = co_await op->Dial(op->source(), /*read_only=*/false);
+  METASTORE_CO_CHECK(source);
+  const SessionScope scope(*source);
+  auto control = co_await ReadControl(*source);
+  METASTORE_CO_CHECK(control);
+  if (control->flag.pauses() && !control->flag.ours()) {
+    co_return Failed("Pulsar's coordinator runs this migration, and alone can fail it safely");
+  }
+  // A coordinator that has only its claim so far will find that the flag has changed under it.
+  if (control->claim && !control->flag.pending() &&
+      control->flag.phase != MigrationPhase::kCompleted) {
+    Flag failed = control->flag;
+    failed.phase = MigrationPhase::kFailed;
+    failed.reason = reason;
+    Write write = Write::Put(control->flag_path, failed.Serialize());
+    const auto written = co_await Swap(*source, control->flag_record, write);
+    if (ErrorOf(written) != Error::kBadVersion) METASTORE_CO_CHECK(written);
+    control = co_await ReadControl(*source);
+    METASTORE_CO_CHECK(control);
+  }
+  control = co_await FailAttempt(*source, control->flag.attempt, reason);
+  METASTORE_CO_CHECK(control);
+  if (!control->claim) (void)co_await Settle(op, *control);
+  if (control->flag.phase == MigrationPhase::kCompleted) {
+    co_return Failed(
+        fmt::format("too late to abort: the store has moved to {}; the way back is a "
+                    "migration to a fresh chroot",
+                    control->flag.target));
+  }
+  co_return co_await ReadStatus(op);
+}
+
+}  // namespace metastore::internal
