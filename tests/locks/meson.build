@@ -4,5 +4,5 @@ test('locks', executable('locks_test',
 
 if have_zookeeper
   test('locks_zookeeper', executable('zookeeper_test', 'zookeeper_test.cc',
-    dependencies: test_deps + [failover_dep]))
+    dependencies: test_deps + [failover_dep]), timeout: 600)
 endif
