@@ -3,8 +3,13 @@ suites_gtest_deps = [
   dependency('gmock', include_type: 'system'),
 ]
 
+# Apart, so that other tests can use it without the suites.
+fixture_lib = static_library('fixture', 'fixture.cc',
+  include_directories: includes, dependencies: common_deps + suites_gtest_deps)
+
 suites_lib = static_library('metastore-suites',
-  'backend.cc', 'bare_session.cc', 'fixture.cc', 'locks.cc', 'recipes.cc', 'records.cc', 'sessions.cc',
+  'backend.cc', 'bare_session.cc', 'locks.cc', 'recipes.cc', 'records.cc', 'sessions.cc',
+  link_whole: fixture_lib,
   include_directories: includes, dependencies: common_deps + suites_gtest_deps, install: true)
 
 # Nothing refers to the tests, so a plain link would drop them.

@@ -2,11 +2,11 @@
 launcher_dep = declare_dependency(link_with: static_library('launcher', 'launched_server.cc',
   include_directories: includes, dependencies: common_deps))
 
-# For CheckFailover. A plain link takes the suites' helpers without their tests.
+# For CheckFailover and the suites' helpers.
 failover_dep = declare_dependency(
   link_with: [
     static_library('failover', 'failover.cc',
       include_directories: includes, dependencies: common_deps + gtest_deps),
-    suites_lib,
+    fixture_lib,
   ],
   dependencies: launcher_dep)
