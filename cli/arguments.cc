@@ -1,6 +1,6 @@
 #include "cli/arguments.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <charconv>
@@ -126,8 +126,8 @@ class Parser {
   void CheckComplete() const {
     const Command* command = result_.command;
     if (command == nullptr) {
-      Refuse(
-          fmt::format("name a command: {}; see `metastore help`", Join(NamesAfter(name_), ", ")));
+      Refuse(fmt::format("name a command: {}; see `metastore help`",
+                         fmt::join(NamesAfter(name_), ", ")));
     }
     std::size_t least = 0;
     std::size_t most = 0;
@@ -252,16 +252,12 @@ std::optional<Duration> ParseDuration(std::string_view text) {
 }
 
 std::optional<std::int64_t> ParsePositive(std::string_view text) {
-  text = internal::Trim(text);
-  std::int64_t number = 0;
-  const char* const end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, number).ptr != end || number < 1) return std::nullopt;
-  return number;
+  const auto number = internal::ParseNumber<std::int64_t>(internal::Trim(text));
+  return number && *number >= 1 ? number : std::nullopt;
 }
 
 std::vector<std::string> SplitLine(std::string_view line) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  if (line.starts_with(kByteOrderMark)) line.remove_prefix(kByteOrderMark.size());
+  line = internal::WithoutBom(line);
   std::vector<std::string> words;
   if (internal::Trim(line).starts_with('#')) return words;
   while (!(line = internal::Trim(line)).empty()) words.push_back(TakeWord(line));

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <deque>
 #include <functional>
+#include <future>
 
 #include "cli/context.h"
 #include "core/path.h"
@@ -20,6 +21,7 @@ using BenchClock = std::chrono::steady_clock;
 
 constexpr int kMostInFlight = 50'000;
 constexpr int kMostSessions = 64;
+constexpr int kMostThreads = 64;
 constexpr std::size_t kMostSamples = 1'000'000;
 
 struct Load {
@@ -27,6 +29,7 @@ struct Load {
   std::vector<std::string> paths;
   std::string value;
   std::size_t in_flight = 1;
+  std::size_t threads = 1;
   Duration length{};
 };
 
@@ -34,6 +37,10 @@ struct Tally {
   void Add(BenchClock::duration latency) {
     if (latencies.size() < kMostSamples) latencies.push_back(latency);
     ++operations;
+  }
+  void Add(const Tally& other) {
+    operations += other.operations;
+    latencies.insert(latencies.end(), other.latencies.begin(), other.latencies.end());
   }
   double Percentile(double share) {
     if (latencies.empty()) return 0;
@@ -89,8 +96,7 @@ Tally Contend(const Load& load, const std::vector<Store>& stores) {
   Tally all;
   for (auto& [cycle, tally] : cycles) {
     Must(cycle.Get());
-    all.operations += tally->operations;
-    all.latencies.insert(all.latencies.end(), tally->latencies.begin(), tally->latencies.end());
+    all.Add(*tally);
   }
   return all;
 }
@@ -107,6 +113,16 @@ Tally ReadCached(const Load& load, const Cache<std::string>& cache) {
     tally.operations += kBetweenLooks - 1;
   }
   return tally;
+}
+
+Tally ReadCachedOnThreads(const Load& load, const Cache<std::string>& cache) {
+  std::vector<std::future<Tally>> threads(load.threads);
+  for (auto& thread : threads) {
+    thread = std::async(std::launch::async, [&] { return ReadCached(load, cache); });
+  }
+  Tally all;
+  for (auto& thread : threads) all.Add(thread.get());
+  return all;
 }
 
 // Does the setting up, and gives the part to be measured.
@@ -131,7 +147,7 @@ std::function<Tally()> PrepareWork(const std::string& work, const Load& load, Co
   if (work == "put") return [&load, put] { return KeepBusy(load, put); };
   if (work == "cached") {
     return [&load, cache = Await(Cache<std::string>::Open(store, load.root))] {
-      return ReadCached(load, cache);
+      return ReadCachedOnThreads(load, cache);
     };
   }
   if (work == "get") {
@@ -168,6 +184,7 @@ void Bench(Context& context, const Arguments& arguments) {
   Must(ValidatePath(load.root));
   load.value.assign(count("value-bytes", 128, kMaxValueBytes), 'v');
   load.in_flight = count("in-flight", 1000, kMostInFlight);
+  load.threads = count("threads", 1, kMostThreads);
   load.length = arguments.Time("duration").value_or(std::chrono::seconds(5));
   const int sessions = count("sessions", 1, kMostSessions);
   for (int i = count("records", 10'000, 10'000'000); i > 0; --i) {

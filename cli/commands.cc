@@ -229,7 +229,8 @@ std::vector<Command> OtherCommands() {
        .details = "It is for development and tests, and has no authentication.",
        .options = {{"listen", "HOST:PORT", "default 127.0.0.1:6648; port 0 picks a free one"},
                    {"data", "DIR", "keep records in this folder, not only in memory"},
-                   {"shards", "N", "shards in each namespace"}},
+                   {"shards", "N", "shards in each namespace"},
+                   {"metrics", "HOST:PORT", "also answer Prometheus here, at /metrics"}},
        .examples = {"serve", "serve --listen 127.0.0.1:0 --data ./data"}},
       {.name = "bench",
        .operands = "WORK",
@@ -242,6 +243,7 @@ std::vector<Command> OtherCommands() {
                    {"records", "N", "default 10000"},
                    {"value-bytes", "N", "default 128"},
                    {"sessions", "N", "contenders for the mutex; default 1"},
+                   {"threads", "N", "readers of the cache; default 1"},
                    {"path", "PATH", "where it works; default /metastore-bench"}},
        .examples = {"bench put", "bench get --in-flight 1 --duration 10s"}},
       {.name = "help",
@@ -328,15 +330,6 @@ std::string Usage(const Command& command) {
   if (has_more) usage += " [OPTIONS]";
   if (!command.operands.empty()) usage += fmt::format(" {}", command.operands);
   return usage;
-}
-
-std::string Join(const std::vector<std::string>& words, std::string_view separator) {
-  std::string text;
-  for (const std::string& word : words) {
-    if (&word != words.data()) text += separator;
-    text += word;
-  }
-  return text;
 }
 
 }  // namespace metastore::cli

@@ -43,7 +43,6 @@ std::vector<std::string> NamesAfter(std::string_view group);
 std::vector<const Option*> OptionsOf(const Command* command);
 // "metastore migrate plan --to URL [OPTIONS]".
 std::string Usage(const Command& command);
-std::string Join(const std::vector<std::string>& words, std::string_view separator);
 
 Action Get, ShowStat, List, Tree, Put, Remove, Watch, Shell;
 Action RunUnderLock, Hold, ListLocks, Elect, ConfigGet, ConfigSet, ConfigUnset, ConfigWatch;

@@ -103,7 +103,7 @@ void Hold(Context& context, const Arguments& arguments) {
   // Listeners run in order, so `ended` comes after every earlier event has been printed.
   Latch ended;
   LockEvent last;
-  const Subscription changes = lock.OnStateChange([&](const LockEvent& event) {
+  const Subscription changes = lock.OnChange([&](const LockEvent& event) {
     if (event.state == LockState::kHeld || event.state == LockState::kSuspended) {
       return PrintLockEvent(context, event);
     }

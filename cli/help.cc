@@ -1,5 +1,5 @@
 // The command table, written out as help, as a man page and as a completion script.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <utility>
@@ -168,7 +168,7 @@ void Completion(Context& /*context*/, const Arguments& arguments) {
     }
     // Operands follow a whole command, and leave its words as they are.
     const std::string more = FindCommand(name) == nullptr ? "" : fmt::format(" | '{} '*", name);
-    cases += fmt::format("    '{}'{}) words='{}' ;;\n", name, more, Join(words, " "));
+    cases += fmt::format("    '{}'{}) words='{}' ;;\n", name, more, fmt::join(words, " "));
   };
   add_case("");
   for (const std::string& name : NamesAfter("")) {
@@ -201,7 +201,7 @@ _metastore() {{
 }}
 complete -o default -F _metastore metastore
 )bash",
-                          Join(with_value, " | "), cases));
+                          fmt::join(with_value, " | "), cases));
 }
 
 }  // namespace metastore::cli

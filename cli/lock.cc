@@ -146,7 +146,7 @@ void RunUnderLock(Context& context, const Arguments& arguments) {
   // A suspended lock may have another holder already, so that counts as lost.
   Latch lost;
   std::string cause = "its session ran out";
-  Subscription changes = lock.OnStateChange([&](const LockEvent& event) {
+  Subscription changes = lock.OnChange([&](const LockEvent& event) {
     if (event.state == LockState::kHeld) return;
     if (!event.detail.empty()) cause = event.detail;
     lost.Set();

@@ -1,13 +1,18 @@
 libedit_dep = dependency('libedit', include_type: 'system')
 
+prometheus_dep = dependency('prometheus-cpp-pull',
+  include_type: 'system', required: get_option('prometheus'))
+
 cli_flags = have_server ? ['-DMETASTORE_WITH_SERVER'] : []
+metrics_flags = have_server and prometheus_dep.found() ? ['-DMETASTORE_WITH_PROMETHEUS'] : []
 
 # All but main, so that tests can call the parsers.
 cli_dep = declare_dependency(dependencies: [internal_dep, libedit_dep],
   link_with: static_library('cli',
     'arguments.cc', 'bench.cc', 'commands.cc', 'context.cc', 'coordination.cc', 'help.cc', 'lock.cc',
-    'migrate.cc', 'process.cc', 'progress.cc', 'records.cc', 'servers.cc', 'shell.cc',
-    cpp_args: cli_flags, include_directories: includes, dependencies: common_deps + libedit_dep))
+    'metrics.cc', 'migrate.cc', 'process.cc', 'progress.cc', 'records.cc', 'servers.cc', 'shell.cc',
+    cpp_args: cli_flags + metrics_flags, include_directories: includes,
+    dependencies: common_deps + [libedit_dep, prometheus_dep]))
 
 metastore_command = executable('metastore', 'main.cc',
   cpp_args: '-DMETASTORE_VERSION="@0@"'.format(meson.project_version()),

@@ -152,7 +152,7 @@ void MigrateVerify(Context& context, const Arguments& arguments) {
 }
 
 void MigrateRetire(Context& context, const Arguments& /*arguments*/) {
-  const Retirement found = Await(OpenSource(context).Retire());
+  const Retirement found = Await(OpenSource(context).CheckRetirement());
   const std::string obstacles =
       Section("restart these clients with the new URL", found.clients) +
       Section("written here after the commit; copy what you need, and stop the writer",

@@ -5,6 +5,7 @@
 
 #include "backends/server/server.h"
 #include "cli/context.h"
+#include "cli/metrics.h"
 #include "core/text.h"
 
 namespace metastore::cli {
@@ -38,8 +39,15 @@ void Serve([[maybe_unused]] Context& context, [[maybe_unused]] const Arguments& 
   options.shards = arguments.Count("shards");
   options.log = Log(context.options().logger);
   const auto server = Must(internal::server::Server::Start(options));
-  context.Print(Json::Object().Set("listening", server->address()),
-                fmt::format("listening on {}\n", server->address()));
+  Json object = Json::Object().Set("listening", server->address());
+  std::string text = fmt::format("listening on {}\n", server->address());
+  std::unique_ptr<MetricsEndpoint> metrics;
+  if (const auto listen = arguments.Text("metrics")) {
+    metrics = MetricsEndpoint::Start(*listen, *server);
+    object.Set("metrics", metrics->address());
+    text += fmt::format("metrics at http://{}/metrics\n", metrics->address());
+  }
+  context.Print(object, text);
   WaitForSignal();
 #else
   Fail(Error::kUnsupported, "this build has no server; build with -Doxia=enabled");

@@ -1,101 +1,11 @@
-// Futures, and the tools that are built on them.
 #include "core/async.h"
 
 #include <algorithm>
-#include <condition_variable>
-#include <cstdio>
-#include <cstdlib>
-#include <exception>
 #include <mutex>
 
 #include "core/listener.h"
 
-namespace metastore {
-namespace {
-
-thread_local Executor* current_executor = nullptr;
-thread_local internal::BlockingDriver* current_driver = nullptr;
-
-}  // namespace
-
-Executor* Executor::Current() { return current_executor; }
-
-Executor::Scope::Scope(Executor* executor) : previous_(std::exchange(current_executor, executor)) {}
-
-Executor::Scope::~Scope() { current_executor = previous_; }
-
-namespace internal {
-
-void FutureCore::MarkReady() {
-  if (stage_.exchange(Stage::kReady, std::memory_order_acq_rel) == Stage::kAttached) Fire();
-}
-
-void FutureCore::Attach(Task continuation) {
-  Executor* current = Executor::Current();
-  std::shared_ptr<Executor> executor = current ? current->weak_from_this().lock() : nullptr;
-  Arm(executor ? std::move(executor) : home, std::move(continuation));
-}
-
-void FutureCore::Arm(std::shared_ptr<Executor> executor, Task continuation) {
-  executor_ = std::move(executor);
-  continuation_ = std::move(continuation);
-  Stage expected = Stage::kEmpty;
-  if (!stage_.compare_exchange_strong(expected, Stage::kAttached, std::memory_order_acq_rel)) {
-    Fire();
-  }
-}
-
-// Posting even to the current executor keeps protocol code from being re-entered by a Set.
-void FutureCore::Fire() {
-  Task continuation = std::exchange(continuation_, nullptr);
-  if (const auto executor = std::move(executor_)) {
-    executor->Post(std::move(continuation));
-  } else {
-    continuation();
-  }
-}
-
-void FutureCore::Wait() {
-  if (ready()) return;
-  if (!MayBlock()) {
-    std::fputs("metastore: a task of an event loop blocked on a future\n", stderr);
-    std::abort();
-  }
-  if (current_driver) {
-    while (!ready()) current_driver->Step();
-    return;
-  }
-  struct Sleeper {
-    std::mutex mutex;
-    std::condition_variable woken;
-    bool done = false;
-  };
-  // Shared, so that the waker need not hold the mutex while the sleeper wakes.
-  auto sleeper = std::make_shared<Sleeper>();
-  Arm(nullptr, [sleeper] {
-    {
-      const std::lock_guard lock(sleeper->mutex);
-      sleeper->done = true;
-    }
-    sleeper->woken.notify_one();
-  });
-  std::unique_lock lock(sleeper->mutex);
-  sleeper->woken.wait(lock, [&] { return sleeper->done; });
-}
-
-absl::Status BrokenPromise() {
-  return MakeError(Error::kClosed, "the call was dropped before it completed");
-}
-
-absl::Status CurrentExceptionAsStatus() {
-  try {
-    throw;
-  } catch (const std::exception& exception) {
-    return MakeError(Error::kInternal, std::string("exception: ") + exception.what());
-  } catch (...) {
-    return MakeError(Error::kInternal, "exception of an unknown type");
-  }
-}
+namespace metastore::internal {
 
 void Timer::At(Time when, Task task) {
   Cancel();
@@ -148,12 +58,6 @@ Future<void> AllOf(std::vector<Future<void>> futures) {
   co_return first;
 }
 
-bool MayBlock() { return dynamic_cast<EventLoop*>(Executor::Current()) == nullptr; }
-
-BlockingDriver::BlockingDriver() : previous_(std::exchange(current_driver, this)) {}
-
-BlockingDriver::~BlockingDriver() { current_driver = previous_; }
-
 void ListenerGate::Shut() {
   open_.store(false);
   if (MayBlock()) const std::lock_guard wait_for_call(running_);
@@ -167,5 +71,4 @@ Subscription ListenerGate::Subscribe(std::shared_ptr<EventLoop> loop, Task clean
       });
 }
 
-}  // namespace internal
-}  // namespace metastore
+}  // namespace metastore::internal

@@ -106,7 +106,7 @@ const Credentials* BestMatch(const CredentialEntries& entries, const Url& url) {
 }  // namespace
 
 absl::StatusOr<CredentialEntries> ParseCredentials(std::string_view text) {
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
+  text = internal::WithoutBom(text);
   if (text.find('\0') != std::string_view::npos) return Bad("it is not UTF-8; save it as that");
   CredentialEntries entries;
   for (int number = 1; !text.empty(); ++number) {

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "core/async.h"
+#include "core/callbacks.h"
 
 namespace metastore::internal {
 
@@ -60,7 +61,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // Any thread.
   virtual const std::shared_ptr<EventLoop>& loop() const = 0;
   // Any thread. Runs user code, in order, and logs what it throws.
-  virtual const std::shared_ptr<Executor>& callbacks() const = 0;
+  virtual const std::shared_ptr<CallbackExecutor>& callbacks() const = 0;
   virtual const Options& options() const = 0;  // any thread
   virtual const Log& log() const = 0;          // any thread
 

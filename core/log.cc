@@ -26,4 +26,6 @@ void Log::Warn(std::string_view message) const {
   Emit(logger_.get(), spdlog::level::warn, message);
 }
 
+bool Log::debugging() const { return logger_ && logger_->should_log(spdlog::level::debug); }
+
 }  // namespace metastore

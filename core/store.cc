@@ -57,7 +57,7 @@ class Relay : public std::enable_shared_from_this<Relay<Payload>> {
   void Send(Payload payload) {
     ++backlog_;
     loop_->Post([self = this->shared_from_this(), payload = std::move(payload)]() mutable {
-      self->callbacks_->Post([self, payload = std::move(payload)] {
+      self->callbacks_->PostUncounted([self, payload = std::move(payload)] {
         --self->backlog_;
         self->gate_->Run([&] { self->listener_(payload); });
       });
@@ -75,7 +75,7 @@ class Relay : public std::enable_shared_from_this<Relay<Payload>> {
 
  private:
   const std::shared_ptr<EventLoop> loop_;
-  const std::shared_ptr<Executor> callbacks_;
+  const std::shared_ptr<internal::CallbackExecutor> callbacks_;
   const std::function<void(const Payload&)> listener_;
   const std::shared_ptr<internal::ListenerGate> gate_ = std::make_shared<internal::ListenerGate>();
   std::atomic<std::size_t> backlog_ = 0;

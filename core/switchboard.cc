@@ -14,28 +14,6 @@ constexpr std::size_t kEarlierSessionsKept = 256;
 
 absl::Status Closed() { return MakeError(Error::kClosed, "the store is closed"); }
 
-class GuardedExecutor final : public Executor {
- public:
-  GuardedExecutor(std::shared_ptr<Executor> inner, Log log)
-      : inner_(std::move(inner)), log_(std::move(log)) {}
-
-  void Post(Task task) override {
-    inner_->Post([this, self = shared_from_this(), task = std::move(task)]() mutable {
-      const Scope scope(this);
-      try {
-        // What the task holds is destroyed inside the scope too, where it may block.
-        std::exchange(task, nullptr)();
-      } catch (...) {
-        log_.Warn("a callback threw an " + MessageOf(CurrentExceptionAsStatus()));
-      }
-    });
-  }
-
- private:
-  const std::shared_ptr<Executor> inner_;
-  const Log log_;
-};
-
 WriteCall ReadRequest(std::string path, ReadOptions options) {
   WriteCall request(Write::Put(std::move(path), ""));
   request.timeout = options.timeout;
@@ -44,15 +22,11 @@ WriteCall ReadRequest(std::string path, ReadOptions options) {
 
 }  // namespace
 
-std::shared_ptr<Executor> GuardCallbacks(std::shared_ptr<Executor> executor, Log log) {
-  if (!executor) executor = NewEventLoop();
-  return std::make_shared<GuardedExecutor>(std::move(executor), std::move(log));
-}
-
 Switchboard::Switchboard(Options given)
     : client_(std::make_shared<ClientProfile>(std::move(given))),
       callback_thread_(options().callbacks ? nullptr : NewEventLoop()),
-      callbacks_(GuardCallbacks(callback_thread_ ? callback_thread_ : options().callbacks, log())),
+      callbacks_(std::make_shared<CallbackExecutor>(
+          callback_thread_ ? callback_thread_ : options().callbacks, log())),
       dispatcher_(std::make_shared<Dispatcher>(loop(), options(),
                                                [this](std::size_t bytes) { Discharge(bytes); })) {}
 
@@ -63,6 +37,13 @@ std::shared_ptr<Switchboard> Switchboard::self() {
 // Calls.
 
 absl::Status Switchboard::Admit(std::size_t bytes) {
+  if (const std::size_t waiting = callbacks_->backlog(); waiting >= options().max_pending_calls) {
+    return MakeError(
+        Error::kOverloaded,
+        fmt::format(
+            "{} results wait for their callbacks; let those run, or raise max_pending_calls",
+            FormatCount(waiting)));
+  }
   const std::size_t calls = admitted_calls_.fetch_add(1, std::memory_order_relaxed);
   const std::size_t before = admitted_bytes_.fetch_add(bytes, std::memory_order_relaxed);
   const bool too_large = bytes != 0 && before != 0 && before + bytes > options().max_pending_bytes;
@@ -377,6 +358,18 @@ StoreStats Switchboard::Stats() const {
   }
   stats_.Notify(stats);
   return stats;
+}
+
+std::shared_ptr<Switchboard> BoardOf(const Store& store) {
+  return std::static_pointer_cast<Switchboard>(StoreAccess::EngineOf(store));
+}
+
+Future<Route> CurrentRoute(std::shared_ptr<Switchboard> board) {
+  while (true) {
+    const absl::Status ready = co_await board->Ready();
+    METASTORE_CO_CHECK(ready);
+    if (board->dispatcher().route().session) co_return board->dispatcher().route();
+  }
 }
 
 }  // namespace metastore::internal

@@ -10,9 +10,6 @@
 
 namespace metastore::internal {
 
-// Wraps the executor that runs user code, or a thread of its own, and logs what that code throws.
-std::shared_ptr<Executor> GuardCallbacks(std::shared_ptr<Executor> executor, Log log);
-
 // The Engine: it keeps calls, watches and listeners while sessions come and go. A router, the
 // DualStore, tells it which session to use and when to pause. It belongs to the loop.
 class Switchboard final : public Engine {
@@ -20,7 +17,7 @@ class Switchboard final : public Engine {
   explicit Switchboard(Options options);
 
   const std::shared_ptr<EventLoop>& loop() const override { return client_->options.loop; }
-  const std::shared_ptr<Executor>& callbacks() const override { return callbacks_; }
+  const std::shared_ptr<CallbackExecutor>& callbacks() const override { return callbacks_; }
   const Options& options() const override { return client_->options; }
   const Log& log() const override { return client_->log; }
   absl::Status Admit(std::size_t bytes) override;
@@ -90,7 +87,7 @@ class Switchboard final : public Engine {
 
   const std::shared_ptr<ClientProfile> client_;
   const std::shared_ptr<EventLoop> callback_thread_;
-  const std::shared_ptr<Executor> callbacks_;
+  const std::shared_ptr<CallbackExecutor> callbacks_;
   std::atomic<std::size_t> admitted_calls_ = 0;
   std::atomic<std::size_t> admitted_bytes_ = 0;
   const std::shared_ptr<Dispatcher> dispatcher_;
@@ -121,5 +118,10 @@ class Switchboard final : public Engine {
   Fanout<StoreStats&> stats_;
   Fanout<> closing_;
 };
+
+std::shared_ptr<Switchboard> BoardOf(const Store& store);
+
+// Waits until the board has a session, for work that passes by its dispatcher. On the loop.
+Future<Route> CurrentRoute(std::shared_ptr<Switchboard> board);
 
 }  // namespace metastore::internal

@@ -78,4 +78,16 @@ std::string ToLower(std::string_view text) {
   return lower;
 }
 
+std::string_view WithoutBom(std::string_view text) {
+  constexpr std::string_view kBom = "\xEF\xBB\xBF";
+  return text.starts_with(kBom) ? text.substr(kBom.size()) : text;
+}
+
+std::string_view TakeUntil(std::string_view& text, char separator) {
+  const std::size_t end = text.find(separator);
+  const std::string_view taken = text.substr(0, end);
+  text.remove_prefix(end == std::string_view::npos ? text.size() : end + 1);
+  return Trim(taken);
+}
+
 }  // namespace metastore::internal

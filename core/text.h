@@ -1,9 +1,11 @@
-// Text for people: in errors, logs and listings.
+// Text for people, in errors, logs and listings; and text from them.
 #pragma once
 
 #include <metastore/executor.h>
 
+#include <charconv>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -20,6 +22,20 @@ std::string FormatCount(std::uint64_t count);
 
 std::string_view Trim(std::string_view text);
 std::string ToLower(std::string_view text);
+// `text` without the byte order mark that some editors put first.
+std::string_view WithoutBom(std::string_view text);
+// Removes `text` up to and including the first `separator`, or all of it. Returns what came before
+// the separator, trimmed.
+std::string_view TakeUntil(std::string_view& text, char separator);
+
+// Nullopt unless all of `text` is one integer in range.
+template <typename Number>
+std::optional<Number> ParseNumber(std::string_view text, int base = 10) {
+  Number number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number, base);
+  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
+  return number;
+}
 
 // Removes the first character of `text`, which must not be empty, and returns its code point.
 // For a malformed one it removes one byte and returns -1.

@@ -3,7 +3,6 @@
 #include <metastore/url.h>
 
 #include <algorithm>
-#include <charconv>
 #include <mutex>
 
 #include "core/registry.h"
@@ -13,6 +12,7 @@ namespace metastore {
 namespace {
 
 using internal::Quote;
+using internal::TakeUntil;
 using internal::ToLower;
 using internal::Trim;
 
@@ -37,13 +37,6 @@ absl::Status UnknownScheme(std::string_view name) {
   std::string known;
   for (const Scheme& scheme : registry.schemes) known += (known.empty() ? "" : ", ") + scheme.name;
   return Bad(fmt::format("unknown scheme {}; this build has {}", Quote(name), known));
-}
-
-// Removes and returns what precedes the first `separator`, or everything.
-std::string_view TakeUntil(std::string_view& text, char separator) {
-  const std::string_view head = text.substr(0, text.find(separator));
-  text.remove_prefix(std::min(head.size() + 1, text.size()));
-  return head;
 }
 
 bool StartsWithPort(std::string_view text) {
@@ -86,8 +79,8 @@ absl::StatusOr<HostPort> ParseHost(std::string_view text, std::uint16_t default_
   }
   const std::string_view port = end == kNone ? "" : text.substr(end + (bracketed ? 1 : 0));
   if (port.empty()) return result;
-  const auto [stop, error] = std::from_chars(port.begin() + 1, port.end(), result.port);
-  if (port[0] != ':' || error != std::errc() || stop != port.end() || result.port == 0) {
+  result.port = internal::ParseNumber<std::uint16_t>(port.substr(1)).value_or(0);
+  if (port[0] != ':' || result.port == 0) {
     return Bad(fmt::format("the port of {} is not a number from 1 to 65535", Quote(text)));
   }
   return result;
@@ -122,7 +115,7 @@ absl::Status ParseHostsAndPath(std::string_view text, const Scheme& scheme, Url&
 absl::Status ParseParameters(std::string_view text, const Scheme& scheme, Url& url) {
   while (!text.empty()) {
     std::string_view value = TakeUntil(text, '&');
-    const std::string name = ToLower(Trim(TakeUntil(value, '=')));
+    const std::string name = ToLower(TakeUntil(value, '='));
     if (!name.empty()) url.parameters[name] = Trim(value);
   }
   for (const auto& [name, value] : url.parameters) {
@@ -163,9 +156,8 @@ absl::StatusOr<Url> Url::Parse(std::string_view text) {
   if (text.size() > kMaxUrlBytes) {
     return Bad(fmt::format("bad URL: it is longer than {} bytes", kMaxUrlBytes));
   }
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
-  std::string_view query = text;
-  const std::string_view address = Trim(TakeUntil(query, '?'));
+  std::string_view query = internal::WithoutBom(text);
+  const std::string_view address = TakeUntil(query, '?');
   absl::StatusOr<Url> url = ParseAddress(address, query);
   if (url.ok()) return url;
   // Neither what precedes an "@" nor a parameter's value is repeated: it may be a secret.

@@ -36,7 +36,7 @@ int main(int argc, char** argv) {
   const metastore::LockManager locks(*store);
   const auto lock = locks.Acquire("/locks/" + name, name).Get();
   if (!lock.ok()) return Quit(lock.status());
-  const auto changes = lock->OnStateChange(
+  const auto changes = lock->OnChange(
       [](const metastore::LockEvent& event) { Report(Name(event.state), event.token); });
 
   for (int number = 0; lock->state() != metastore::LockState::kLost; ++number) {

@@ -39,7 +39,7 @@ class Feed : public std::enable_shared_from_this<Feed<T>> {
     auto link = std::make_shared<Subscription>();
     auto deliver = [callbacks = engine.callbacks(), gate,
                     listener = std::make_shared<Listener>(std::move(listener))](const T& value) {
-      callbacks->Post([gate, listener, value] { gate->Run([&] { (*listener)(value); }); });
+      callbacks->PostUncounted([gate, listener, value] { gate->Run([&] { (*listener)(value); }); });
     };
     engine.loop()->Post([self = this->shared_from_this(), link, deliver] {
       deliver(self->latest_);

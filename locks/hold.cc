@@ -299,7 +299,7 @@ std::optional<Token> LockHandle::ValidToken() const {
   return hold_ ? hold_->ValidToken() : std::nullopt;
 }
 
-Subscription LockHandle::OnStateChange(std::function<void(const LockEvent&)> listener) const {
+Subscription LockHandle::OnChange(std::function<void(const LockEvent&)> listener) const {
   if (hold_) return hold_->feed().Relay(hold_->engine(), std::move(listener));
   listener({LockState::kReleased, 0, ""});
   return {};

@@ -29,7 +29,6 @@ class LoopLock {
   // Reports later changes, each from a task of its own. The listener must not run user code.
   virtual Subscription Observe(std::function<void(const LockEvent&)> listener) = 0;
 
-  virtual Future<void> UpdateValue(std::string value) = 0;
   virtual Future<void> Release() = 0;
 };
 

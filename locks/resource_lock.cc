@@ -26,9 +26,6 @@ class ClaimOnLoop final : public LoopLock {
   Subscription Observe(std::function<void(const LockEvent&)> listener) override {
     return claim_->feed().Observe(std::move(listener));
   }
-  Future<void> UpdateValue(std::string value) override {
-    return claim_->UpdateValue(std::move(value));
-  }
   Future<void> Release() override { return claim_->Release(); }
 
  private:

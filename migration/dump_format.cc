@@ -96,7 +96,7 @@ absl::StatusOr<std::optional<std::string_view>> DumpReader::NextLine() {
     if (line.starts_with("\xFF\xFE") || line.starts_with("\xFE\xFF")) {
       return Bad("the dump is UTF-16; save it as UTF-8");
     }
-    if (line.starts_with("\xEF\xBB\xBF")) line.remove_prefix(3);
+    line = WithoutBom(line);
     if (!Trim(line).empty()) return line;
   }
   return std::nullopt;

@@ -10,5 +10,6 @@ parts += static_library('migration',
   'operator.cc',
   'participant.cc',
   'recovery.cc',
+  'restore.cc',
   'versions.cc',
   include_directories: includes, dependencies: common_deps)

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/callbacks.h"
 #include "core/switchboard.h"
 #include "core/text.h"
 
@@ -25,7 +26,7 @@ Options ForOperator(Options options) {
 Operator::Operator(Url source, Options given)
     : source_(std::move(source)),
       client_(std::make_shared<ClientProfile>(ForOperator(std::move(given)))),
-      callbacks_(GuardCallbacks(options().callbacks, log())),
+      callbacks_(std::make_shared<CallbackExecutor>(options().callbacks, log())),
       idle_(loop()) {
   client_->member.Set("role", "operator");
 }
@@ -175,7 +176,7 @@ Future<Comparison> Migrator::Verify(std::string_view target) const {
   return owner_->RunWith<Comparison>(target, internal::CompareStores);
 }
 
-Future<Retirement> Migrator::Retire() const {
+Future<Retirement> Migrator::CheckRetirement() const {
   return owner_->Run<Retirement>(internal::CheckRetirement);
 }
 

@@ -7,7 +7,7 @@
 
 namespace metastore::internal {
 
-const std::shared_ptr<Executor>& CallbacksOf(const Store& store) {
+std::shared_ptr<Executor> CallbacksOf(const Store& store) {
   return StoreAccess::EngineOf(store)->callbacks();
 }
 

@@ -239,7 +239,7 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
 
   void Announce() {
     for (auto& [gate, listener] : std::exchange(listeners_, {})) {
-      engine_->callbacks()->Post(
+      engine_->callbacks()->PostUncounted(
           [self = shared_from_this(), gate = gate, listener = listener, cause = expiry_] {
             if (!self->unregistered_) gate->Run([&] { listener(cause); });
           });

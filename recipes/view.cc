@@ -301,7 +301,7 @@ Subscription View::Subscribe(Listener listener) {
 // Needs `mutex_`.
 void View::Wake(const std::shared_ptr<Subscriber>& subscriber) {
   if (subscriber->behind.empty() || std::exchange(subscriber->awake, true)) return;
-  engine_->callbacks()->Post(
+  engine_->callbacks()->PostUncounted(
       [self = shared_from_this(), subscriber] { self->Deliver(subscriber); });
 }
 

@@ -5,10 +5,13 @@ build_packages=(
   g++ meson ninja-build pkgconf ccache mold python3
   libabsl-dev libfmt-dev libspdlog-dev nlohmann-json3-dev libxxhash-dev libedit-dev
   libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
-  libzookeeper-st-dev librocksdb-dev libgtest-dev libgmock-dev
+  libzookeeper-st-dev librocksdb-dev prometheus-cpp-dev libgtest-dev libgmock-dev
 )
 server_packages=(zookeeper libslf4j-java)
-test_packages=(etcd-server etcd-client openssl python3-kazoo libcurator-recipes-java default-jdk-headless)
+test_packages=(
+  etcd-server etcd-client openssl python3-kazoo python3-psutil libcurator-recipes-java
+  default-jdk-headless
+)
 lint_packages=(git clang-format-19 clang-tidy-19 shellcheck python3-venv)
 
 venv=${XDG_CACHE_HOME:-$HOME/.cache}/metastore/venv
@@ -56,6 +59,24 @@ need_python_packages() {
   ) 9>"$venv.lock"
 }
 
+need_go() {
+  command -v go >/dev/null || need_packages golang-go
+}
+
+build_chaos_checker() {
+  need_go
+  (cd tests/chaos/check && go build -buildvcs=false -o ../../../build/chaos-check .)
+}
+
+# Leaves the class path of Pulsar's metadata layer in $PULSAR_CLASSPATH.
+need_pulsar() {
+  need_packages maven
+  mvn -B -q -f tests/migration/pulsar/pom.xml dependency:build-classpath \
+    -Dmdep.outputFile="$PWD/build/pulsar.classpath" >&2
+  PULSAR_CLASSPATH=$(<build/pulsar.classpath)
+  export PULSAR_CLASSPATH
+}
+
 # configure FOLDER OPTION...
 configure() {
   [[ -f $1/build.ninja ]] && return
@@ -74,8 +95,9 @@ configure_debug() {
 # Builds that nobody edits in take each target as one unit, which is several times faster.
 unity=(-Dunity=on -Dunity_size=100)
 
+# configure_release [FOLDER OPTION...]
 configure_release() {
-  configure build/release --buildtype=release --prefix=/usr "${unity[@]}"
+  configure "${@:-build/release}" --buildtype=release --prefix=/usr "${unity[@]}"
 }
 
 # compile FOLDER [TARGET...]

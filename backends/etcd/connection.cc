@@ -127,7 +127,7 @@ Future<void> Connection::Open() {
   if (absl::Status usable = CheckCredentials(credentials); !usable.ok()) {
     return Future<void>::Ready(std::move(usable));
   }
-  auto client = rpc::Client::Make(credentials);
+  auto client = rpc::Client::Make(credentials, context_.log);
   if (!client.ok()) return Future<void>::Ready(client.status());
   client_ = *std::move(client);
   current_ = &members_[loop().Random() % members_.size()];

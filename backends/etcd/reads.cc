@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <charconv>
 #include <iterator>
 #include <map>
 #include <set>
@@ -60,10 +59,8 @@ std::int64_t PulsarsNextNumber(const pb::Pair& parent) {
 
 absl::StatusOr<std::int64_t> CounterValue(const pb::Pair& counter) {
   if (counter.version() == 0) return 0;
-  const std::string_view text = Trim(counter.value());
-  std::int64_t next = -1;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), next);
-  if (error == std::errc() && end == text.data() + text.size() && next >= 0) return next;
+  const auto next = ParseNumber<std::int64_t>(Trim(counter.value()));
+  if (next && *next >= 0) return *next;
   return MakeError(Error::kCorrupt,
                    fmt::format("etcd's key {} holds {}; set it to the next sequence number",
                                Quote(counter.key()), Quote(counter.value())));

@@ -2,14 +2,12 @@
 
 #include <arpa/inet.h>
 #include <fmt/core.h>
-#include <grpc/support/log.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/security/credentials.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <cstdlib>
 #include <deque>
 #include <fstream>
 #include <map>
@@ -17,6 +15,7 @@
 #include <system_error>
 #include <thread>
 
+#include "backends/grpc/library_log.h"
 #include "core/text.h"
 
 namespace metastore::internal::rpc {
@@ -427,6 +426,7 @@ void Stream::Cancel() { exchange_->Cancel(); }
 Status Stream::status() const { return exchange_->status(); }
 
 struct Client::State {
+  Subscription logging;
   std::shared_ptr<grpc::ChannelCredentials> security;
   bool tls = false;
   std::string token;
@@ -434,10 +434,11 @@ struct Client::State {
   bool closed = false;
 };
 
-absl::StatusOr<std::unique_ptr<Client>> Client::Make(const Credentials& credentials) {
-  SilenceGrpcLog();
-  SharedQueue();
+absl::StatusOr<std::unique_ptr<Client>> Client::Make(const Credentials& credentials,
+                                                     const Log& log) {
   auto state = std::make_unique<State>();
+  state->logging = FollowLibraryLog(log);
+  SharedQueue();
   state->token = Trim(credentials.token);
   if (!IsPrintableAscii(state->token)) {
     return MakeError(Error::kInvalidArgument, "the token must be one line of printable ASCII");
@@ -514,14 +515,6 @@ bool IsLoopback(std::string_view address) {
   in_addr ipv4{};
   if (inet_pton(AF_INET, host.c_str(), &ipv4) == 1) return ntohl(ipv4.s_addr) >> 24 == 127;
   return host == "localhost" || host == "[::1]";
-}
-
-void SilenceGrpcLog() {
-  static std::once_flag once;
-  std::call_once(once, [] {
-    if (std::getenv("GRPC_VERBOSITY") != nullptr || std::getenv("GRPC_TRACE") != nullptr) return;
-    gpr_set_log_function([](gpr_log_func_args* /*line*/) {});
-  });
 }
 
 }  // namespace metastore::internal::rpc

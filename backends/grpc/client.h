@@ -5,6 +5,7 @@
 #pragma once
 
 #include <metastore/future.h>
+#include <metastore/log.h>
 #include <metastore/options.h>
 #include <metastore/url.h>
 
@@ -114,7 +115,8 @@ class Client {
  public:
   // Uses the TLS fields of `credentials`, and sends its `token` as a bearer token.
   //   kInvalidArgument: a file cannot be read or is not PEM, or the token is not printable.
-  static absl::StatusOr<std::unique_ptr<Client>> Make(const Credentials& credentials);
+  static absl::StatusOr<std::unique_ptr<Client>> Make(const Credentials& credentials,
+                                                      const Log& log = Log());
   ~Client();
 
   // Sends one request and waits for the end of the call: for unary methods and short streams.
@@ -145,9 +147,5 @@ absl::Status NormalizeTls(Url& url);
 
 // Whether "host:port" names this machine's loopback interface.
 bool IsLoopback(std::string_view address);
-
-// Keeps gRPC's own log lines off stderr, in the whole process, unless GRPC_VERBOSITY or GRPC_TRACE
-// asks for them. Client calls it. Thread-safe.
-void SilenceGrpcLog();
 
 }  // namespace metastore::internal::rpc

@@ -67,7 +67,7 @@ Future<void> Router::Connect() {
   Credentials credentials = context_.credentials;
   const auto tls = context_.url.parameters.find("tls");
   credentials.tls |= tls != context_.url.parameters.end() && tls->second == "true";
-  auto client = rpc::Client::Make(credentials);
+  auto client = rpc::Client::Make(credentials, context_.log);
   if (!client.ok()) return Future<void>::Ready(client.status());
   client_ = *std::move(client);
   Future<void> connected = connected_.future();

@@ -43,6 +43,8 @@ const Row* FindLayoutRow(const Commit& table) {
 }  // namespace
 
 absl::StatusOr<pb::WriteReply> Leader::Write(pb::WriteRequest request) {
+  node_.counts_.write_batch_sizes.Add(request.puts_size() + request.deletes_size() +
+                                      request.delete_ranges_size());
   absl::StatusOr<pb::WriteReply> reply = shard_.Write(std::move(request), NowMs());
   if (reply.ok()) Publish();
   return reply;
@@ -74,7 +76,10 @@ void Leader::RestoreSessions() {
 bool Leader::KeepAlive(std::int64_t session) {
   const auto found = sessions_.find(session);
   if (found == sessions_.end()) return false;
-  found->second.expiry.After(found->second.timeout, [this, session] { CloseSession(session); });
+  found->second.expiry.After(found->second.timeout, [this, session] {
+    ++node_.counts_.sessions_expired;
+    CloseSession(session);
+  });
   return true;
 }
 
@@ -213,6 +218,12 @@ void Node::Store(Commit commit) {
     if (stored.ok()) return;
     std::exchange(*log, Log()).Warn(MessageOf(stored) + "; every call fails until a restart");
   });
+}
+
+ServerStats Node::Stats() const {
+  ServerStats stats = counts_;
+  for (const auto& [id, leader] : leaders_) stats.sessions += leader.sessions_.size();
+  return stats;
 }
 
 Future<void> Node::Stored() {

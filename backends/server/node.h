@@ -76,6 +76,10 @@ class Node {
   // Completes once all changes so far are in the journal.
   Future<void> Stored();
 
+  ServerStats Stats() const;
+  // For those who count. Its `sessions` is not kept up.
+  ServerStats& counts() { return counts_; }
+
   const ServerOptions& options() const { return options_; }
   EventLoop& loop() const { return loop_; }
 
@@ -97,6 +101,7 @@ class Node {
   std::map<std::string, Layout> layouts_;
   std::map<std::int64_t, Leader> leaders_;
   Timer trim_;
+  ServerStats counts_;
 };
 
 }  // namespace metastore::internal::server

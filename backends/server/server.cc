@@ -4,39 +4,17 @@
 
 #include <fmt/core.h>
 
-#include <charconv>
 #include <future>
 #include <mutex>
 #include <utility>
 
+#include "backends/grpc/library_log.h"
 #include "backends/rocksdb/folder.h"
 #include "backends/server/service.h"
 #include "core/text.h"
 
 namespace metastore::internal::server {
 namespace {
-
-absl::StatusOr<HostPort> ParseListen(std::string_view listen) {
-  const std::string_view text = Trim(listen);
-  const std::size_t colon = text.rfind(':');
-  std::string_view host = text.substr(0, colon);
-  const std::string_view port = colon == std::string_view::npos ? "" : text.substr(colon + 1);
-  const bool bracketed = host.starts_with('[') && host.ends_with(']');
-  if (bracketed) host = host.substr(1, host.size() - 2);
-
-  HostPort address{ToLower(host)};
-  const auto [end, error] = std::from_chars(port.data(), port.data() + port.size(), address.port);
-  // This also keeps out gRPC's other kinds of address, such as "unix:".
-  const std::string_view allowed =
-      bracketed ? "0123456789abcdef:." : "0123456789abcdefghijklmnopqrstuvwxyz.-_";
-  if (error == std::errc() && end == port.data() + port.size() && !host.empty() &&
-      address.host != "unix" && address.host.find_first_not_of(allowed) == std::string::npos) {
-    return address;
-  }
-  return MakeError(Error::kInvalidArgument,
-                   fmt::format("cannot listen on {}: give a host and a port, as in 127.0.0.1:6648",
-                               Quote(listen)));
-}
 
 absl::StatusOr<Folder> OpenData(const std::string& path) {
   if (path.empty()) return Folder{std::make_unique<NoJournal>(), {}};
@@ -53,6 +31,7 @@ class RunningServer final : public Server {
   ~RunningServer() override { Stop(); }
 
   absl::Status Run(const ServerOptions& options, HostPort listen, Folder folder) {
+    logging_ = rpc::FollowLibraryLog(options.log);
     journal_ = std::move(folder.journal);
     absl::Status loaded;
     OnLoop([&] {
@@ -73,6 +52,14 @@ class RunningServer final : public Server {
 
   const std::string& address() const override { return address_; }
 
+  ServerStats Stats() override {
+    ServerStats stats;
+    OnLoop([&] {
+      if (node_) stats = node_->Stats();
+    });
+    return stats;
+  }
+
   void Stop() override {
     std::call_once(stopped_, [this] {
       transport_.reset();
@@ -89,6 +76,7 @@ class RunningServer final : public Server {
     done.get();
   }
 
+  Subscription logging_;
   const std::shared_ptr<EventLoop> loop_ = NewEventLoop();
   std::unique_ptr<Journal> journal_;
   std::unique_ptr<Node> node_;
@@ -98,6 +86,28 @@ class RunningServer final : public Server {
 };
 
 }  // namespace
+
+absl::StatusOr<HostPort> ParseListen(std::string_view listen) {
+  const std::string_view text = Trim(listen);
+  const std::size_t colon = text.rfind(':');
+  std::string_view host = text.substr(0, colon);
+  const std::string_view port = colon == std::string_view::npos ? "" : text.substr(colon + 1);
+  const bool bracketed = host.starts_with('[') && host.ends_with(']');
+  if (bracketed) host = host.substr(1, host.size() - 2);
+
+  const auto number = ParseNumber<std::uint16_t>(port);
+  const HostPort address{ToLower(host), number.value_or(0)};
+  // This also keeps out gRPC's other kinds of address, such as "unix:".
+  const std::string_view allowed =
+      bracketed ? "0123456789abcdef:." : "0123456789abcdefghijklmnopqrstuvwxyz.-_";
+  if (number && !host.empty() && address.host != "unix" &&
+      address.host.find_first_not_of(allowed) == std::string::npos) {
+    return address;
+  }
+  return MakeError(Error::kInvalidArgument,
+                   fmt::format("cannot listen on {}: give a host and a port, as in 127.0.0.1:6648",
+                               Quote(listen)));
+}
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
   const absl::StatusOr<HostPort> listen = ParseListen(options.listen);

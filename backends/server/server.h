@@ -6,10 +6,13 @@
 
 #include <metastore/executor.h>
 #include <metastore/log.h>
+#include <metastore/stats.h>
+#include <metastore/url.h>
 
 #include <absl/status/statusor.h>
 
 #include <cstddef>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -39,6 +42,26 @@ struct ServerOptions {
   Log log;
 };
 
+// Reads an address to listen on, such as "127.0.0.1:6648" or "[::1]:0". Or kInvalidArgument.
+absl::StatusOr<HostPort> ParseListen(std::string_view listen);
+
+// Counts run from the server's start.
+struct ServerStats {
+  // From a request's arrival on the loop until its reply is on its way, the disk included.
+  Histogram read_microseconds;
+  Histogram write_microseconds;
+  // Operations in each request.
+  Histogram read_batch_sizes;
+  Histogram write_batch_sizes;
+  // Calls that failed, by gRPC's code in lower case.
+  std::map<std::string, std::uint64_t> errors;
+  // Streams count too.
+  std::uint64_t open_calls = 0;
+  // A client has one on each shard that holds its ephemeral records.
+  std::uint64_t sessions = 0;
+  std::uint64_t sessions_expired = 0;
+};
+
 // Thread-safe.
 class Server {
  public:
@@ -54,6 +77,9 @@ class Server {
 
   // "host:port", with the port that it really listens on.
   virtual const std::string& address() const = 0;
+
+  // All zero once it has stopped.
+  virtual ServerStats Stats() = 0;
 
   // Ends all calls and closes the folder. Sessions go on if the folder is served again in time.
   // It is idempotent.

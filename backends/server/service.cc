@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <deque>
 #include <utility>
 
@@ -100,6 +99,11 @@ Future<void> SendLast(const Context& context, const google::protobuf::MessageLit
 
 Future<void> Fail(absl::Status error) { return Future<void>::Ready(std::move(error)); }
 
+// Counts a request that has been answered.
+void Tally(Node& node, Histogram ServerStats::* times, Time arrived) {
+  (node.counts().*times).Add((node.loop().Now() - arrived) / std::chrono::microseconds(1));
+}
+
 // Reads the one request of a call to a shard, and hands it to `Method`.
 template <typename Request, Future<void> (*Method)(Context, Leader*, Request)>
 Future<void> OnShard(Context context) {
@@ -155,8 +159,13 @@ Future<void> GetShardAssignments(Context context) {
 // Writes.
 
 Future<void> Write(Context context, Leader* leader, pb::WriteRequest request) {
+  const Time arrived = context.node->loop().Now();
   const absl::StatusOr<pb::WriteReply> reply = leader->Write(std::move(request));
-  return reply.ok() ? SendLast(context, *reply) : Fail(reply.status());
+  METASTORE_CO_CHECK(reply);
+  Future<void> sending = SendLast(context, *reply);
+  const absl::Status sent = co_await sending;
+  Tally(*context.node, &ServerStats::write_microseconds, arrived);
+  co_return sent;
 }
 
 // The writes of one stream that are applied and not yet answered.
@@ -165,6 +174,7 @@ struct Pipeline {
     Future<void> stored;
     std::string reply;
     std::size_t bytes;
+    Time arrived;
   };
 
   explicit Pipeline(EventLoop& loop) : room(loop) {}
@@ -189,6 +199,7 @@ Future<void> FillPipeline(Context context, Leader* leader, std::shared_ptr<Pipel
       continue;
     }
     const Result<std::string> bytes = co_await context.call->Read();
+    const Time arrived = context.node->loop().Now();
     pb::WriteRequest request;
     const absl::Status parsed = Parse(bytes, request);
     METASTORE_CO_CHECK(parsed);
@@ -198,7 +209,7 @@ Future<void> FillPipeline(Context context, Leader* leader, std::shared_ptr<Pipel
     std::string encoded = reply->SerializeAsString();
     const std::size_t size = bytes->size() + encoded.size();
     pipeline->bytes += size;
-    pipeline->entries.push_back({context.node->Stored(), std::move(encoded), size});
+    pipeline->entries.push_back({context.node->Stored(), std::move(encoded), size, arrived});
     context.call->wakeup().Notify();
   }
   co_return absl::OkStatus();
@@ -215,6 +226,7 @@ Future<void> DrainPipeline(Context context, std::shared_ptr<Pipeline> pipeline) 
     Pipeline::Entry& entry = pipeline->entries.front();
     const absl::Status stored = co_await entry.stored;
     METASTORE_CO_CHECK(stored);
+    Tally(*context.node, &ServerStats::write_microseconds, entry.arrived);
     Future<void> writing = context.call->Write(std::move(entry.reply));
     const absl::Status written = co_await writing;
     METASTORE_CO_CHECK(written);
@@ -227,13 +239,11 @@ Future<void> DrainPipeline(Context context, std::shared_ptr<Pipeline> pipeline) 
 }
 
 absl::StatusOr<Leader*> LeaderInHeaders(const Context& context) {
-  const std::string text = context.call->Header("shard-id").value_or("");
-  std::int64_t shard = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), shard);
-  if (error != std::errc() || *end != '\0' || !context.call->Header("namespace")) {
+  const auto shard = ParseNumber<std::int64_t>(context.call->Header("shard-id").value_or(""));
+  if (!shard || !context.call->Header("namespace")) {
     return absl::UnknownError("WriteStream needs the headers shard-id and namespace");
   }
-  return LeaderOf(*context.node, shard);
+  return LeaderOf(*context.node, *shard);
 }
 
 Future<void> WriteStream(Context context) {
@@ -268,18 +278,22 @@ Future<void> Read(Context context, Leader* leader, pb::ReadRequest request) {
   for (const pb::Get& get : request.gets()) {
     if (get.has_index()) co_return NoIndexes();
   }
+  const Time arrived = context.node->loop().Now();
+  context.node->counts().read_batch_sizes.Add(request.gets_size());
   for (int next = 0; next < request.gets_size();) {
     std::string chunk = ReadChunk(leader->shard(), request, next);
     Future<void> sending = Send(context, std::move(chunk), next == request.gets_size());
     const absl::Status sent = co_await sending;
     METASTORE_CO_CHECK(sent);
   }
+  Tally(*context.node, &ServerStats::read_microseconds, arrived);
   co_return absl::OkStatus();
 }
 
 template <typename Reply, bool (Shard::*Fill)(pb::RangeRequest&, Reply&) const>
 Future<void> ReadRange(Context context, Leader* leader, pb::RangeRequest range) {
   if (range.has_index()) co_return NoIndexes();
+  const Time arrived = context.node->loop().Now();
   for (bool more = true; more;) {
     std::string chunk;
     {
@@ -293,6 +307,7 @@ Future<void> ReadRange(Context context, Leader* leader, pb::RangeRequest range) 
     const absl::Status sent = co_await sending;
     METASTORE_CO_CHECK(sent);
   }
+  Tally(*context.node, &ServerStats::read_microseconds, arrived);
   co_return absl::OkStatus();
 }
 
@@ -415,8 +430,13 @@ Future<void> Dispatch(const Context& context) {
 
 Future<rpc::Status> Answer(Node* node, std::shared_ptr<Call> call) {
   const bool old_errors = node->options().old_errors;
-  Future<void> answering = Dispatch(Context(*node, std::move(call)));
+  ++node->counts().open_calls;
+  Future<void> answering = Dispatch(Context(*node, call));
   const absl::Status status = co_await answering;
+  --node->counts().open_calls;
+  if (!status.ok() && !call->ended()) {
+    ++node->counts().errors[ToLower(absl::StatusCodeToString(status.code()))];
+  }
   co_return Encode(status, old_errors);
 }
 

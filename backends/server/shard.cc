@@ -4,7 +4,6 @@
 #include <xxhash.h>
 
 #include <algorithm>
-#include <charconv>
 #include <limits>
 #include <utility>
 
@@ -24,14 +23,6 @@ std::uint64_t WidthOf(int shards) { return std::uint64_t{0xFFFFFFFF} / shards + 
 
 std::string NumberedKey(std::string_view prefix, std::int64_t number) {
   return fmt::format("{}{:016x}", prefix, number);
-}
-
-template <typename Number>
-std::optional<Number> ParseNumber(std::string_view text, int base = 10) {
-  Number number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number, base);
-  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
-  return number;
 }
 
 bool IsInternal(std::string_view key) { return key.starts_with(Key::kInternalPrefix); }

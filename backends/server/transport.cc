@@ -228,7 +228,6 @@ class GrpcTransport final : public Transport {
   }
 
   bool Start(const std::string& address) {
-    rpc::SilenceGrpcLog();
     grpc::ServerBuilder builder;
     builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port_);
     builder.RegisterAsyncGenericService(&service_);

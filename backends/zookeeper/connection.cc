@@ -9,11 +9,11 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <mutex>
 #include <system_error>
 #include <thread>
 #include <utility>
 
+#include "backends/zookeeper/client_log.h"
 #include "core/text.h"
 
 namespace metastore::internal::zk {
@@ -21,11 +21,11 @@ namespace {
 
 using std::chrono::milliseconds;
 
-// The C client formats its log in one buffer for all threads, and has one level for the process.
-// Connection reports every cause that matters itself.
-void SilenceLog() {
-  static std::once_flag once;
-  std::call_once(once, [] { zoo_set_debug_level(ZooLogLevel{}); });
+// Makes one call to the C client.
+template <typename Call>
+auto Logged(const Log& log, Call call) {
+  const ClientLogScope scope(log);
+  return call();
 }
 
 NodeStat FromC(const ::Stat& stat) {
@@ -189,8 +189,9 @@ struct Connection::Answer {
   bool lost = false;  // no reply came, and the C client made this one up
 };
 
-Connection::Connection(EventLoop& loop, HostPort address, Access access, Task on_end)
+Connection::Connection(EventLoop& loop, Log log, HostPort address, Access access, Task on_end)
     : loop_(loop),
+      log_(std::move(log)),
       address_(std::move(address)),
       access_(std::move(access)),
       on_end_(std::move(on_end)),
@@ -203,7 +204,7 @@ Connection::~Connection() {
 }
 
 Future<void> Connection::Open(Duration session_timeout, const std::optional<Ticket>& ticket) {
-  SilenceLog();
+  ClientLogScope::Prepare(log_);
   Future<void> opened = opened_.future();
   clientid_t id = {};
   if (ticket) {
@@ -215,8 +216,10 @@ Future<void> Connection::Open(Duration session_timeout, const std::optional<Tick
   const auto timeout_ms = static_cast<int>(
       std::clamp<std::int64_t>(session_timeout / milliseconds(1), 100, 1'000'000'000));
   handle_ = std::make_unique<Handle>(access_.acl);
-  handle_->client = zookeeper_init2(host.c_str(), nullptr, timeout_ms, ticket ? &id : nullptr,
-                                    nullptr, ZOO_NO_LOG_CLIENTENV, [](const char* /*line*/) {});
+  handle_->client = Logged(log_, [&] {
+    return zookeeper_init2(host.c_str(), nullptr, timeout_ms, ticket ? &id : nullptr, nullptr,
+                           ZOO_NO_LOG_CLIENTENV, ClientLogScope::OnLine);
+  });
   if (handle_->client == nullptr) {
     OnFailure(ZSYSTEMERROR, errno);
     return opened;
@@ -245,10 +248,9 @@ void Connection::Poll() {
   int fd = -1;
   int interest = 0;
   timeval wait = {};
-  if (const int result = zookeeper_interest(handle_->client, &fd, &interest, &wait);
-      result != ZOK) {
-    return OnFailure(result, errno);
-  }
+  const int result =
+      Logged(log_, [&] { return zookeeper_interest(handle_->client, &fd, &interest, &wait); });
+  if (result != ZOK) return OnFailure(result, errno);
   // It drops the socket without a word when a send fails.
   if (!opened_.pending() && !connected()) return OnFailure(ZCONNECTIONLOSS, EPIPE);
 
@@ -274,8 +276,8 @@ void Connection::OnReady(int revents) {
   const bool readable = failed || (revents & POLLIN) != 0;
   const bool writable = failed || (revents & POLLOUT) != 0;
   if (readable) silent_since_ = loop_.Now();
-  const int result = zookeeper_process(
-      handle_->client, (readable ? ZOOKEEPER_READ : 0) | (writable ? ZOOKEEPER_WRITE : 0));
+  const int events = (readable ? ZOOKEEPER_READ : 0) | (writable ? ZOOKEEPER_WRITE : 0);
+  const int result = Logged(log_, [&] { return zookeeper_process(handle_->client, events); });
   if (result != ZOK && result != ZNOTHING) return OnFailure(result, errno);
 
   if (opened_.pending() && connected()) {
@@ -354,7 +356,7 @@ Future<T> Connection::Request(Error if_lost, Start start, Convert convert) {
     return Future<T>::Ready(MakeError(
         Error::kUnavailable, fmt::format("the connection to {} is lost", address_.ToString())));
   }
-  if (const int result = start(handle_->client); result != ZOK) {
+  if (const int result = Logged(log_, [&] { return start(handle_->client); }); result != ZOK) {
     return Future<T>::Ready(MakeError(
         Error::kInvalidArgument,
         fmt::format("ZooKeeper's client library refused the request: {}", zerror(result))));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <metastore/log.h>
 #include <metastore/url.h>
 
 #include <array>
@@ -29,7 +30,7 @@ struct Ticket {
 class Connection final : public Channel {
  public:
   // `address` is numeric. `on_end` is called once, maybe inside a call, so it should only signal.
-  Connection(EventLoop& loop, HostPort address, Access access, Task on_end);
+  Connection(EventLoop& loop, Log log, HostPort address, Access access, Task on_end);
   ~Connection() override;
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
@@ -87,6 +88,7 @@ class Connection final : public Channel {
   void OnFailure(int result, int error_number);
 
   EventLoop& loop_;
+  const Log log_;
   const HostPort address_;
   const Access access_;
   Task on_end_;

@@ -134,8 +134,8 @@ std::optional<HostPort> Session::NextServer(const std::vector<HostPort>& tried) 
 }
 
 Future<void> Session::TryServer(HostPort address, Duration limit) {
-  const auto connection =
-      std::make_shared<Connection>(*loop_, address, access_, [wake = wake_] { wake->Notify(); });
+  const auto connection = std::make_shared<Connection>(*loop_, log_, address, access_,
+                                                       [wake = wake_] { wake->Notify(); });
   connection_ = connection;
   Timer deadline(*loop_);
   deadline.After(limit, [&] {

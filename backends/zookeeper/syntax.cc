@@ -4,7 +4,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <charconv>
 #include <optional>
 #include <utility>
 
@@ -15,29 +14,12 @@ namespace {
 
 constexpr auto kNone = std::string_view::npos;
 
-// Removes `text` up to and including the first `separator`, and returns it trimmed, without that.
-std::string_view TakeUntil(std::string_view& text, char separator) {
-  const std::size_t end = text.find(separator);
-  const std::string_view taken = text.substr(0, end);
-  text.remove_prefix(end == kNone ? text.size() : end + 1);
-  return Trim(taken);
-}
-
-// The same from the other end.
+// TakeUntil, from the other end.
 std::string_view TakeLast(std::string_view& text, char separator) {
   const std::size_t at = text.rfind(separator);
   const std::string_view taken = text.substr(at == kNone ? 0 : at + 1);
   text = text.substr(0, at == kNone ? 0 : at);
   return Trim(taken);
-}
-
-template <typename Number>
-std::optional<Number> ParseNumber(std::string_view text, int base = 10) {
-  Number number = 0;
-  const char* end = text.data() + text.size();
-  const auto parsed = std::from_chars(text.data(), end, number, base);
-  if (parsed.ec != std::errc() || parsed.ptr != end) return std::nullopt;
-  return number;
 }
 
 // "host:port", "[::1]:port", or a port alone.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <metastore/options.h>
+#include <metastore/record.h>
 
 #include <absl/status/statusor.h>
 
@@ -35,7 +36,7 @@ struct RestoreOptions {
   bool overwrite = false;
   // The dump does not know of tokens from later migrations and restores of its data. If there were
   // any, give a token from the last of them.
-  std::int64_t above_token = 0;
+  Token above_token = 0;
   // `total` is 0 if the input cannot seek.
   std::function<void(std::uint64_t records, std::uint64_t total)> on_progress;
 };

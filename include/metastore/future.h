@@ -7,8 +7,8 @@
 // Dropping a future does not cancel its call.
 //
 // g++ 12 frees temporaries twice when they share a statement with co_await. Write one co_await per
-// statement, with no lambda, `?:` or braces that own memory in it. The option structs of this
-// library are trivially copyable, so their braces are safe.
+// statement, with no lambda, `?:` or braces that own memory in it. The option structs that take
+// designated initialisers are trivially copyable, so their braces are safe.
 #pragma once
 
 #include <metastore/error.h>
@@ -81,8 +81,9 @@ class [[nodiscard]] Future {
   // Whether Get would return at once.
   bool ready() const { return state_->ready(); }
 
-  // Blocks until the call completes. It is safe inside a callback. Under testing::Cluster it runs
-  // the simulation meanwhile.
+  // Blocks until the call completes. It is safe inside a callback, but aborts if it would block a
+  // store's own thread, as in a serialiser. Under testing::Cluster it runs the simulation
+  // meanwhile.
   Result<T> Get() {
     auto state = std::move(state_);
     state->Wait();
@@ -93,9 +94,8 @@ class [[nodiscard]] Future {
   // the store's callback executor.
   void OnReady(absl::AnyInvocable<void(Result<T>)> callback) {
     auto state = std::move(state_);
-    state->Attach([state, callback = std::move(callback)]() mutable {
-      callback(std::move(state->result));
-    });
+    state->Attach(
+        [state, callback = std::move(callback)]() mutable { callback(std::move(state->result)); });
   }
 
   // Lets the call run on, with no one waiting for it.

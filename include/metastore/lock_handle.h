@@ -56,7 +56,7 @@ class LockHandle {
   std::optional<Token> ValidToken() const;
 
   // Reports the present state, and then each change of state or token, on the callback executor.
-  Subscription OnStateChange(std::function<void(const LockEvent&)> listener) const;
+  Subscription OnChange(std::function<void(const LockEvent&)> listener) const;
 
   // Completes when the lock ends: OK if it was released, and with kLockLost if it was lost.
   Future<void> Ended() const;

@@ -21,6 +21,12 @@ class Log {
   void Info(std::string_view message) const;
   void Warn(std::string_view message) const;
 
+  // Whether Debug writes anything.
+  bool debugging() const;
+
+  // Whether both write to the same logger.
+  friend bool operator==(const Log&, const Log&) = default;
+
  private:
   std::shared_ptr<spdlog::logger> logger_;
 };

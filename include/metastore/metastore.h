@@ -1,4 +1,5 @@
-// Everything that a service needs. Backends, migration and testing have headers of their own.
+// Everything that a service needs. Backends, migration, Prometheus and testing have headers of
+// their own.
 #pragma once
 
 #include <metastore/cache.h>
@@ -9,5 +10,6 @@
 #include <metastore/queued_lock.h>
 #include <metastore/registry.h>
 #include <metastore/resource_lock.h>
+#include <metastore/stats.h>
 #include <metastore/store.h>
 #include <metastore/table_view.h>

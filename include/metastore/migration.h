@@ -98,7 +98,7 @@ struct Retirement {
 };
 
 // An operator's handle on one store: the named one, never the one that it forwards to.
-// Thread-safe. Destroying it aborts the migration that it runs.
+// Thread-safe. Copies are one handle, and the last to go aborts the migration that it runs.
 class Migrator {
  public:
   // Connects in the background. Fails only with kInvalidArgument.
@@ -125,7 +125,7 @@ class Migrator {
   Future<Comparison> Verify(std::string_view target) const;
 
   // Says whether the store can be shut down. kMigrationFailed if it has not been migrated.
-  Future<Retirement> Retire() const;
+  Future<Retirement> CheckRetirement() const;
 
  private:
   struct Owner;

@@ -62,13 +62,15 @@ struct Options {
   //   password = secret
   std::string credentials_file;
 
-  // Past these, calls fail at once with kOverloaded.
+  // Past these, calls fail at once with kOverloaded. They also do while `max_pending_calls`
+  // results wait for their callbacks.
   std::size_t max_pending_calls = 100'000;
   std::size_t max_pending_bytes = std::size_t{256} << 20;
   // A watch whose listener falls this far behind gets one kResync in place of further events.
   std::size_t max_pending_events = 100'000;
 
-  // Receives the library's log. By default nothing is logged.
+  // Receives the library's log. By default nothing is logged. If its level is debug when a session
+  // opens, it also gets the complaints of ZooKeeper's C client and of gRPC.
   std::shared_ptr<spdlog::logger> logger;
   // Runs listeners and callbacks. By default the store has a thread for them.
   std::shared_ptr<Executor> callbacks;

@@ -28,6 +28,7 @@ struct RegisterOptions {
   bool read_only = false;
   // Replace a record with the same id and value, as a restarted process must, without waiting for
   // its session to expire. If its process is alive after all, that registration expires.
+  // Unlike a lock's, it is on by default: an id names one instance.
   bool takeover = true;
 };
 static_assert(std::is_trivially_copyable_v<RegisterOptions>);

@@ -39,8 +39,9 @@ class ResourceLock : public LockHandle {
  public:
   ResourceLock() = default;
 
-  // Changes the record's value, and keeps the token. After any other error the lock keeps trying.
+  // Changes the record's value, and keeps the token.
   //   kLockLost: the lock is lost or released.
+  // After any other error the lock keeps trying.
   Future<void> UpdateValue(std::string value) const;
 
  private:

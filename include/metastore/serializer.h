@@ -62,7 +62,7 @@ using Decoder = absl::StatusOr<Erased> (*)(const Record& record);
 template <typename T>
 using Done = absl::AnyInvocable<void(Result<T>)>;
 
-const std::shared_ptr<Executor>& CallbacksOf(const Store& store);
+std::shared_ptr<Executor> CallbacksOf(const Store& store);
 
 // kCorrupt if `json` nests so deeply that converting it could overflow the stack.
 absl::Status CheckJsonDepth(std::string_view json);

@@ -96,7 +96,7 @@ std::string_view Name(SessionCause cause);
 //
 // Parents are implied: a put makes those that it needs. Such a parent reads as an empty record or
 // as absent, and may linger after its last child. "/.metastore" belongs to the library: it is left
-// out of listings and watches, and takes no writes.
+// out of listings and watches, and takes no writes. Nor does "/" itself.
 //
 // Listeners and callbacks run one at a time on the callback executor. They may block, throw or
 // call the store.
@@ -124,6 +124,7 @@ class Store {
 
   // Deletes a record and all below it, deepest first, and not atomically. "/" itself stays.
   //   kNotFound: there was nothing. kNotEmpty: someone added a child meanwhile.
+  // After any other error too, part of the tree may be gone.
   Future<void> DeleteTree(std::string_view path) const;
 
   // Reports changes at and below `path`, this store's own included, from the time that the future

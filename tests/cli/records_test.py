@@ -1,6 +1,7 @@
 """get, stat, ls, tree, put, rm, watch, shell and serve."""
 
 import base64
+import http.client
 import json
 import os
 import signal
@@ -169,3 +170,33 @@ class ServeTest(CommandTest):
         self.serve()
         address = self.url.removeprefix("oxia://")
         self.assertIn(address, self.error(5, "serve", "--listen", address))
+
+    def test_metrics_count_requests_and_sessions(self):
+        server = self.start(
+            "serve", "--json", "--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0"
+        )
+        addresses = server.reply()
+        self.url = f"oxia://{addresses['listening']}"
+
+        def scrape():
+            connection = http.client.HTTPConnection(addresses["metrics"])
+            self.addCleanup(connection.close)
+            connection.request("GET", "/metrics")
+            lines = connection.getresponse().read().decode().splitlines()
+            samples = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
+            return {name.removeprefix("metastore_server_"): float(n) for name, n in samples}
+
+        writes = 'request_duration_seconds_count{kind="write"}'
+        self.assertEqual((scrape()[writes], scrape()["sessions"]), (0, 0))
+        holder = self.start("--json", "--session-timeout", "2s", "hold", "/lock", "me")
+        holder.reply()
+        for name in (writes, 'batch_size_sum{kind="read"}', "sessions", "open_calls"):
+            self.assertGreater(scrape()[name], 0, name)
+        holder.process.kill()
+        wait_for(lambda: scrape()["sessions"] == 0)
+        self.assertGreater(scrape()["sessions_expired_total"], 0)
+
+        for code, address in ((5, addresses["metrics"]), (2, "nonsense")):
+            error = self.error(code, "serve", "--listen", "127.0.0.1:0", "--metrics", address)
+            self.assertIn(address, error)
+        self.assertEqual(server.interrupt(), 0)

@@ -64,6 +64,14 @@ class UsageTest(CommandTest):
                 message = self.error(5, "put", "/a", "b", "--timeout", "500ms")
                 self.assertIn(self.url.partition("://")[2], message)
 
+    def test_only_verbose_adds_to_the_one_line_of_an_error(self):
+        for scheme in ["zk", "oxia", "etcd"]:
+            with self.subTest(scheme):
+                self.url = self.unreachable(scheme)
+                words = "get", "/a", "--timeout", "1s"
+                self.assertEqual(len(self.error(5, *words).splitlines()), 1)
+                self.assertGreater(len(self.error(5, *words, "--verbose").splitlines()), 1)
+
     def test_ctrl_c_ends_the_wait_for_a_server(self):
         silent = self.enterContext(servers.reserve_port())
         silent.listen()

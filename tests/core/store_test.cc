@@ -175,6 +175,25 @@ TEST_P(StoreTest, AFloodOfCallersIsRefusedUntilTheQueueDrains) {
   EXPECT_TRUE(small.Get("/b").Get().ok());
 }
 
+TEST_P(StoreTest, CallsAreRefusedWhileTooManyResultsWaitForAStuckCallback) {
+  Options options;
+  options.max_pending_calls = 10;
+  Store& stuck = cluster.AddClient("stuck", options).store();
+  int answered = 0;
+  stuck.Get("/a").OnReady([&](const auto&) {
+    for (int i = 0; i < 10; ++i) {
+      EXPECT_TRUE(stuck.Get("/a").Get().ok());
+      stuck.Get("/a").OnReady([&](const auto& record) { answered += record.ok(); });
+    }
+    EXPECT_TRUE(store.Put("/time-passes", "").Get().ok());
+    EXPECT_TRUE(store.Put("/time-passes", "").Get().ok());
+    EXPECT_EQ(ErrorOf(stuck.Get("/a").Get()), Error::kOverloaded);
+  });
+  cluster.Advance(5s);
+  EXPECT_EQ(answered, 10);
+  EXPECT_TRUE(stuck.Get("/a").Get().ok());
+}
+
 TEST_P(StoreTest, ASlowListenerGetsAResyncInPlaceOfABacklog) {
   Options options;
   options.max_pending_events = 3;

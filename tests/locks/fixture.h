@@ -54,8 +54,7 @@ class History {
  public:
   explicit History(const LockHandle& lock)
       : subscription_(
-            lock.OnStateChange([this](const LockEvent& event) { states.push_back(event.state); })) {
-  }
+            lock.OnChange([this](const LockEvent& event) { states.push_back(event.state); })) {}
 
   std::vector<LockState> states;
 

@@ -371,7 +371,7 @@ TEST_P(ResourceLockTest, HealsWhateverItsListenersDo) {
   std::optional<ResourceLock> other = Take(LockManager(alice.store()).Acquire("/other", ""));
   Promise<void> gate;
   int calls = 0;
-  const Subscription listener = lock.OnStateChange([&](const LockEvent& event) {
+  const Subscription listener = lock.OnChange([&](const LockEvent& event) {
     ++calls;
     if (event.state != kSuspended) throw std::runtime_error("listener");
     Take(alice.store().Put("/note", ""));

@@ -34,7 +34,7 @@ TEST_P(MigrationTest, APlanNamesWhatIsInTheWayAndChangesNothing) {
   EXPECT_EQ(ValueIn(target, "/theirs"), "1");
   EXPECT_EQ(Phase(), Phases::kNotStarted);
   EXPECT_THAT(migrator.Plan("nope://x").Get(), FailsWith(Error::kInvalidArgument, "scheme"));
-  EXPECT_THAT(migrator.Retire().Get(), FailsWith(kFailed, "still in service"));
+  EXPECT_THAT(migrator.CheckRetirement().Get(), FailsWith(kFailed, "still in service"));
 }
 
 TEST_P(MigrationTest, AClientThatCannotReachTheTargetIsFoundBeforeAnyonePauses) {

@@ -65,7 +65,7 @@ TEST_P(MigrationTest, LocksStayHeldAndQuietThroughThePause) {
   const Token token = *lock->ValidToken();
   std::vector<LockState> states;
   const Subscription listening =
-      lock->OnStateChange([&](const LockEvent& event) { states.push_back(event.state); });
+      lock->OnChange([&](const LockEvent& event) { states.push_back(event.state); });
   std::vector<std::pair<SessionEventType, SessionCause>> events;
   const Subscription session = app.store().OnSessionEvent(
       [&](const SessionEvent& event) { events.emplace_back(event.type, event.cause); });
@@ -267,7 +267,7 @@ TEST_P(MigrationTest, TheFirstUrlForwardsThroughAChain) {
   EXPECT_THAT(writer.MissingIn(third), IsEmpty());
   EXPECT_EQ(third.OwnerOf("/lock"), "app");
   EXPECT_TRUE(lock->ValidToken());
-  EXPECT_EQ(onward.Retire().Get()->clients.size(), 2);
+  EXPECT_EQ(onward.CheckRetirement().Get()->clients.size(), 2);
 }
 
 TEST_P(MigrationTest, AnOutsidersWriteIsCopiedOrNamedAfterwards) {
@@ -286,7 +286,7 @@ TEST_P(MigrationTest, AnOutsidersWriteIsCopiedOrNamedAfterwards) {
   ASSERT_OK(app.store().Put("/calm", "in the target").Get());
 
   EXPECT_EQ(ValueIn(target, "/in-time"), "1");
-  const auto retirement = migrator.Retire().Get();
+  const auto retirement = migrator.CheckRetirement().Get();
   ASSERT_OK(retirement);
   EXPECT_THAT(retirement->changed, ElementsAre("/changed", "/deleted", "/just-too-late"));
   EXPECT_THAT(retirement->clients, ElementsAre(::testing::HasSubstr("app")));

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "backends/grpc/client.h"
+#include "backends/grpc/library_log.h"
 
 namespace metastore::testing {
 namespace {
@@ -153,7 +154,7 @@ class ScriptedServer::Service : public grpc::CallbackGenericService {
 };
 
 ScriptedServer::ScriptedServer(const std::string& service) : service_(std::make_unique<Service>()) {
-  internal::rpc::SilenceGrpcLog();
+  const Subscription quiet = internal::rpc::FollowLibraryLog(Log());
   service_->prefix = "/" + service + "/";
   On("GetShardAssignments",
      [this](const CallPtr& call, const std::string&) { call->Send(ShardTable(address())); });
