@@ -9,6 +9,7 @@ import concurrent.futures
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -26,6 +27,24 @@ def output_of(*command: str, folder: Path = ROOT) -> str:
 
 def check(command: list[str], files: list[str]) -> bool:
     return not files or subprocess.run(command + files, cwd=ROOT).returncode == 0
+
+
+def check_go(files: list[str]) -> bool:
+    """Each folder of Go files is a module."""
+    unformatted = output_of("gofmt", "-d", *files) if files else ""
+    print(unformatted, end="")
+    clean = not unformatted
+    for module in sorted({(ROOT / file).parent for file in files}):
+        needed = minor_version((module / "go.mod").read_text())
+        if needed > minor_version(output_of("go", "version", folder=module)):
+            print(f"lint: {module.relative_to(ROOT)} needs Go 1.{needed}, so it is not vetted")
+        elif subprocess.run(["go", "vet", "."], cwd=module).returncode != 0:
+            clean = False
+    return clean
+
+
+def minor_version(text: str) -> int:
+    return int(re.findall(r"\bgo ?1\.(\d+)", text)[0])
 
 
 def flags_of(command: str) -> list[str]:
@@ -102,6 +121,7 @@ def main(build: str, *paths: str) -> int:
         "ruff check": check([*module, "ruff", "check", "--quiet"], python),
         "ruff format": check([*module, "ruff", "format", "--quiet", "--diff"], python),
         "mypy": check([*module, "mypy", "--no-error-summary"], python),
+        "go vet": check_go([file for file in files if file.endswith(".go")]),
         "shellcheck": check(["shellcheck", "--external-sources"], shell),
         "clang-tidy": tidy_all(ROOT / build, cpp),
     }

@@ -3,9 +3,7 @@
 It needs Java 21 or later, and in $PULSAR_CLASSPATH what pulsar/pom.xml resolves to.
 """
 
-import glob
 import os
-import re
 import subprocess
 import unittest
 from pathlib import Path
@@ -13,17 +11,9 @@ from pathlib import Path
 from bench import service
 from tests import servers
 from tests.cli.harness import CommandTest, Running, wait_for
+from tests.servers.java import recent_java
 
 LOCKS = 20
-
-
-def recent_java():
-    for java in sorted(glob.glob("/usr/lib/jvm/*/bin/java")):
-        release = Path(java).parents[1] / "release"
-        version = re.search(r'JAVA_VERSION="(\d+)', release.read_text() if release.exists() else "")
-        if version and int(version[1]) >= 21:
-            return java
-    return None
 
 
 @unittest.skipUnless(os.environ.get("PULSAR_CLASSPATH"), "$PULSAR_CLASSPATH is not set")

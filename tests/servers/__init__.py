@@ -15,8 +15,17 @@ __all__ = ["MissingProgram", "Server", "built", "command", "reserve_port", "star
 
 
 def start(kind: str, nodes: int = 1, **settings: str) -> Server:
-    """Returns once every node serves. The caller stops it, best by a `with` statement."""
+    """Returns once every node serves. The caller stops it, best by a `with` statement.
+
+    The setting links="relayed" sends all traffic through `Server.links`, which can cut it.
+    """
+    relayed = settings.pop("links", "") == "relayed"
     server: Server = importlib.import_module(f"{__name__}.{kind}").Server(nodes, settings)
+    if relayed:
+        # Only this needs psutil, which the demo does without.
+        from .links import Links
+
+        server.links = Links()
     try:
         server.start()
     except BaseException:

@@ -13,7 +13,10 @@ import time
 import unittest
 from collections.abc import Callable
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
+
+if TYPE_CHECKING:
+    from .links import Links
 
 HOST = "127.0.0.1"
 ROOT = Path(__file__).resolve().parents[2]
@@ -63,6 +66,7 @@ class Server(abc.ABC):
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._frozen: set[int] = set()
         self._stores = itertools.count(1)
+        self.links: Links | None = None
 
     # What a kind defines.
 
@@ -94,9 +98,18 @@ class Server(abc.ABC):
     def address(self, node: int = 0, purpose: str = "client") -> str:
         return f"{HOST}:{self.port(node, purpose)}"
 
+    def front(self, node: int = 0, purpose: str = "client") -> str:
+        """Where clients and other nodes reach that address: through `links`, if there are any."""
+        if self.links is None:
+            return self.address(node, purpose)
+        return self.links.front(node, purpose, HOST, self.port(node, purpose))
+
     def addresses(self) -> str:
-        """Every node's client address, joined by commas."""
-        return ",".join(self.address(node) for node in range(self.nodes))
+        """Where clients reach each node, joined by commas."""
+        return ",".join(self.front(node) for node in range(self.nodes))
+
+    def pid(self, node: int = 0) -> int:
+        return self._processes[node].pid
 
     def node_folder(self, node: int = 0) -> Path:
         folder = self.folder / f"node{node}"
@@ -157,6 +170,8 @@ class Server(abc.ABC):
         """Kills every node and deletes its data."""
         for node in list(self._processes):
             self.kill(node)
+        if self.links:
+            self.links.close()
         for holder in self._ports.values():
             holder.close()
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -19,14 +19,14 @@ class Server(base.Server):
         super().__init__(nodes, settings)
 
     def command_line(self, node: int) -> list[str]:
-        peers = [f"http://{self.address(each, 'peer')}" for each in range(self.nodes)]
+        peers = [f"http://{self.front(each, 'peer')}" for each in range(self.nodes)]
         options = {
             "name": f"n{node}",
             "data_dir": "data",
             "listen_client_urls": self._endpoint(node),
             "advertise_client_urls": self._endpoint(node),
             "listen_metrics_urls": f"http://{self.address(node, 'metrics')}",
-            "listen_peer_urls": peers[node],
+            "listen_peer_urls": f"http://{self.address(node, 'peer')}",
             "initial_advertise_peer_urls": peers[node],
             "initial_cluster": ",".join(f"n{each}={url}" for each, url in enumerate(peers)),
             "bcrypt_cost": "4",

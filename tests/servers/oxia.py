@@ -106,7 +106,7 @@ class Server(base.Server):
 
     def leads(self, node: int) -> bool:
         """Whether the node leads the lowest shard."""
-        return self._settled() and min(self._leaders().items())[1] == self.address(node)
+        return self._settled() and min(self._leaders().items())[1] == self.front(node)
 
     def client(self, *words: object) -> str:
         """Runs Oxia's own client, and returns what it prints."""
@@ -151,7 +151,7 @@ class Server(base.Server):
     def _leaders(self) -> dict[int, str]:
         """The address that leads each shard; empty during its election."""
         if not self.coordinator:
-            return dict.fromkeys(range(self.shards), self.address())
+            return dict.fromkeys(range(self.shards), self.front())
         status = self.coordinator.node_folder() / "status"
         # It is YAML from 0.17, and JSON before. Without punctuation they read alike.
         text = re.sub(r'[\s{},"]+', " ", status.read_text() if status.exists() else "")
@@ -163,7 +163,7 @@ class Server(base.Server):
 
     def _settled(self) -> bool:
         leaders = self._leaders()
-        awake = {self.address(node) for node in self._awake()}
+        awake = {self.front(node) for node in self._awake()}
         return len(leaders) >= self.shards and set(leaders.values()) <= awake
 
 
@@ -182,7 +182,7 @@ class _Coordinator(base.Server):
             "replicationFactor": cluster.nodes,
         }
         servers = [
-            {"public": cluster.address(each), "internal": cluster.address(each, "internal")}
+            {"public": cluster.front(each), "internal": cluster.front(each, "internal")}
             for each in range(cluster.nodes)
         ]
         config = self.node_folder() / "cluster.yaml"

@@ -62,6 +62,13 @@ class Server(base.Server):
             lines |= {"tickTime": 500, "initLimit": 16, "syncLimit": 30}
             lines |= {"reconfigEnabled": "true", "standaloneEnabled": "false"}
             lines |= dict(self.member(each).split("=") for each in range(self.nodes))
+            if self.links:
+                # Each node has a list of its own, which it must not share with the others.
+                lines["reconfigEnabled"] = "false"
+                for peer in set(range(self.nodes)) - {node}:
+                    self.front(peer, "election")
+                    ports = f"{self.front(peer, 'quorum')}:{self.port(peer, 'election')}"
+                    lines[f"server.{peer + 1}"] = f"{ports};{self.front(peer)}"
         return lines | {name: value for name, value in self.settings.items() if name != "java"}
 
     def member(self, node: int) -> str:
@@ -78,7 +85,7 @@ class Server(base.Server):
         return node
 
     def url(self, name: str) -> str:
-        return f"zk://{self.addresses()}/{name}"
+        return f"zk://{self.addresses()}/{name}{'?follow_ensemble=false' if self.links else ''}"
 
     def serves(self, node: int) -> bool:
         return "Mode: " in self._ask(node, "srvr")

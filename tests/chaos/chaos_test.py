@@ -1,0 +1,60 @@
+"""Short rounds of `./dev chaos`, and histories that show that its checker can fail."""
+
+import json
+import tempfile
+import unittest
+from pathlib import Path
+
+from tests.chaos import rounds, workers
+
+
+def call(id, kind, begin, end, outcome="ok", **more):
+    return dict(id=id, kind=kind, key="/k", call=begin, outcome=outcome, **more) | {"return": end}
+
+
+class ChaosTest(unittest.TestCase):
+    def setUp(self):
+        workers.require_checker()
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+
+    def legal(self, *calls):
+        (self.folder / "w.jsonl").write_text("".join(json.dumps(each) + "\n" for each in calls))
+        return not workers.check(self.folder)["violations"]
+
+    def test_a_read_must_see_a_completed_write(self):
+        write = call("a", "write", 1, 4)
+        self.assertTrue(self.legal(write, call("r", "read", 2, 3, value="")))
+        self.assertFalse(self.legal(write, call("r", "read", 5, 6, value="")))
+
+    def test_only_a_write_of_unknown_outcome_may_land_after_its_error(self):
+        reads = call("r1", "read", 3, 4, value=""), call("r2", "read", 5, 6, value="a")
+        self.assertTrue(self.legal(call("a", "write", 1, 2, "outcome_unknown"), *reads))
+        self.assertFalse(self.legal(call("a", "write", 1, 2, "timeout"), *reads))
+
+    def test_exactly_one_of_two_swaps_wins(self):
+        for first, second, legal in [
+            ("ok", "bad_version", True),
+            ("ok", "ok", False),
+            ("bad_version", "bad_version", False),
+        ]:
+            swaps = call("a", "swap", 1, 3, first), call("b", "swap", 2, 4, second)
+            self.assertEqual(self.legal(*swaps), legal)
+
+    def test_holders_may_not_overlap_or_share_a_token(self):
+        first = call("1", "hold", 1, 2, value="a", token=7)
+        second = call("2", "hold", 3, 4, value="b", token=8)
+        self.assertTrue(self.legal(first, second))
+        self.assertFalse(self.legal(first, second, call("3", "hold", 5, 6, value="a", token=7)))
+        self.assertFalse(self.legal(first, second | {"token": 7}))
+
+    def run_round(self, source, target):
+        summary = rounds.run(source, target, seconds=30, seed=1, folder=self.folder)
+        self.assertEqual(summary["violations"], {}, (self.folder / "faults.log").read_text())
+        for kind in "read ok", "write ok", "swap ok", "hold ok":
+            self.assertGreater(summary["calls"][kind], 20)
+
+    def test_a_round_from_zookeeper_to_etcd(self):
+        self.run_round("zookeeper", "etcd")
+
+    def test_a_round_from_oxia_to_zookeeper(self):
+        self.run_round("oxia", "zookeeper")

@@ -1,0 +1,71 @@
+// Check reads the workers' histories, and has Porcupine look for an order that explains each key.
+//
+//	check FOLDER
+//
+// It prints a JSON summary of FOLDER/*.jsonl. For each key that fails it draws the history in
+// FOLDER, and exits with 1.
+package main
+
+import (
+	"encoding/json"
+	"log"
+	"math"
+	"net/url"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/anishathalye/porcupine"
+)
+
+type summary struct {
+	// By kind and outcome, such as "swap ok".
+	Calls map[string]int `json:"calls"`
+	// By key: "Illegal", or "Unknown" if the search took too long.
+	Violations map[string]porcupine.CheckResult `json:"violations"`
+}
+
+func must(err error) {
+	if err != nil {
+		log.Print(err)
+		os.Exit(2)
+	}
+}
+
+func main() {
+	if len(os.Args) != 2 {
+		must(os.ErrInvalid)
+	}
+	folder := os.Args[1]
+	files, err := filepath.Glob(filepath.Join(folder, "*.jsonl"))
+	must(err)
+
+	result := summary{map[string]int{}, map[string]porcupine.CheckResult{}}
+	byKey := map[string][]porcupine.Operation{}
+	for client, file := range files {
+		calls, err := readHistory(file)
+		must(err)
+		for _, call := range calls {
+			result.Calls[call.Kind+" "+call.Outcome]++
+			operation := porcupine.Operation{ClientId: client, Input: call, Call: call.Call, Return: call.Return}
+			if call.unknown() {
+				operation.Return = math.MaxInt64
+			}
+			if call.tells() {
+				byKey[call.Key] = append(byKey[call.Key], operation)
+			}
+		}
+	}
+
+	for key, history := range byKey {
+		if verdict := porcupine.CheckOperationsTimeout(model, history, 5*time.Minute); verdict != porcupine.Ok {
+			result.Violations[key] = verdict
+			_, details := porcupine.CheckOperationsVerbose(model, history, time.Minute)
+			must(porcupine.VisualizePath(model, details, filepath.Join(folder, url.PathEscape(key)+".html")))
+		}
+	}
+	must(json.NewEncoder(os.Stdout).Encode(result))
+	if len(result.Violations) > 0 {
+		os.Exit(1)
+	}
+}

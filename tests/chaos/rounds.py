@@ -1,0 +1,100 @@
+"""A round of chaos: workers and faults on one cluster, a migration, and the same on another."""
+
+import concurrent.futures
+import contextlib
+import random
+import subprocess
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from tests import servers
+
+from .faults import Nemesis
+from .workers import PATIENCE, Workers, check, require_checker
+
+WORKERS = 3
+SESSION_SECONDS = 4
+# Long enough for a session to end, and for Oxia to replace a silent leader.
+LONGEST_FAULT_SECONDS = 16
+MOST_MIGRATION_TRIES = 60
+# A ZooKeeper node that is cut off must be noticed within the length of a fault.
+SETTINGS = {"zookeeper": {"syncLimit": "6", "initLimit": "12"}}
+
+
+def migrate(source: str, target: str, nemesis: Nemesis, calm: threading.Event) -> int:
+    """Starts again until it succeeds, as an operator would, and gives the number of tries."""
+    line = [servers.command(), "--store", source, "--timeout", "10s", "--session-timeout", "6s"]
+    for tries in range(1, MOST_MIGRATION_TRIES + 1):
+        # Until the calm, the first coordinators are killed somewhere along their way.
+        patience = random.uniform(0.2, 3) if tries < 4 and not calm.is_set() else PATIENCE
+        start = [*line, "migrate", "start", "--to", target, "--reuse-target"]
+        try:
+            done = subprocess.run(start, capture_output=True, text=True, timeout=patience)
+            nemesis.note(f"migrate: {done.returncode} {done.stderr.splitlines()[-1:]}")
+        except subprocess.TimeoutExpired:
+            nemesis.note("migrate: killed")
+        status = subprocess.run([*line, "--json", "migrate", "status"], capture_output=True)
+        if b'"COMPLETED"' in status.stdout:
+            return tries
+        time.sleep(1)
+    raise RuntimeError(f"the migration failed {MOST_MIGRATION_TRIES} times")
+
+
+def await_progress(workers: Workers) -> None:
+    """Every worker must write and hold each lock again."""
+    since = time.monotonic_ns()
+    deadline = time.monotonic() + PATIENCE
+    for worker in workers.running:
+        missing = {"a write", "/locks/mutex", "/locks/resource"}
+        while missing:
+            if time.monotonic() > deadline or worker.poll() is not None:
+                raise RuntimeError(f"after the faults, worker {worker.args!r} never got {missing}")
+            time.sleep(0.5)
+            lines = workers.lines(worker)
+            succeeded = {line["id"] for line in lines if line.get("outcome") == "ok"}
+            for line in lines:
+                if line.get("call", 0) > since and line.get("id") in succeeded:
+                    missing.discard("a write" if line["kind"] == "write" else line["key"])
+
+
+def run(source_kind: str, target_kind: str, seconds: float, seed: int, folder: Path) -> Any:
+    """Leaves the histories and faults.log in `folder`, and gives the checker's summary."""
+    require_checker()
+    with contextlib.ExitStack() as stack:
+        source, target = (
+            stack.enter_context(servers.start(kind, 3, links="relayed", **SETTINGS.get(kind, {})))
+            for kind in (source_kind, target_kind)
+        )
+        first, second = source.new_url(), target.new_url()
+        workers = stack.enter_context(Workers(folder, SESSION_SECONDS))
+        nemesis = Nemesis(
+            workers, first, seed, stack.enter_context((folder / "faults.log").open("w"))
+        )
+        nemesis.systems = [source, target]
+        for _ in range(WORKERS):
+            workers.add(first)
+        await_progress(workers)
+
+        longest = min(LONGEST_FAULT_SECONDS, max(seconds / 8, SESSION_SECONDS + 2))
+        began = time.monotonic()
+        calm = threading.Event()
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            moving = None
+            while (passed := time.monotonic() - began) < seconds or not moving:
+                if not moving and passed >= seconds / 2:
+                    moving = pool.submit(migrate, first, second, nemesis, calm)
+                victims = (
+                    [source] if not moving else [target] if moving.done() else [source, target]
+                )
+                nemesis.strike(nemesis.random.choice(victims), longest)
+                time.sleep(nemesis.random.uniform(0.5, longest / 3))
+            calm.set()
+            tries = moving.result()
+
+        # One more worker knows only the target, so all that it reads must be there.
+        workers.add(second)
+        await_progress(workers)
+        workers.finish()
+    return {**check(folder), "faults": dict(nemesis.counts), "migration_tries": tries}
