@@ -1,104 +1,109 @@
-"""`./dev bench peers`: this library, ZooKeeper's C client and Curator, in turn on one server."""
+"""`./dev bench peers`: this library and other clients, in turn on one real server."""
 
 import argparse
-import json
-import statistics
-import subprocess
-from collections.abc import Callable
+import contextlib
+import os
+import sys
 from pathlib import Path
 
 from tests import servers
+from tests.servers.java import recent_java
 from tests.servers.zookeeper import CURATOR_CLASS_PATH
 
-RECORDS = 10_000
-Figures = dict[str, float]
-Run = Callable[[], Figures]
+from .clients import Clients, JavaPeer, Run, java_peer
+from .table import Table
+
+IN_FLIGHT = 1000
+LOCKS = 20_000
+# The best of those tried, from none to the default of 5 ms.
+GO_LINGER = "1ms"
 
 
-def output_of(*line: object, stdin: str = "") -> str:
-    words = list(map(str, line))
-    return subprocess.check_output(words, input=stdin, text=True, timeout=600)
+def on_zookeeper(table: Table, zk: Clients, curator: JavaPeer, pulsar: JavaPeer | None) -> None:
+    def with_pulsar(work: str, width: int) -> dict[str, Run]:
+        return {"Pulsar": pulsar(zk, work, width)} if pulsar else {}
 
-
-class Bench:
-    def __init__(self, address: str, curator: "subprocess.Popen[str]", seconds: float) -> None:
-        self._address = address
-        self._curator = curator
-        self._seconds = seconds
-
-    def ours(self, work: str, *options: object) -> Run:
-        line = [servers.command(), "--store", f"zk://{self._address}", "--json", "bench", work]
-        return lambda: json.loads(output_of(*line, "--duration", f"{self._seconds}s", *options))
-
-    def c(self, work: str, in_flight: int, per_request: int = 1) -> Run:
-        line = [servers.built("bench/c_peer"), self._address, work, in_flight, per_request]
-        return lambda: json.loads(output_of(*line, self._seconds, RECORDS))
-
-    def curator(self, work: str, width: int) -> Run:
-        def run() -> Figures:
-            assert self._curator.stdin and self._curator.stdout
-            print(work, width, self._seconds, file=self._curator.stdin, flush=True)
-            figures: Figures = json.loads(self._curator.stdout.readline())
-            return figures
-
-        return run
-
-
-def compare(title: str, key: str, ours: Run, peers: dict[str, Run], rounds: int) -> list[Figures]:
-    """Prints a row for each peer, and gives the last round. The first round only warms up."""
-    runs = [ours, *peers.values()]
-    results = [[run() for run in runs] for _ in range(rounds + 1)][1:]
-
-    def column(index: int, name: str) -> list[float]:
-        return [each[index][name] for each in results]
-
-    def cell(index: int) -> str:
-        values = column(index, key)
-        digits = 0 if min(values) >= 10 else 2
-        low, middle, high = (f"{f(values):,.{digits}f}" for f in (min, statistics.median, max))
-        return f"{middle} ({low} to {high}) | {statistics.median(column(index, 'cpu_us')):.1f}"
-
-    for index, name in enumerate(peers, 1):
-        ratio = statistics.median(column(0, key)) / statistics.median(column(index, key))
-        print(f"| {title} | {cell(0)} | {name} | {cell(index)} | {ratio:,.2f} |", flush=True)
-    return results[-1]
-
-
-def compare_all(bench: Bench, rounds: int) -> None:
-    print("| Work | Ours | CPU µs | Peer | Theirs | CPU µs | Ratio |")
-    print("|---|---:|---:|---|---:|---:|---:|")
-    rate = "per_second"
-    peers = {"Curator": bench.curator("put", 1000), "C, 100 a request": bench.c("put", 1000, 100)}
-    ours, curator, _ = compare("Puts a second", rate, bench.ours("put"), peers, rounds)
-    for title, work in ("With one conflict in ten", "conflict"), ("Gets a second", "get"):
-        compare(title, rate, bench.ours(work), {"Curator": bench.curator(work, 1000)}, rounds)
+    peers = {
+        "Curator": curator(zk, "put", IN_FLIGHT),
+        "C, 100 a request": zk.c("put", IN_FLIGHT, 100),
+    }
+    if last := table.compare(
+        "ZooKeeper puts a second", zk.ours("put"), peers | with_pulsar("put", IN_FLIGHT)
+    ):
+        table.row("Peak MB under that load", "peak_mb", (last[0],), "Curator", (last[1],))
+    peers = {"Curator": curator(zk, "conflict", IN_FLIGHT)}
+    table.compare("ZooKeeper puts, one conflict in ten", zk.ours("conflict"), peers)
+    peers = {"Curator": curator(zk, "get", IN_FLIGHT), **with_pulsar("get", IN_FLIGHT)}
+    table.compare("ZooKeeper gets a second", zk.ours("get"), peers)
     for work in "put", "get":
-        alone = bench.ours(work, "--in-flight", 1)
-        compare(f"One {work} at a time, p50 µs", "p50_us", alone, {"C": bench.c(work, 1)}, rounds)
+        peers = {"C": zk.c(work, 1), **with_pulsar(work, 1)}
+        alone = zk.ours(work, "--in-flight", 1)
+        table.compare(f"One ZooKeeper {work}, p50 µs", alone, peers, "p50_us")
     for title, sessions in ("Mutex cycles a second", 1), ("Hand-offs among 8 sessions", 8):
-        peers = {"Curator": bench.curator("mutex", sessions)}
-        compare(title, rate, bench.ours("mutex", "--sessions", sessions), peers, rounds)
-    peers = {"Ours, from the server": bench.ours("get", "--in-flight", 1)}
-    compare("Cached gets a second", rate, bench.ours("cached"), peers, rounds)
-    print(f"\nPeak memory under the put load: {ours['peak_mb']:.0f} MB,", end=" ")
-    print(f"against Curator's {curator['peak_mb']:.0f} MB.")
+        peers = {"Curator": curator(zk, "mutex", sessions)}
+        table.compare(title, zk.ours("mutex", "--sessions", sessions), peers)
+    peers = {"Curator's creates": curator(zk, "create", IN_FLIGHT)}
+    table.compare("Locks recovered a second", zk.recovery(LOCKS), peers)
+
+
+def against_ourselves(table: Table, zk: Clients) -> None:
+    cached = zk.ours("cached", "--records", 1)
+    table.compare(
+        "Cached gets a second", cached, {"ours, from the server": zk.ours("get", "--in-flight", 1)}
+    )
+    both = zk.ours("cached", "--records", 1, "--threads", 2)
+    table.compare("Cached gets on two threads", both, {"ours, on one": cached})
+    many = zk.ours("put", "--records", 100_000)
+    table.compare("Puts among 100,000 records", many, {"ours, 10,000": zk.ours("put")})
+    for title, work in (
+        ("Puts among 20,000 watches", "watches"),
+        ("Cycles among 20,000 locks", "locks"),
+    ):
+        table.compare(title, zk.scale(work, LOCKS), {"ours, 2,000": zk.scale(work, LOCKS // 10)})
+
+
+def on_oxia(table: Table, oxia: Clients, pulsar: JavaPeer | None) -> None:
+    for work in "put", "get":
+        peers = {"Pulsar": pulsar(oxia, work, IN_FLIGHT)} if pulsar else {}
+        with contextlib.suppress(FileNotFoundError):
+            peers["Go"] = oxia.go(work, IN_FLIGHT, GO_LINGER)
+        table.compare(f"Oxia {work}s a second", oxia.ours(work), peers)
+    for work in "put", "get":
+        peers = {"Pulsar": pulsar(oxia, work, 1)} if pulsar else {}
+        table.compare(
+            f"One Oxia {work}, p50 µs", oxia.ours(work, "--in-flight", 1), peers, "p50_us"
+        )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="./dev bench peers", description=__doc__)
+    parser.add_argument("words", nargs="*", help="measure only rows whose titles contain one")
     parser.add_argument("--seconds", type=float, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--chart", type=Path, help="draw the ratios in this SVG file")
     arguments = parser.parse_args()
 
-    with servers.start("zookeeper", java="-Xms1g -Xmx1g", tickTime="2000") as zookeeper:
-        address = zookeeper.address()
-        script = "".join(f"put /peer/{n} {'v' * 128}\n" for n in range(RECORDS))
-        output_of(servers.command(), "--store", f"zk://{address}", "shell", stdin=script)
-        line = ["java", "-Dorg.slf4j.simpleLogger.defaultLogLevel=error", "-cp", CURATOR_CLASS_PATH]
-        line += [str(Path(__file__).with_name("CuratorPeer.java")), address, str(RECORDS)]
-        pipe = subprocess.PIPE
-        with subprocess.Popen(line, stdin=pipe, stdout=pipe, text=True) as curator:
-            compare_all(Bench(address, curator, arguments.seconds), arguments.rounds)
+    with contextlib.ExitStack() as stack:
+        curator = stack.enter_context(java_peer("CuratorPeer", CURATOR_CLASS_PATH))
+        pulsar = None
+        if (class_path := os.environ.get("PULSAR_CLASSPATH")) and recent_java():
+            pulsar = stack.enter_context(java_peer("PulsarPeer", class_path))
+        else:
+            print("Pulsar is left out: it needs Java 21 and Maven", file=sys.stderr)
+
+        table = Table(arguments.rounds, arguments.words)
+        with servers.start("zookeeper", java="-Xms2g -Xmx2g", tickTime="2000") as zookeeper:
+            clients = Clients(zookeeper, f"zk://{zookeeper.address()}", arguments.seconds)
+            on_zookeeper(table, clients, curator, pulsar)
+            against_ourselves(table, clients)
+        try:
+            oxia = stack.enter_context(servers.start("oxia"))
+        except servers.MissingProgram as missing:
+            print(missing, file=sys.stderr)
+        else:
+            on_oxia(table, Clients(oxia, oxia.new_url(), arguments.seconds), pulsar)
+    if arguments.chart:
+        table.draw(arguments.chart)
 
 
 if __name__ == "__main__":
