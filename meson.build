@@ -3,6 +3,11 @@ project('metastore', 'cpp',
   meson_version: '>=1.0.0',
   default_options: ['cpp_std=c++20', 'warning_level=2', 'buildtype=release'])
 
+# In a unity build g++ takes each source for a header, and warns of its file-local types.
+if get_option('unity') == 'on' and meson.get_compiler('cpp').get_id() == 'gcc'
+  add_project_arguments('-Wno-subobject-linkage', language: 'cpp')
+endif
+
 # The root is for internal headers, named as "core/path.h".
 public_includes = include_directories('include')
 includes = [public_includes, include_directories('.')]

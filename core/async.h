@@ -76,9 +76,8 @@ Future<T> WithDeadline(EventLoop& loop, Future<T> future, Time deadline, absl::S
 // Completes `promise` with the result of `future`.
 template <typename T>
 void Forward(Future<T> future, Promise<T> promise) {
-  future.OnReady([promise = std::move(promise)](Result<T> result) mutable {
-    promise.Set(std::move(result));
-  });
+  future.OnReady(
+      [promise = std::move(promise)](Result<T> result) mutable { promise.Set(std::move(result)); });
 }
 
 // Waits for all, and gives the first error.

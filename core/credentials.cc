@@ -56,7 +56,7 @@ absl::Status ParseLine(std::string_view line, CredentialEntries& entries) {
   if (line.empty() || line[0] == '#' || line[0] == ';') return absl::OkStatus();
   if (line.starts_with('[') && line.ends_with(']')) {
     absl::StatusOr<Url> endpoint = Url::Parse(line.substr(1, line.size() - 2));
-    if (endpoint.ok()) entries.emplace_back(*std::move(endpoint), Credentials());
+    if (endpoint.ok()) entries.emplace_back(*endpoint, Credentials());
     return endpoint.status();
   }
   const std::size_t equals = line.find('=');

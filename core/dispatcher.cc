@@ -115,10 +115,7 @@ void Dispatcher::Retry(const std::shared_ptr<Call>& call, const absl::Status& ca
 }
 
 void Dispatcher::Requeue(Call::Queue& calls) {
-  while (!calls.empty()) {
-    const std::shared_ptr<Call> call = calls.back();
-    Move(call, &LaneOf(*call).queue, /*front=*/true);
-  }
+  while (!calls.empty()) Move(calls.back(), &LaneOf(*calls.back()).queue, /*front=*/true);
   Wake();
 }
 

@@ -24,9 +24,18 @@ namespace {
 constexpr std::size_t kReadAheadBytes = 1 << 20;
 constexpr int kMaxMessageBytes = 256 << 20;
 constexpr std::size_t kMaxPemBytes = 4 << 20;
+constexpr std::chrono::milliseconds kConnectTimeout{5000};
+
+// What the shared queue hands back.
+struct Tag {
+  virtual ~Tag() = default;
+  virtual void Complete(bool ok) = 0;
+};
 
 // One step of a call that gRPC is working on. It keeps the call alive until the step is done.
-struct Step {
+struct Step final : Tag {
+  void Complete(bool ok) override;
+
   void (Exchange::*done)(bool ok) = nullptr;
   std::shared_ptr<Exchange> exchange;
 };
@@ -138,7 +147,7 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
   }
 
  private:
-  Step* Begin(Step& step, void (Exchange::*done)(bool)) {
+  Tag* Begin(Step& step, void (Exchange::*done)(bool)) {
     step.done = done;
     step.exchange = shared_from_this();
     return &step;
@@ -247,6 +256,23 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
 
 namespace {
 
+void Step::Complete(bool ok) { Exchange::Complete(*this, ok); }
+
+// gRPC 1.51 never closes a connection whose server first answers after its channel was destroyed.
+// So a channel that is connecting is kept until that attempt has succeeded or failed.
+void Retire(const std::shared_ptr<grpc::Channel>& channel) {
+  struct Lingering final : Tag {
+    void Complete(bool /*ok*/) override { delete this; }
+    std::shared_ptr<grpc::Channel> channel;
+  };
+  if (channel->GetState(/*try_to_connect=*/false) != GRPC_CHANNEL_CONNECTING) return;
+  auto* lingering = new Lingering;
+  lingering->channel = channel;
+  const auto deadline = std::chrono::system_clock::now() + 2 * kConnectTimeout;
+  channel->NotifyOnStateChange(GRPC_CHANNEL_CONNECTING, deadline, &SharedQueue(),
+                               static_cast<Tag*>(lingering));
+}
+
 // It lasts as long as the process, which also keeps gRPC from shutting down between sessions.
 // gRPC's callback API would need no thread of ours, but its pollers doze for 100 ms when idle.
 grpc::CompletionQueue& SharedQueue() {
@@ -255,7 +281,7 @@ grpc::CompletionQueue& SharedQueue() {
     std::thread([queue] {
       void* tag = nullptr;
       bool ok = false;
-      while (queue->Next(&tag, &ok)) Exchange::Complete(*static_cast<Step*>(tag), ok);
+      while (queue->Next(&tag, &ok)) static_cast<Tag*>(tag)->Complete(ok);
     }).detach();
     return queue;
   }();
@@ -309,7 +335,7 @@ grpc::ChannelArguments ChannelSettings() {
   settings.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   settings.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   settings.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
-  settings.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 5'000);  // really the time to connect
+  settings.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, kConnectTimeout.count());  // despite its name
   settings.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1'000);
   // Oxia and etcd hang up on a client whose pings are less than five seconds apart.
   settings.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 10'000);
@@ -325,13 +351,15 @@ class Connection {
  public:
   Connection(const std::string& address, const std::shared_ptr<grpc::ChannelCredentials>& security)
       // With the scheme spelled out, a host named "unix" is still a host.
-      : stub_(grpc::CreateCustomChannel("dns:///" + address, security, ChannelSettings())) {}
+      : channel_(grpc::CreateCustomChannel("dns:///" + address, security, ChannelSettings())),
+        stub_(channel_) {}
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
   ~Connection() {
     for (const auto& call : calls_) {
       if (auto exchange = call.lock()) exchange->Cancel();
     }
+    Retire(channel_);
   }
 
   grpc::GenericStub& stub() { return stub_; }
@@ -345,6 +373,7 @@ class Connection {
   }
 
  private:
+  const std::shared_ptr<grpc::Channel> channel_;
   grpc::GenericStub stub_;
   std::vector<std::weak_ptr<Exchange>> calls_;
   std::size_t prune_at_ = 0;

@@ -18,6 +18,7 @@ class Nemesis:
     def __init__(self, workers: Workers, url: str, seed: int, log: TextIO) -> None:
         self.systems: list[servers.Server] = []
         self.counts: collections.Counter[str] = collections.Counter()
+        self.diverged: set[str] = set()
         self.random = random.Random(seed)
         self._workers = workers
         self._url = url
@@ -27,8 +28,16 @@ class Nemesis:
         """Writes to the log, on the clock of the histories."""
         print(time.monotonic_ns(), text, file=self._log, flush=True)
 
+    def inspect(self, system: servers.Server) -> None:
+        """Notes the nodes that know their data to be wrong, before a restart makes them forget."""
+        for node in range(system.nodes):
+            if system.diverged(node) and system.front(node) not in self.diverged:
+                self.diverged.add(system.front(node))
+                self.note(f"node {node} of {system.addresses()} differs from its leader")
+
     def strike(self, system: servers.Server, longest: float) -> None:
         """Hurts a node of `system`, a worker, or both, for up to `longest` seconds."""
+        self.inspect(system)
         of_node = self.random.choice([self.kill, self.stop, self.isolate, self.cut_from_peers])
         of_worker = self.random.choice([self.kill_worker, self.stop_worker, self.isolate_worker])
         hurt_node, hurt_worker = self.random.choice([(True, False), (False, True), (True, True)])

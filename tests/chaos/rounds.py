@@ -59,14 +59,21 @@ def await_progress(workers: Workers) -> None:
                     missing.discard("a write" if line["kind"] == "write" else line["key"])
 
 
+def keep_logs(system: servers.Server, stem: Path) -> None:
+    for node in range(system.nodes):
+        Path(f"{stem}{node}.log").write_text(system.log(node))
+
+
 def run(source_kind: str, target_kind: str, seconds: float, seed: int, folder: Path) -> Any:
-    """Leaves the histories and faults.log in `folder`, and gives the checker's summary."""
+    """Leaves the histories, faults.log and the servers' logs in `folder`, and gives a summary."""
     require_checker()
     with contextlib.ExitStack() as stack:
         source, target = (
             stack.enter_context(servers.start(kind, 3, links="relayed", **SETTINGS.get(kind, {})))
             for kind in (source_kind, target_kind)
         )
+        stack.callback(keep_logs, source, folder / "source")
+        stack.callback(keep_logs, target, folder / "target")
         first, second = source.new_url(), target.new_url()
         workers = stack.enter_context(Workers(folder, SESSION_SECONDS))
         nemesis = Nemesis(
@@ -97,4 +104,7 @@ def run(source_kind: str, target_kind: str, seconds: float, seed: int, folder: P
         workers.add(second)
         await_progress(workers)
         workers.finish()
-    return {**check(folder), "faults": dict(nemesis.counts), "migration_tries": tries}
+        for system in nemesis.systems:
+            nemesis.inspect(system)
+    summary = {**check(folder), "faults": dict(nemesis.counts), "migration_tries": tries}
+    return {**summary, "diverged_servers": sorted(nemesis.diverged)}

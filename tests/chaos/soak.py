@@ -23,7 +23,7 @@ def soak(kind: str, minutes: float) -> bool:
     # A lone Oxia server would tell clients its own address, and so lead them past the relay.
     settings = {"cluster": "true"} if kind == "oxia" else {}
     with (
-        servers.start(kind, links="relayed", **settings) as server,
+        servers.start(kind, 1, links="relayed", **settings) as server,
         tempfile.TemporaryDirectory() as folder,
         Workers(Path(folder), SESSION_SECONDS) as workers,
     ):

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -175,6 +176,23 @@ TEST_F(EtcdTest, ADamagedCounterIsReportedAndGoesWithItsParent) {
 TEST_F(EtcdTest, APrefixDoesNotSeeOneThatStartsWithIt) {
   Must(Must(Connect(url + "-other")).Put("/a", ""));
   EXPECT_THAT(Must(Must(Connect(url)).Children("/")), IsEmpty());
+}
+
+TEST_F(EtcdTest, AConnectionThatIsGivenUpBeforeTheServerGreetsLeavesNoSocket) {
+  const auto descriptors = [] {
+    return std::ranges::distance(std::filesystem::directory_iterator("/proc/self/fd"));
+  };
+  const Store witness = Must(Connect(url));
+  const auto before = descriptors();
+
+  Must(server->Freeze());
+  for (int i = 0; i < 5; ++i) {
+    const ReadOptions briefly = {.timeout = std::chrono::milliseconds(200)};
+    EXPECT_EQ(Outcome(Must(Open(url)).Get("/a", briefly)), Error::kUnavailable);
+  }
+  Must(server->Thaw());
+
+  EXPECT_TRUE(Eventually([&] { return descriptors() <= before; }, kPatience / 4));
 }
 
 TEST(EtcdLimitsTest, BatchesShrinkToFitAStricterServer) {

@@ -87,6 +87,10 @@ class Server(abc.ABC):
         """Whether the node is the leader. An OSError means no."""
         return self.nodes == 1
 
+    def diverged(self, node: int) -> bool:
+        """Whether the node itself has found that its data differ from its leader's."""
+        return False
+
     # Addresses.
 
     def port(self, node: int = 0, purpose: str = "client") -> int:

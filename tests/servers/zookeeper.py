@@ -7,6 +7,7 @@ Node N has the id N + 1. Each setting becomes a line of zoo.cfg. The user "super
 import base64
 import contextlib
 import hashlib
+import re
 import socket
 import struct
 
@@ -48,7 +49,7 @@ class Server(base.Server):
         lines: dict[str, object] = {
             "dataDir": self.node_folder(node),
             "admin.enableServer": "false",
-            "4lw.commands.whitelist": "srvr,cons",
+            "4lw.commands.whitelist": "srvr,cons,mntr",
             "tickTime": 100,
             "maxSessionTimeout": 600_000,
             "maxClientCnxns": 0,
@@ -93,6 +94,11 @@ class Server(base.Server):
     def leads(self, node: int) -> bool:
         status = self._ask(node, "srvr")
         return "Mode: leader" in status or "Mode: standalone" in status
+
+    def diverged(self, node: int) -> bool:
+        with contextlib.suppress(OSError):
+            return bool(re.search(r"digest_mismatches_count\s+[1-9]", self._ask(node, "mntr")))
+        return False
 
     def node_of(self, session: int) -> int:
         """The node that the session is connected to, or -1."""
