@@ -129,6 +129,7 @@ bool Claim::WindDown(Claim* next) {
     next->may_own_ = may_own_;
     next->tenure_ = tenure_;
     next->doubts_ = doubts_;
+    next->doubts_replace_ = doubts_replace_;
     next->stat_ = stat_;
     next->spent_token_ = std::max(spent_token_, stat_.revision);
   } else if (doubts_ > 0) {
@@ -183,7 +184,8 @@ Future<void> Claim::Reconcile(Vantage vantage) {
 
   const std::optional<Record>& found = *read;
   if (found && found->stat.in_this_session && found->stat.revision != stat_.revision) {
-    // One of the puts in doubt has landed.
+    // One of the puts in doubt has landed. A create can only have followed a delete.
+    if (doubts_ > 0 && !doubts_replace_) Waver("its record was deleted");
     doubts_ = std::max(doubts_ - 1, 0);
     Track(found->stat);
   }
@@ -263,6 +265,7 @@ Future<void> Claim::Bind(Vantage vantage, std::optional<Stat> found, std::option
   if (written.ok()) {
     Own(vantage, written->stat);
   } else if (ErrorOf(written) == Error::kOutcomeUnknown) {
+    doubts_replace_ = found || (doubts_replace_ && doubts_ > 0);
     ++doubts_;
   } else {
     may_own_ = owned;

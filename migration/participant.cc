@@ -214,18 +214,21 @@ Future<void> Participant::CreateTwins(std::vector<Entry> originals) {
     for (std::size_t i = 0; i < writes.size(); ++i) {
       const Error kind = ErrorOf((*outcomes)[i]);
       if (kind == Error::kNone) continue;
-      if (kind != Error::kBadVersion && kind != Error::kOutcomeUnknown) {
+      if (kind != Error::kBadVersion && kind != Error::kFenced && kind != Error::kOutcomeUnknown) {
         co_return Annotate((*outcomes)[i].status(), Quote(writes[i].path));
       }
       paths.push_back(writes[i].path);
       in_doubt.push_back(kind == Error::kOutcomeUnknown);
       unsettled.push_back(std::move(writes[i]));
     }
-    const auto found = co_await session_->ReadAll(std::move(paths));
+    const auto found = co_await session_->ReadAll(paths);
     METASTORE_CO_CHECK(found);
+    // A twin's maker has shut its gate, so after its twin was seen, it replaces no more originals.
+    const auto at_home = co_await home_->session->ReadAll(std::move(paths));
+    METASTORE_CO_CHECK(at_home);
 
     // A persistent record there is an outdated copy. Another session's is the twin of an original
-    // that has ended, and will follow it.
+    // that has ended or was taken over, unless it is ours that was.
     writes.clear();
     for (std::size_t i = 0; i < unsettled.size(); ++i) {
       const std::optional<Record>& record = (*found)[i];
@@ -235,9 +238,15 @@ Future<void> Participant::CreateTwins(std::vector<Entry> originals) {
         co_return MakeError(Error::kOutcomeUnknown,
                             "no answer to the write of " + Quote(unsettled[i].path));
       }
+      if (!(*at_home)[i] || !(*at_home)[i]->stat.in_this_session) continue;
       Write& write = writes.emplace_back(std::move(unsettled[i]));
-      write.if_absent = !record || record->stat.ephemeral;
-      write.if_version = write.if_absent ? std::nullopt : std::optional(record->stat.version);
+      write.if_absent = !record;
+      write.if_version = record ? std::optional(record->stat.version) : std::nullopt;
+      write.guard.reset();
+      // Versions may repeat, and the member record goes with the twin.
+      if (record && record->stat.ephemeral && session_->traits().guarded_writes) {
+        write.guard = Guard{MemberPath(record->stat.session), std::nullopt};
+      }
     }
     if (writes.empty()) break;
     if (board_->loop()->Now() >= deadline) {

@@ -181,22 +181,27 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
   Future<bool> MustYield(Time deadline) {
     const bool read_only = read_only_;
     const std::string other = RecordPath(root_, id_, !read_only);
-    const Time patience = std::min(deadline, engine_->loop()->Now() + kRivalGrace);
+    const Time began = engine_->loop()->Now();
     while (true) {
       const Result<std::optional<Record>> found = co_await engine_->Get(other, {.fresh = true});
       METASTORE_CO_CHECK(found);
       if (!*found || !IsRival((*found)->stat, !read_only)) co_return false;
-      if (read_only || engine_->loop()->Now() >= patience) co_return true;
+      Duration grace = kRivalGrace;
+      // This store's own record may be an earlier registration's late put, about to be removed.
+      if (read_only) grace = IsOfThisStore((*found)->stat) ? kRivalGrace / 2 : Duration::zero();
+      if (engine_->loop()->Now() >= std::min(deadline, began + grace)) co_return true;
       const absl::Status slept = co_await engine_->Sleep(kRivalPoll);
       METASTORE_CO_CHECK(slept);
     }
   }
 
+  bool IsOfThisStore(const Stat& stat) const {
+    return stat.in_this_session || stat.created_by_self || engine_->IsEarlierSession(stat.session);
+  }
+
   // A record of this store, in a role that this instance has asked for, comes from a move.
   bool IsRival(const Stat& stat, bool read_only) const {
-    const bool of_this_store =
-        stat.in_this_session || stat.created_by_self || engine_->IsEarlierSession(stat.session);
-    return stat.ephemeral && !(of_this_store && asked_for_[read_only]);
+    return stat.ephemeral && !(IsOfThisStore(stat) && asked_for_[read_only]);
   }
 
   // Looks until it has an answer, or a later grant looks in its place.

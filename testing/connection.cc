@@ -227,8 +227,13 @@ void Connection::Receive(const BatchPtr& batch, std::size_t index) {
       Perform(request);
       return Reply(batch, index, Lost(request));
     case Fault::kHoldRequest:
-      rule->held.emplace_back([self, batch, index] {
-        self->Reply(batch, index, self->Perform(batch->requests[index]));
+      rule->held.emplace_back([self, batch, index, compared = ComparedRevisions(request)] {
+        const Request& held = batch->requests[index];
+        // ZooKeeper takes nothing more from a connection that broke, and on other systems a
+        // version never matches a record that was made anew.
+        const bool broke = batch->epoch != self->epoch_ && self->caller_.scope == Scope::kSession;
+        if (broke && compared != self->ComparedRevisions(held)) return;
+        self->Reply(batch, index, self->Perform(held));
       });
       return;
     case Fault::kHoldReply: {
@@ -242,6 +247,19 @@ void Connection::Receive(const BatchPtr& batch, std::size_t index) {
       rule->held.emplace_back([self, request] { self->Perform(request); });
       return Reply(batch, index, Lost(request));
   }
+}
+
+// Of the records whose versions `request` compares; 0 for one that is absent.
+std::vector<std::int64_t> Connection::ComparedRevisions(const Request& request) const {
+  std::vector<std::int64_t> revisions;
+  const auto add = [&](const std::string& path) {
+    const std::optional<Record> record = RecordOf(host_.tree().table().Find(path), caller_);
+    revisions.push_back(record ? record->stat.revision : 0);
+  };
+  const Write& write = request.write;
+  if (write.if_version) add(write.path);
+  if (write.guard && write.guard->version) add(write.guard->path);
+  return revisions;
 }
 
 void Connection::Reply(const BatchPtr& batch, std::size_t index, Answer answer) {

@@ -92,6 +92,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void Tell(std::function<void(BackendListener&)> news);
 
   void Receive(const BatchPtr& batch, std::size_t index);
+  std::vector<std::int64_t> ComparedRevisions(const Request& request) const;
   void Reply(const BatchPtr& batch, std::size_t index, Answer answer);
   Answer Perform(const Request& request);
   absl::Status Execute(const Request& request, Answer& answer);

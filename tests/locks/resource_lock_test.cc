@@ -515,6 +515,23 @@ TEST_P(ResourceLockTest, HealingDoesNotLetInAGuardedWriteOfTheEarlierToken) {
   EXPECT_EQ(lock.state(), kHeld);
 }
 
+TEST_P(ResourceLockTest, ALateCreateAfterAnOutsideDeleteIsANewGrant) {
+  Interception late = cluster.Intercept(Match().Puts().At(kPath), Fault::kLandLate);
+  const ResourceLock lock = Acquire(alice);
+  Settle();
+  cluster.HoldNotifications(alice);
+  ASSERT_TRUE(server.Delete(kPath).ok());
+  const ResourceLock between = Acquire(bob);
+  const Token rival = *between.ValidToken();
+  Take(between.Release());
+
+  late.Release();
+  cluster.RestoreNotifications(alice);
+  Settle();
+
+  EXPECT_THAT(lock.ValidToken(), Optional(Gt(rival)));
+}
+
 TEST_P(ResourceLockTest, AQueuedUpdateOrReleaseSparesATakeoverThatCameAfterItsRead) {
   server.traits().max_batches_in_flight = 1;
   for (const std::string call : {"update", "release"}) {

@@ -47,6 +47,27 @@ TEST_P(MigrationTest, ATwinThatLandsLateDoesNotBringAReleasedLockBack) {
   EXPECT_EQ(ValueIn(target, "/lock"), "(absent)");
 }
 
+TEST_P(MigrationTest, ATakeoverThatLandsAsThePauseBeginsDoesNotFailTheMove) {
+  Client& old = AddReadyClient("old");
+  Client& heir = AddReadyClient("heir");
+  auto displaced = LockManager(old.store()).Acquire("/lock", "node").Get();
+  const auto replaces = [](const Operation& put) { return put.write->if_version.has_value(); };
+  Interception slow =
+      cluster.Intercept(Match().From(heir).Puts().At("/lock").Where(replaces), Fault::kHoldRequest);
+  auto taking = LockManager(heir.store()).Acquire("/lock", "node", {.takeover = true});
+  auto report = migrator.Start(target.url());
+  ASSERT_TRUE(cluster.RunUntil([&] { return target.OwnerOf("/lock") == "old"; }));
+
+  slow.Release();
+
+  ASSERT_OK(report.Get());
+  const auto lock = taking.Get();
+  cluster.Advance(1s);
+  EXPECT_EQ(target.OwnerOf("/lock"), "heir");
+  EXPECT_TRUE(lock->ValidToken());
+  EXPECT_EQ(displaced->state(), LockState::kLost);
+}
+
 TEST_P(MigrationTest, ATwinWhoseReplyIsLostDoesNotFailTheMove) {
   Client& app = AddReadyClient("app");
   auto lock = LockManager(app.store()).Acquire("/lock", "app").Get();

@@ -316,6 +316,28 @@ TEST_P(RegistryTest, FlipsThroughAMigration) {
   EXPECT_EQ(expiries, 0);
 }
 
+TEST_P(RegistryTest, AnEarlierRegistrationsLatePutIsNoRival) {
+  Must(presence.Unregister());
+  Interception late = cluster.Intercept(Match().Puts().At(kWritable), Fault::kLandLate);
+  Interception lost = cluster.Intercept(Match().Puts().At(kWritable), Fault::kLoseRequest,
+                                        {.times = InterceptOptions::kAlways});
+  ASSERT_FALSE(Register(alice).Get().ok());
+  Interception slow = cluster.Intercept(Match().Puts().At(kReadOnly), Fault::kHoldReply);
+  Interception sweep = cluster.Intercept(Match().Deletes().At(kWritable), Fault::kHoldRequest);
+
+  auto again = Register(alice, "host:3181", {.read_only = true});
+  ASSERT_TRUE(cluster.RunUntil([&] { return slow.count() == 1; }));
+  cluster.HoldNotifications(alice);
+  late.Release();
+  slow.Release();
+  cluster.Advance(200ms);
+  cluster.RestoreNotifications(alice);
+  sweep.Release();
+
+  const Registration registration = Must(std::move(again));
+  EXPECT_THAT(Owners(), Pair("", "alice"));
+}
+
 UNDER_BOTH_SCOPES(RegistryTest);
 
 }  // namespace

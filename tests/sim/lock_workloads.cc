@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <list>
 #include <map>
+#include <set>
 
 #include "tests/sim/simulation.h"
 
@@ -51,7 +52,7 @@ class LockWorkload : public Workload {
 
   void Tamper() override {
     const std::string owner = DeleteAnEphemeral(sim_, path_);
-    for (Party& party : parties_) party.undermined |= party.actor.name() == owner;
+    Displace(owner);
   }
 
   void Check() override {
@@ -79,6 +80,7 @@ class LockWorkload : public Workload {
 
   void OnWrite(const AppliedWrite& write) override {
     if (write.path.starts_with(path_)) owners_.reset();
+    if (write.path == path_) FollowOwner(write);
     if (!write.record) return;
     const std::string& value = write.record->value;
     if (write.path == guarded_path_) {
@@ -94,7 +96,10 @@ class LockWorkload : public Workload {
     }
   }
 
-  void OnCommit(const Actor& /*coordinator*/) override { owners_.reset(); }
+  void OnCommit(const Actor& /*coordinator*/) override {
+    owners_.reset();
+    owner_ = sim_.store().OwnerOf(path_);
+  }
 
   std::string Unsettled() override {
     const std::vector<std::string> left = Ephemerals(sim_.store(), path_);
@@ -116,6 +121,14 @@ class LockWorkload : public Workload {
   };
 
   virtual Future<void> Contend(Party& party) = 0;
+
+  // The record of this actor is gone or may be, and it has yet to hear.
+  void Displace(const std::string& actor) {
+    displaced_.insert(actor);
+    for (Party& party : parties_) party.undermined |= party.actor.name() == actor;
+    for (Party& party : departed_)
+      party.undermined |= party.actor.name() == actor && !party.released;
+  }
 
   // Uses a LockHandle or a Candidate for a while.
   template <typename Handle>
@@ -171,6 +184,15 @@ class LockWorkload : public Workload {
     co_return absl::OkStatus();
   }
 
+  // Where versions repeat, a write that a displaced holder has sent can hit a later record.
+  void FollowOwner(const AppliedWrite& write) {
+    const std::string previous = std::exchange(owner_, write.record ? write.client : "");
+    if (write.record || write.client == previous) return;
+    if (sim_.store().traits().scope == Scope::kSession && displaced_.erase(write.client) != 0) {
+      Displace(previous);
+    }
+  }
+
   // Whether it may hold the lock in its own eyes only.
   bool IsExcused(const Party& party) const {
     return party.undermined || sim_.cluster().Now() < party.actor.deceived_until;
@@ -203,6 +225,8 @@ class LockWorkload : public Workload {
 
   const std::string guarded_path_ = "/guarded" + path_;
   std::list<Party> departed_;
+  std::string owner_;
+  std::set<std::string> displaced_;
   // Of the lock's records. It is worked out again after each change.
   std::optional<std::vector<std::string>> owners_;
   std::map<Token, std::string> exclusive_tokens_;
@@ -237,9 +261,10 @@ class ResourceLockWorkload final : public LockWorkload {
     party.undermined = takeovers_ > 0;
     if (options.takeover) {
       ++takeovers_;
-      for (Party& other : parties_) other.undermined |= &other != &party;
-      // Where versions repeat, a write that the displaced holder has sent can hit the new record.
-      party.undermined |= sim_.store().traits().scope == Scope::kSession;
+      const bool undermined = party.undermined;
+      for (const Actor& other : sim_.actors()) Displace(other.name());
+      // A write of the handle that it displaces may come from its own store.
+      party.undermined = undermined || sim_.store().traits().scope == Scope::kSession;
     }
     sim_.Note(party.actor, (options.takeover ? "takes over as " : "acquires as ") + party.name);
     auto acquiring = LockManager(party.actor.store()).Acquire(path_, party.name, options, [](auto) {

@@ -314,7 +314,11 @@ void Simulation::OnWrite(const AppliedWrite& write) {
   };
 
   if (*home != &store()) {
-    if (!excused) complain("which had moved");
+    if (actor != nullptr && cluster_.Now() < actor->deceived_until && !IsGuarded(**home)) {
+      Waive("a store that cannot guard ended a session early, and took its write after a move");
+    } else if (!excused) {
+      complain("which had moved");
+    }
   } else if (actor == nullptr || actor->job != Job::kCoordinator) {
     for (const auto& workload : workloads_) workload->OnWrite(write);
   } else if (excused && !IsGuarded(store())) {
