@@ -18,6 +18,7 @@ CLASS_PATH = "/usr/share/java/zookeeper.jar:/usr/share/java/slf4j-simple.jar"
 _CURATOR = "curator-client curator-framework curator-recipes guava slf4j-nop zookeeper"
 CURATOR_CLASS_PATH = ":".join(f"/usr/share/java/{jar}.jar" for jar in _CURATOR.split())
 SUPER_DIGEST = "super:" + base64.b64encode(hashlib.sha1(b"super:secret").digest()).decode()
+TRIES = 100
 
 
 class Server(base.Server):
@@ -135,23 +136,26 @@ class Server(base.Server):
     def strand(self, session: int) -> None:
         """Keeps the session's client from it for good, and the session alive for ten minutes."""
         self.relay().bar(session)
-        with socket.create_connection((base.HOST, self.port()), timeout=30) as connection:
-            if not self._resume(connection, session):
-                raise RuntimeError(f"session {session:#x} has expired")
+        for _ in range(TRIES):
+            with contextlib.suppress(OSError), self._connect() as connection:
+                if self._resume(connection, session):
+                    return
+        raise RuntimeError(f"session {session:#x} cannot be resumed")
 
     def expire(self, session: int) -> None:
         """Ends the session behind its client's back, which may race to take it back."""
         close_request = struct.pack(">iii", 8, 1, -11)
-        for _ in range(100):
-            with (
-                contextlib.suppress(ConnectionError),
-                socket.create_connection((base.HOST, self.port()), timeout=30) as connection,
-            ):
+        for _ in range(TRIES):
+            with contextlib.suppress(OSError), self._connect() as connection:
                 if not self._resume(connection, session):
                     return
                 connection.sendall(close_request)
                 receive_frame(connection)
         raise RuntimeError(f"session {session:#x} will not expire")
+
+    def _connect(self) -> socket.socket:
+        # A server may never answer a connection whose session was taken back meanwhile.
+        return socket.create_connection((base.HOST, self.port()), timeout=2)
 
     def _resume(self, connection: socket.socket, session: int) -> bool:
         password = self.relay().passwords[session]
