@@ -3,9 +3,13 @@ project('metastore', 'cpp',
   meson_version: '>=1.0.0',
   default_options: ['cpp_std=c++20', 'warning_level=2', 'buildtype=release'])
 
-# In a unity build g++ takes each source for a header, and warns of its file-local types.
-if get_option('unity') == 'on' and meson.get_compiler('cpp').get_id() == 'gcc'
-  add_project_arguments('-Wno-subobject-linkage', language: 'cpp')
+if meson.get_compiler('cpp').get_id() == 'gcc'
+  # In a coroutine's loop, this pass of g++ 12.2 can pack a vector's pointers before it loads them.
+  add_project_arguments('-fno-tree-slp-vectorize', language: 'cpp')
+  if get_option('unity') == 'on'
+    # There each source counts as a header, whose file-local types draw a warning.
+    add_project_arguments('-Wno-subobject-linkage', language: 'cpp')
+  endif
 endif
 
 # The root is for internal headers, named as "core/path.h".
