@@ -13,7 +13,7 @@ from tests import servers
 from tests.servers.java import recent_java
 
 RECORDS = 10_000
-PATIENCE = 600
+PATIENCE = 120
 Figures = dict[str, float]
 Run = Callable[[], Figures]
 

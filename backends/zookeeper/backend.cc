@@ -55,6 +55,9 @@ class ZooKeeperBackend final : public Backend,
     // A follower tells the leader of a heartbeat only at their next ping. If it dies before that,
     // the session runs out as if that heartbeat had never come.
     if (!session_->standalone()) info.timeout -= info.timeout / 6;
+    // With fewer and larger batches, client and server take turns to be idle.
+    info.traits.max_batch_operations = 256;
+    info.traits.max_batches_in_flight = 4;
     info.traits.max_ephemeral_bytes = kMaxEphemeralBytes;
     info.traits.ephemeral_overhead += chroot_.size();
     co_return info;

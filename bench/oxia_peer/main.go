@@ -8,6 +8,8 @@ import (
 	"log"
 	"os"
 	"strconv"
+	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -35,18 +37,19 @@ func keepBusy[R any](width int, length time.Duration, start func(string) <-chan 
 	for i := range paths {
 		paths[i] = "/peer/" + strconv.Itoa(i)
 	}
-	open := make([]<-chan R, width)
-	made := 0
-	for end := time.Now().Add(length); made < width || time.Now().Before(end); made++ {
-		if made >= width {
-			must(0, check(<-open[made%width]))
-		}
-		open[made%width] = start(paths[made%records])
+	var made atomic.Int64
+	var callers sync.WaitGroup
+	end := time.Now().Add(length)
+	// Results come on unbuffered channels, so each open call needs a goroutine that waits for it.
+	for range width {
+		callers.Go(func() {
+			for time.Now().Before(end) {
+				must(0, check(<-start(paths[made.Add(1)%records])))
+			}
+		})
 	}
-	for _, call := range open {
-		must(0, check(<-call))
-	}
-	return made
+	callers.Wait()
+	return int(made.Load())
 }
 
 func main() {
