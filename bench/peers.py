@@ -16,7 +16,7 @@ from .table import Table
 IN_FLIGHT = 1000
 LOCKS = 20_000
 # The best of those tried, from none to the default of 5 ms.
-GO_LINGER = "1ms"
+GO_LINGER = "2ms"
 
 
 def on_zookeeper(table: Table, zk: Clients, curator: JavaPeer, pulsar: JavaPeer | None) -> None:
@@ -78,8 +78,8 @@ def on_oxia(table: Table, oxia: Clients, pulsar: JavaPeer | None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench peers", description=__doc__)
     parser.add_argument("words", nargs="*", help="measure only rows whose titles contain one")
-    parser.add_argument("--seconds", type=float, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=1.5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="draw the ratios in this SVG file")
     arguments = parser.parse_args()
 
