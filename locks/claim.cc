@@ -129,6 +129,7 @@ bool Claim::WindDown(Claim* next) {
     next->may_own_ = may_own_;
     next->tenure_ = tenure_;
     next->doubts_ = doubts_;
+    next->doubts_create_ = doubts_create_;
     next->doubts_replace_ = doubts_replace_;
     next->stat_ = stat_;
     next->spent_token_ = std::max(spent_token_, stat_.revision);
@@ -185,9 +186,12 @@ Future<void> Claim::Reconcile(Vantage vantage) {
   const std::optional<Record>& found = *read;
   if (found && found->stat.in_this_session && found->stat.revision != stat_.revision) {
     // One of the puts in doubt has landed. A create can only have followed a delete.
-    if (doubts_ > 0 && !doubts_replace_) Waver("its record was deleted");
+    // If it may have been an update too, Track must first judge it while the token stands.
+    const bool maybe_created = doubts_ > 0 && doubts_create_;
+    if (maybe_created && !doubts_replace_) Waver("its record was deleted");
     doubts_ = std::max(doubts_ - 1, 0);
     Track(found->stat);
+    if (maybe_created) Waver("its record may have been deleted");
   }
   std::optional<Stat> stat;
   Intent intent{.value = value_, .released = ended(), .spent_token = spent_token_};
@@ -265,6 +269,7 @@ Future<void> Claim::Bind(Vantage vantage, std::optional<Stat> found, std::option
   if (written.ok()) {
     Own(vantage, written->stat);
   } else if (ErrorOf(written) == Error::kOutcomeUnknown) {
+    doubts_create_ = !found || (doubts_create_ && doubts_ > 0);
     doubts_replace_ = found || (doubts_replace_ && doubts_ > 0);
     ++doubts_;
   } else {

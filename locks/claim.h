@@ -99,7 +99,8 @@ class Claim final : public Hold {
   // The tenure of the latest round, and how many of its puts may yet land unseen.
   std::shared_ptr<const Tenure> tenure_;
   int doubts_ = 0;
-  // Whether any of those would replace a record, and not create one.
+  // Whether any of those would create a record, and whether any would replace one.
+  bool doubts_create_ = false;
   bool doubts_replace_ = false;
   // How often the record was heard to come or go.
   std::uint64_t turnovers_ = 0;

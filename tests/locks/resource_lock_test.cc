@@ -532,6 +532,28 @@ TEST_P(ResourceLockTest, ALateCreateAfterAnOutsideDeleteIsANewGrant) {
   EXPECT_THAT(lock.ValidToken(), Optional(Gt(rival)));
 }
 
+TEST_P(ResourceLockTest, AnUpdateInDoubtDoesNotHideALateCreate) {
+  Interception late = cluster.Intercept(Match().Puts().At(kPath), Fault::kLandLate);
+  const ResourceLock lock = Acquire(alice);
+  Settle();
+  cluster.DropNextReply(alice);
+  Take(lock.UpdateValue("new"));
+  Settle();
+  cluster.HoldNotifications(alice);
+  ASSERT_TRUE(server.Delete(kPath).ok());
+  const ResourceLock between = Acquire(bob);
+  const Token rival = *between.ValidToken();
+  Take(between.Release());
+
+  late.Release();
+  cluster.RestoreNotifications(alice);
+  Settle();
+
+  // Where versions restart, the record looks like one that the update took from a newcomer.
+  if (server.traits().scope == Scope::kSession && lock.state() == LockState::kLost) return;
+  EXPECT_THAT(lock.ValidToken(), Optional(Gt(rival)));
+}
+
 TEST_P(ResourceLockTest, AQueuedUpdateOrReleaseSparesATakeoverThatCameAfterItsRead) {
   server.traits().max_batches_in_flight = 1;
   for (const std::string call : {"update", "release"}) {
