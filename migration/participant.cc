@@ -186,6 +186,19 @@ Future<void> Participant::Acknowledge() {
   co_return absl::OkStatus();
 }
 
+// Where versions repeat, a twin that replaced another may have hit that of a later owner.
+Future<void> Participant::CheckStillOwned(std::vector<std::string> paths) {
+  if (paths.empty() || session_->traits().scope == Scope::kIdentity) co_return absl::OkStatus();
+  const auto originals = co_await home_->session->ReadAll(paths);
+  METASTORE_CO_CHECK(originals);
+  for (std::size_t i = 0; i < paths.size(); ++i) {
+    const std::optional<Record>& original = (*originals)[i];
+    if (original && original->stat.in_this_session) continue;
+    co_return MakeError(Error::kBadVersion, Quote(paths[i]) + " changed hands as the pause began");
+  }
+  co_return absl::OkStatus();
+}
+
 Future<void> Participant::CreateTwins(std::vector<Entry> originals) {
   const Traits& traits = session_->traits();
   std::size_t bytes = 0;
@@ -211,8 +224,12 @@ Future<void> Participant::CreateTwins(std::vector<Entry> originals) {
     std::vector<Write> unsettled;
     std::vector<std::string> paths;
     std::vector<bool> in_doubt;
+    std::vector<std::string> replaced;
     for (std::size_t i = 0; i < writes.size(); ++i) {
       const Error kind = ErrorOf((*outcomes)[i]);
+      if (writes[i].if_version && (kind == Error::kNone || kind == Error::kOutcomeUnknown)) {
+        replaced.push_back(writes[i].path);
+      }
       if (kind == Error::kNone) continue;
       if (kind != Error::kBadVersion && kind != Error::kFenced && kind != Error::kOutcomeUnknown) {
         co_return Annotate((*outcomes)[i].status(), Quote(writes[i].path));
@@ -221,6 +238,8 @@ Future<void> Participant::CreateTwins(std::vector<Entry> originals) {
       in_doubt.push_back(kind == Error::kOutcomeUnknown);
       unsettled.push_back(std::move(writes[i]));
     }
+    const absl::Status owned = co_await CheckStillOwned(std::move(replaced));
+    METASTORE_CO_CHECK(owned);
     const auto found = co_await session_->ReadAll(paths);
     METASTORE_CO_CHECK(found);
     // A twin's maker has shut its gate, so after its twin was seen, it replaces no more originals.

@@ -56,6 +56,7 @@ class Participant : public std::enable_shared_from_this<Participant> {
   Future<void> Attend();
   Future<void> Acknowledge();
   Future<void> CreateTwins(std::vector<Entry> originals);
+  Future<void> CheckStillOwned(std::vector<std::string> paths);
   Future<void> Report(std::string problem);
 
   const std::shared_ptr<Switchboard> board_;

@@ -68,6 +68,38 @@ TEST_P(MigrationTest, ATakeoverThatLandsAsThePauseBeginsDoesNotFailTheMove) {
   EXPECT_EQ(displaced->state(), LockState::kLost);
 }
 
+TEST_P(MigrationTest, OfTwoTakeoversAsThePauseBeginsTheLaterKeepsTheLock) {
+  Client& old = AddReadyClient("old");
+  Client& first = AddReadyClient("first");
+  Client& second = AddReadyClient("second");
+  auto displaced = LockManager(old.store()).Acquire("/lock", "node").Get();
+  const auto hold_replace = [&](Client& client, Server& server) {
+    const auto replaces = [](const Operation& put) { return put.write->if_version.has_value(); };
+    return cluster.Intercept(Match().From(client).To(server).Puts().At("/lock").Where(replaces),
+                             Fault::kHoldRequest);
+  };
+  Interception first_takeover = hold_replace(first, source);
+  Interception second_takeover = hold_replace(second, source);
+  Interception first_twin = hold_replace(first, target);
+  auto earlier = LockManager(first.store()).Acquire("/lock", "node", {.takeover = true});
+  auto later = LockManager(second.store()).Acquire("/lock", "node", {.takeover = true});
+  auto report = migrator.Start(target.url());
+  ASSERT_TRUE(cluster.RunUntil([&] { return target.OwnerOf("/lock") == "old"; }));
+  first_takeover.Release();
+  ASSERT_TRUE(cluster.RunUntil([&] { return first_twin.count() == 1; }));
+  second_takeover.Release();
+  cluster.Advance(100ms);
+
+  first_twin.Release();
+
+  const Server& home = report.Get().ok() ? target : source;
+  const auto lock = later.Get();
+  ASSERT_OK(lock);
+  cluster.Advance(5s);
+  EXPECT_EQ(home.OwnerOf("/lock"), "second");
+  EXPECT_TRUE(lock->ValidToken());
+}
+
 TEST_P(MigrationTest, ATwinWhoseReplyIsLostDoesNotFailTheMove) {
   Client& app = AddReadyClient("app");
   auto lock = LockManager(app.store()).Acquire("/lock", "app").Get();
