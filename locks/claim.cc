@@ -162,9 +162,10 @@ Future<void> Claim::Round(Vantage vantage) {
   // Only a session's first round expects nothing there, and so saves the read.
   const bool first = std::exchange(tenure_, vantage.tenure) != vantage.tenure;
   if (first) doubts_ = 0;
-  absl::Status status = Overtaken();
-  if (first && !ended()) status = co_await Bind(vantage, std::nullopt, std::nullopt);
-  if (ErrorOf(status) == Error::kBadVersion) status = co_await Reconcile(vantage);
+  const bool blind = first && !ended();
+  absl::Status status;
+  if (blind) status = co_await Bind(vantage, std::nullopt, std::nullopt);
+  if (!blind || ErrorOf(status) == Error::kBadVersion) status = co_await Reconcile(vantage);
   if (status.ok()) {
     late_writes_ = 0;
     updates_.Complete(status, updates);
@@ -341,7 +342,7 @@ void Claim::Yield(const Record& found) {
 
 void Claim::Waver(std::string detail) {
   Suspend(std::move(detail));
-  confirmations_.Complete(NoLongerHeld(path()));
+  if (!confirmations_.empty()) confirmations_.Complete(NoLongerHeld(path()));
 }
 
 // What happens to it.
@@ -361,8 +362,8 @@ void Claim::OnRefused(const absl::Status& error) {
 void Claim::OnTenureEnded() { Waver("the session ended"); }
 
 void Claim::OnEnded() {
-  updates_.Complete(NoLongerHeld(path()));
-  confirmations_.Complete(NoLongerHeld(path()));
+  if (!updates_.empty()) updates_.Complete(NoLongerHeld(path()));
+  if (!confirmations_.empty()) confirmations_.Complete(NoLongerHeld(path()));
 }
 
 void Claim::OnStoreClosed() {

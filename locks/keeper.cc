@@ -17,7 +17,7 @@ using std::chrono::seconds;
 // A conflict or a lost reply is nearly always settled by reading again.
 constexpr int kImmediateRetries = 2;
 // Enough to keep every batch full, and few enough that other calls do not queue for long.
-constexpr std::size_t kMaxRounds = 4096;
+constexpr std::size_t kMaxRounds = 2048;
 // Watching a parent brings the events of all that is below it, so a few locks each watch their own.
 constexpr std::size_t kSitesWorthAParentWatch = 8;
 // Watches that stay until the next patrol, for locks that are taken again and again.
@@ -84,6 +84,7 @@ void Keeper::Finish() {
 }
 
 const std::vector<std::shared_ptr<Keeper>>& Keeper::Neighbours() const {
+  if (active_) return *site_;
   static const auto* const kNone = new std::vector<std::shared_ptr<Keeper>>;
   const auto site = monitor_->sites_.find(path_);
   return site == monitor_->sites_.end() ? *kNone : site->second.keepers;
@@ -235,6 +236,7 @@ void Monitor::Attach(const std::shared_ptr<Keeper>& keeper) {
   const auto [site, added] = sites_.try_emplace(keeper->path());
   if (added) site->second.watch_root = Cover(keeper->path());
   site->second.keepers.push_back(keeper);
+  keeper->site_ = &site->second.keepers;
   if (!patrol_.armed()) patrol_.After(kPatrolInterval, [this] { Patrol(); });
 }
 

@@ -99,6 +99,8 @@ class Keeper : public std::enable_shared_from_this<Keeper> {
   const std::shared_ptr<Engine> engine_;
   const std::string path_;
   std::shared_ptr<Monitor> monitor_;
+  // The list that this is in, while it is active.
+  const std::vector<std::shared_ptr<Keeper>>* site_ = nullptr;
   Time deadline_ = Time::max();
   std::atomic<bool> active_ = false;
   bool stale_ = false;
@@ -190,6 +192,7 @@ class Waiters {
   Future<void> Add(Time deadline = Time::max());
   // Stands for those who wait now. A round answers only those who came before it began.
   Mark mark() const { return last_; }
+  bool empty() const { return waiting_.empty(); }
   void Complete(const absl::Status& status) { Complete(status, last_); }
   void Complete(const absl::Status& status, Mark mark);
 
