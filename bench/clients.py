@@ -34,7 +34,9 @@ class Clients:
         output_of(*self._command, "shell", stdin=script)
 
     def ours(self, work: str, *options: object) -> Run:
-        return self._run(*self._command, "bench", work, "--duration", f"{self.seconds}s", *options)
+        # Paths are as long as the peers'.
+        line = [*self._command, "bench", work, "--path", "/ours", "--duration", f"{self.seconds}s"]
+        return self._run(*line, *options)
 
     def scale(self, work: str, count: int) -> Run:
         return self._run(servers.built("bench/scale"), self.url, work, count, self.seconds)

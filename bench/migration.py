@@ -15,8 +15,11 @@ RATE = 1000
 
 
 def measure(target_kind: str, records: int, locks: int, offline: bool) -> dict[str, Any]:
-    # The JVM's optimising compiler is on, and ticks are of the usual length.
-    zookeeper = servers.start("zookeeper", java="-Xms3g -Xmx3g -Xmn256m", tickTime="2000")
+    # The JVM's optimising compiler is on, and ticks are of the usual length. No snapshot falls in
+    # the run: on one disk with the log, it stalls writers whether or not they are being moved.
+    zookeeper = servers.start(
+        "zookeeper", java="-Xms4g -Xmx4g -Xmn256m", tickTime="2000", snapCount="10000000"
+    )
     with zookeeper, servers.start(target_kind) as oxia:
         source = zookeeper.new_url()
         service.fill(source, records)

@@ -18,6 +18,7 @@ namespace metastore::cli {
 namespace {
 
 using BenchClock = std::chrono::steady_clock;
+using Microseconds = std::chrono::duration<float, std::micro>;
 
 constexpr int kMostInFlight = 50'000;
 constexpr int kMostSessions = 64;
@@ -35,7 +36,7 @@ struct Load {
 
 struct Tally {
   void Add(BenchClock::duration latency) {
-    if (latencies.size() < kMostSamples) latencies.push_back(latency);
+    if (latencies.size() < kMostSamples) latencies.push_back(Microseconds(latency).count());
     ++operations;
   }
   void Add(const Tally& other) {
@@ -46,11 +47,12 @@ struct Tally {
     if (latencies.empty()) return 0;
     const auto nth = latencies.begin() + static_cast<std::ptrdiff_t>(share * latencies.size());
     std::nth_element(latencies.begin(), nth, latencies.end());
-    return std::chrono::duration<double, std::micro>(*nth).count();
+    return *nth;
   }
 
   std::uint64_t operations = 0;
-  std::vector<BenchClock::duration> latencies;
+  // Small, and never copied to grow, since they count towards the peak memory that is reported.
+  std::deque<float> latencies;
 };
 
 // Keeps `in_flight` calls open, until `length` has passed or `most` have been made.
