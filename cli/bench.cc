@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
+#include <fstream>
 #include <functional>
 #include <future>
 
@@ -169,6 +170,15 @@ double CpuMicroseconds(const rusage& usage) {
   return of(usage.ru_utime) + of(usage.ru_stime);
 }
 
+// getrusage would count the memory of the program that started this one.
+double PeakMegabytes() {
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word && word != "VmHWM:";) continue;
+  double kilobytes = 0;
+  status >> kilobytes;
+  return kilobytes / 1024;
+}
+
 }  // namespace
 
 void Bench(Context& context, const Arguments& arguments) {
@@ -202,6 +212,7 @@ void Bench(Context& context, const Arguments& arguments) {
   Tally tally;
   rusage before{};
   rusage after{};
+  double peak = 0;
   std::chrono::duration<double> took{};
   try {
     const std::function<Tally()> measured = PrepareWork(work, load, context, sessions);
@@ -210,6 +221,7 @@ void Bench(Context& context, const Arguments& arguments) {
     tally = measured();
     took = BenchClock::now() - began;
     getrusage(RUSAGE_SELF, &after);
+    peak = PeakMegabytes();
   } catch (const Failure& failure) {
     throw Failure{Annotate(failure.status, "records may be left below " + load.root)};
   }
@@ -224,7 +236,7 @@ void Bench(Context& context, const Arguments& arguments) {
   const double tail = tally.Percentile(0.99);
   Json figures = Json::Object().Set("operations", tally.operations).Set("per_second", rate);
   figures.Set("p50_us", median).Set("p99_us", tail).Set("cpu_us", cpu);
-  context.Print(figures.Set("peak_mb", after.ru_maxrss / 1024.0),
+  context.Print(figures.Set("peak_mb", peak),
                 fmt::format("{} a second; p50 {:.1f} µs, p99 {:.1f} µs; {:.1f} µs of CPU each\n",
                             internal::FormatCount(std::llround(rate)), median, tail, cpu));
 }

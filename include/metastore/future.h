@@ -8,7 +8,8 @@
 //
 // g++ 12 frees temporaries twice when they share a statement with co_await. Write one co_await per
 // statement, with no lambda, `?:` or braces that own memory in it. The option structs that take
-// designated initialisers are trivially copyable, so their braces are safe.
+// designated initialisers are trivially copyable, so their braces are safe. At -O3, g++ 12.2 can
+// also miscompile a loop in a coroutine: build yours with -fno-tree-slp-vectorize.
 #pragma once
 
 #include <metastore/error.h>
