@@ -47,6 +47,20 @@ class ResourceLockTest : public SimulatedTest {
     ASSERT_TRUE(server.Delete(kPath).ok());
     ASSERT_TRUE(server.Put(kPath, "rival", {.ephemeral = true}).ok());
   }
+
+  // Alice hears nothing until her late write has landed. Gives the rival's token.
+  Token LandAfterARivalCameAndWent(Interception& late) {
+    cluster.HoldNotifications(alice);
+    EXPECT_TRUE(server.Delete(kPath).ok());
+    const ResourceLock between = Acquire(bob);
+    const Token rival = *between.ValidToken();
+    Take(between.Release());
+
+    late.Release();
+    cluster.RestoreNotifications(alice);
+    Settle();
+    return rival;
+  }
 };
 
 TEST_P(ResourceLockTest, IsListedAndReadableUntilItsScopeEnds) {
@@ -519,15 +533,8 @@ TEST_P(ResourceLockTest, ALateCreateAfterAnOutsideDeleteIsANewGrant) {
   Interception late = cluster.Intercept(Match().Puts().At(kPath), Fault::kLandLate);
   const ResourceLock lock = Acquire(alice);
   Settle();
-  cluster.HoldNotifications(alice);
-  ASSERT_TRUE(server.Delete(kPath).ok());
-  const ResourceLock between = Acquire(bob);
-  const Token rival = *between.ValidToken();
-  Take(between.Release());
 
-  late.Release();
-  cluster.RestoreNotifications(alice);
-  Settle();
+  const Token rival = LandAfterARivalCameAndWent(late);
 
   EXPECT_THAT(lock.ValidToken(), Optional(Gt(rival)));
 }
@@ -539,15 +546,8 @@ TEST_P(ResourceLockTest, AnUpdateInDoubtDoesNotHideALateCreate) {
   cluster.DropNextReply(alice);
   Take(lock.UpdateValue("new"));
   Settle();
-  cluster.HoldNotifications(alice);
-  ASSERT_TRUE(server.Delete(kPath).ok());
-  const ResourceLock between = Acquire(bob);
-  const Token rival = *between.ValidToken();
-  Take(between.Release());
 
-  late.Release();
-  cluster.RestoreNotifications(alice);
-  Settle();
+  const Token rival = LandAfterARivalCameAndWent(late);
 
   // Where versions restart, the record looks like one that the update took from a newcomer.
   if (server.traits().scope == Scope::kSession && lock.state() == LockState::kLost) return;
