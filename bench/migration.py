@@ -16,7 +16,7 @@ RATE = 1000
 
 def measure(target_kind: str, records: int, locks: int, offline: bool) -> dict[str, Any]:
     # The JVM's optimising compiler is on, and ticks are of the usual length. No snapshot falls in
-    # the run: on one disk with the log, it stalls writers whether or not they are being moved.
+    # the run: with them, on one disk with the log, writers also stall outside the pause.
     zookeeper = servers.start(
         "zookeeper", java="-Xms4g -Xmx4g -Xmn256m", tickTime="2000", snapCount="10000000"
     )
