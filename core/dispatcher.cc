@@ -244,6 +244,7 @@ bool Dispatcher::Prepare(const std::shared_ptr<Call>& call) {
   } else if (request.precondition) {
     status = request.precondition();
   }
+  if (status.ok() && route_.admit) status = route_.admit(write.path);
   if (status.ok() && (IsStale(write.if_version, route_.epoch) ||
                       (write.guard && IsStale(write.guard->version, route_.epoch)))) {
     Move(call, &in_flight_);

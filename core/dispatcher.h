@@ -34,6 +34,8 @@ struct Route {
   std::function<Future<Version>(std::string path, Version old)> translate;
   // Asked after a read that a migration may have overtaken. An error means that the data has moved.
   std::function<Future<void>()> confirm;
+  // Asked before each write. An error fails it, as when its path has moved under another root.
+  std::function<absl::Status(std::string_view path)> admit;
 };
 
 struct Call {

@@ -36,6 +36,23 @@ Future<void> Backend::RaiseVersions(std::int64_t /*floor*/) {
   return Future<void>::Ready(absl::OkStatus());
 }
 
+Future<std::vector<Result<std::optional<Record>>>> Backend::GetFromTop(
+    std::vector<std::string> /*paths*/) {
+  co_return MakeError(Error::kUnsupported, "this backend cannot read outside its root");
+}
+
+Future<std::int64_t> Backend::Count(std::vector<std::string> /*skip*/) {
+  co_return MakeError(Error::kUnsupported, "this backend cannot count its records");
+}
+
+Future<std::vector<std::string>> Backend::Restricted(std::vector<std::string> /*paths*/) {
+  co_return std::vector<std::string>();
+}
+
+Future<void> Backend::CheckRoom(std::uint64_t /*records*/, std::uint64_t /*bytes*/) {
+  co_return absl::OkStatus();
+}
+
 namespace internal {
 namespace {
 
@@ -130,6 +147,7 @@ Future<void> Session::Establish() {
   context.loop = client_->options.loop;
   context.listener = weak_from_this();
   context.log = client_->log;
+  context.inherit_acls = client_->options.inherit_acls;
   const auto& factory = client_->options.backend_factory;
   backend_ =
       factory ? factory(std::move(context)) : FindScheme(url_.scheme)->make(std::move(context));

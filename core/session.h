@@ -89,6 +89,10 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
   Future<std::int64_t> NextSequence(std::string parent);
   Future<void> AdvanceSequence(std::string parent, std::int64_t next);
   Future<void> RaiseVersions(std::int64_t floor);
+  Future<Readings> ReadFromTop(std::vector<std::string> paths);
+  Future<std::int64_t> Count(std::vector<std::string> skip);
+  Future<std::vector<std::string>> Restricted(std::vector<std::string> paths);
+  Future<void> CheckRoom(std::uint64_t records, std::uint64_t bytes);
   // This one is not tried again, since pages would repeat.
   Future<void> Scan(std::string path, ScanOptions options, PageHandler handler);
 
@@ -99,6 +103,8 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
   // watchers of private paths. `armed` completes when the server watches, or fails.
   Subscription Watch(std::string path, std::function<void(const Event&)> listener,
                      std::optional<Promise<void>> armed = std::nullopt);
+  // As BackendListener::OnStrayKey.
+  Fanout<const std::string&>& stray_keys() { return stray_keys_; }
 
  private:
   enum class State { kOpening, kLive, kEnded };
@@ -112,6 +118,7 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
   void OnReconnected() override;
   void OnExpired(std::string_view cause) override;
   void OnEvent(Event event) override;
+  void OnStrayKey(std::string key) override { stray_keys_.Notify(key); }
 
   Future<void> Establish();
   Future<void> KeepAlive();
@@ -152,6 +159,7 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
   std::vector<Promise<void>> awaiting_close_;
 
   std::map<std::string, WatchedPath, std::less<>> watches_;
+  Fanout<const std::string&> stray_keys_;
 };
 
 // What a write counts for in a batch.

@@ -197,6 +197,24 @@ Future<void> Session::RaiseVersions(std::int64_t floor) {
   return Persist<void>([this, floor] { return backend_->RaiseVersions(floor); });
 }
 
+Future<Session::Readings> Session::ReadFromTop(std::vector<std::string> paths) {
+  return InBatches<std::string, std::optional<Record>>(std::move(paths), [this](auto batch) {
+    return CheckAlive() ? backend_->GetFromTop(std::move(batch)) : Future<Readings>::Ready(Lost());
+  });
+}
+
+Future<std::int64_t> Session::Count(std::vector<std::string> skip) {
+  return Persist<std::int64_t>([this, skip] { return backend_->Count(skip); });
+}
+
+Future<std::vector<std::string>> Session::Restricted(std::vector<std::string> paths) {
+  return Persist<std::vector<std::string>>([this, paths] { return backend_->Restricted(paths); });
+}
+
+Future<void> Session::CheckRoom(std::uint64_t records, std::uint64_t bytes) {
+  return Persist<void>([this, records, bytes] { return backend_->CheckRoom(records, bytes); });
+}
+
 Future<void> Session::Scan(std::string path, ScanOptions options, PageHandler handler) {
   const auto self = shared_from_this();
   if (!CheckAlive()) co_return Lost();

@@ -11,8 +11,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -36,6 +38,22 @@ struct Traits {
   // What one session's ephemeral paths may add up to, with the overhead of each. 0: no limit.
   std::size_t max_ephemeral_bytes = 0;
   std::size_t ephemeral_overhead = 4;
+
+  // Write::placement is honoured.
+  bool places_records = false;
+  // Write::null_value is honoured.
+  bool null_values = false;
+  // The URL's path is a subtree of one tree, which other URLs reach from above or below.
+  // GetFromTop works.
+  bool nested_roots = false;
+  // Some changes reach no watcher, such as those to a record that it may not read. Count works.
+  bool hides_changes = false;
+  // A later write has no lower revision than an earlier one, whatever their paths.
+  bool ordered_revisions = true;
+  // The highest `next` that AdvanceSequence takes.
+  std::int64_t max_sequence = std::numeric_limits<std::int64_t>::max();
+  // AdvanceSequence spends a write on each number that it passes.
+  bool steps_sequences = false;
 };
 
 struct SessionInfo {
@@ -44,6 +62,11 @@ struct SessionInfo {
   // As granted. The server keeps the session for at least this long after a heartbeat is sent.
   Duration timeout{};
   Traits traits;
+  // Names the cluster, if the system has such a name. Another name at one URL is another store.
+  std::string cluster = "";
+  // The store is too full to keep a session, and this error says so. Reads, watches and deletes
+  // still work, without a member record, and every put fails with this error.
+  absl::Status full = absl::OkStatus();
 };
 
 // The ephemeral record that the store creates as the first write of each session.
@@ -55,7 +78,26 @@ struct Guard {
   std::optional<Version> version;
 };
 
+// Where a store with shards keeps a record, and which of its secondary indexes list it.
+struct Placement {
+  struct IndexEntry {
+    std::string index;
+    std::string key;
+
+    friend bool operator==(const IndexEntry&, const IndexEntry&) = default;
+  };
+
+  Placement() = default;
+
+  // Chooses the shard, in place of the record's path.
+  std::optional<std::string> partition_key;
+  std::vector<IndexEntry> indexes;
+
+  friend bool operator==(const Placement&, const Placement&) = default;
+};
+
 // A put or a delete, as store.h describes them. In addition:
+//   - A put to "/" sets the root's own value, which Get gives back. Only a migration sends one.
 //   - A put below an ephemeral record fails with kInvalidArgument.
 //   - A write whose guard does not hold fails with kFenced, whatever else is wrong with it.
 //   - A delete's Written holds only the path.
@@ -74,6 +116,11 @@ struct Write {
   std::optional<Guard> guard;
   // The version number that the record shall have, for a copy from another store.
   std::optional<std::int64_t> import_version;
+  // For a copy too. After the put, the record is where this says and nowhere else, and has exactly
+  // these index entries. Without it, a record stays on its shard.
+  std::shared_ptr<const Placement> placement;
+  // For a copy of a record with Stat::null_value.
+  bool null_value = false;
 };
 
 // A record that Scan found.
@@ -84,10 +131,26 @@ struct Entry {
   std::int64_t next_sequence = 0;
   // It has an access list that would not survive a copy. Set only if ScanOptions::acls.
   bool restricted = false;
+
+  // The rest is set only in a census.
+  // This session may not read its value or list its children. Only `path` is sure to be filled in.
+  bool unreadable = false;
+  // A partition key has put it on another shard than its path would.
+  bool placed = false;
+  // A secondary index lists it.
+  bool indexed = false;
+  // Another shard has a record of the same path, so Get can give only one of them.
+  bool duplicated = false;
 };
 
 struct ScanOptions {
   bool acls = false;
+  // Account for all that the store holds under its URL. The scan goes on past a record that it may
+  // not read. A scan of "/" also gives "/" itself if that has a value, and keys that do not start
+  // with a slash.
+  bool census = false;
+  // Subtrees that the caller will ignore. A backend need not enter them. They outlive the scan.
+  std::span<const std::string> skip = {};
 };
 
 // Takes a page of a scan. The scan waits for the returned future, and ends with its error.
@@ -107,6 +170,12 @@ class BackendListener {
   // order, and only when a Get would see the change. Other changes may be reported too. kResync,
   // once the watches work again, whenever changes at or below its path may have been missed.
   virtual void OnEvent(Event event) = 0;
+  // While "/" is watched: someone wrote a key that is no valid path, or a record that is placed.
+  // A backend with Traits::hides_changes need not report these.
+  virtual void OnStrayKey(std::string /*key*/) {}
+  // The server has granted another timeout, which counts from when the request was `sent`. The
+  // backend reports this before OnReconnected.
+  virtual void OnTimeoutChanged(Duration /*timeout*/, Time /*sent*/) {}
 };
 
 struct BackendContext {
@@ -122,6 +191,7 @@ struct BackendContext {
   std::shared_ptr<EventLoop> loop;
   std::weak_ptr<BackendListener> listener;
   Log log;
+  InheritAcls inherit_acls = InheritAcls::kNever;
 };
 
 // One session with one system. It never carries a request into another session: the store makes a
@@ -187,6 +257,26 @@ class Backend {
 
   // Makes the version number of every later write exceed `floor`. Needed with `imports_versions`.
   virtual Future<void> RaiseVersions(std::int64_t floor);
+
+  // The next four serve a migration's checks.
+
+  // As a fresh Get, but the paths start at the top of the servers' tree and not at the URL's path.
+  // Needed with `nested_roots`.
+  virtual Future<std::vector<Result<std::optional<Record>>>> GetFromTop(
+      std::vector<std::string> paths);
+
+  // How many entries other than "/" a census of "/" would give, leaving out "/.metastore" and
+  // those at or below any of `skip`, which do not nest. It counts what this session may not read,
+  // is fresh, and is much faster than a scan. It need not be exact while records come and go.
+  // Needed with `hides_changes`.
+  virtual Future<std::int64_t> Count(std::vector<std::string> skip);
+
+  // Those of `paths` that would be Entry::restricted. By default there are none.
+  virtual Future<std::vector<std::string>> Restricted(std::vector<std::string> paths);
+
+  // kOverloaded, naming the quota and the figures, if the store is known to lack room for so many
+  // more records, whose paths and values add up to `bytes`. By default there is room.
+  virtual Future<void> CheckRoom(std::uint64_t records, std::uint64_t bytes);
 
   // Ends the session, on the server too if that can be done within about two seconds. It may be
   // called at any time, even during Connect, and is the last call.

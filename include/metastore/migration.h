@@ -30,7 +30,8 @@ enum class MigrationPhase {
 std::string_view Name(MigrationPhase phase);
 
 struct MigrationProgress {
-  // "planning", "copying", "catching up", "pausing", "verifying", "switching" or "cleaning up".
+  // "planning", "copying", "counting", "catching up", "pausing", "verifying", "switching",
+  // "auditing" or "cleaning up". While "counting", sequence numbers stand for records.
   std::string_view step;
   std::uint64_t done = 0;   // records, in this step
   std::uint64_t total = 0;  // 0 if unknown
@@ -52,6 +53,17 @@ struct MigrationOptions {
   bool drop_acls = false;
   // Runs on the callback executor.
   std::function<void(const MigrationProgress&)> on_progress;
+
+  // Subtrees, or keys that are no valid path, to leave behind on purpose. "/" is the root's own
+  // value alone.
+  std::vector<std::string> exclude;
+  // Copy records although their partition keys and secondary indexes are lost.
+  bool drop_placement = false;
+  // Carry sequence counters however long the target takes to count up to them.
+  bool large_counters = false;
+  // Go on although the coordinator may not look at the roots that enclose the source. Make sure
+  // first that no client is opened by one of them.
+  bool ignore_outer_roots = false;
 };
 
 struct MigrationPlan {
@@ -60,6 +72,12 @@ struct MigrationPlan {
   std::vector<std::string> participants;
   // Each says what is in the way and what to do. None means go.
   std::vector<std::string> blockers;
+  // The records that the blockers speak of, each as "PATH: what is wrong". The first 10,000.
+  std::vector<std::string> obstacles = {};
+  // What stays behind on purpose.
+  std::vector<std::string> excluded = {};
+  // What else the operator should know, such as how long large counters will take.
+  std::vector<std::string> notes = {};
 };
 
 struct MigrationReport {
@@ -69,6 +87,12 @@ struct MigrationReport {
   std::uint64_t records = 0;
   // From the request to pause until the commit.
   Duration pause{};
+  std::vector<std::string> excluded = {};
+  // After the commit the source is read once more. These are the first 1,000 paths that turned out
+  // to differ from what was copied, because a client that does not take part wrote them.
+  std::vector<std::string> left_behind = {};
+  // Why that reading could not be finished. The migration has committed all the same.
+  absl::Status audit = absl::OkStatus();
 };
 
 struct MigrationStatus {
@@ -95,6 +119,10 @@ struct Retirement {
   std::vector<std::string> clients;
   // Paths that were written in it after the commit, by clients that did not take part.
   std::vector<std::string> changed;
+  // What the migration left there on purpose, and will be gone with the store.
+  std::vector<std::string> excluded = {};
+  // Who may still need the store, though it cannot be seen.
+  std::vector<std::string> unknown = {};
 };
 
 // An operator's handle on one store: the named one, never the one that it forwards to.
@@ -121,7 +149,7 @@ class Migrator {
   //   kMigrationFailed: it has already committed.
   Future<MigrationStatus> Abort() const;
 
-  // Compares the persistent records of both stores.
+  // Compares the persistent records of both stores, apart from those that the migration excluded.
   Future<Comparison> Verify(std::string_view target) const;
 
   // Says whether the store can be shut down. kMigrationFailed if it has not been migrated.

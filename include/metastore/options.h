@@ -39,6 +39,15 @@ struct Credentials {
   std::string key_file;
 };
 
+// Which of the records that a client creates take the access list of the record above them, where
+// its credentials have a username and no `acl`. An operator's tool inherits, so that what it writes
+// under its own login stays open to the service.
+enum class InheritAcls {
+  kNever,       // all get the default of Credentials::acl
+  kOwnRecords,  // those of the library, at and below "/.metastore"
+  kAlways,
+};
+
 struct Options {
   Options() = default;
 
@@ -78,6 +87,8 @@ struct Options {
   std::shared_ptr<EventLoop> loop;
   // Makes each session's backend, in place of the URL's scheme. For tests that inject faults.
   std::function<std::shared_ptr<Backend>(BackendContext)> backend_factory;
+
+  InheritAcls inherit_acls = InheritAcls::kNever;
 };
 
 }  // namespace metastore

@@ -60,6 +60,8 @@ struct Stat {
   bool created_by_self = false;
   // The record is ephemeral, and bound to the session that read or wrote it.
   bool in_this_session = false;
+  // The value is empty, and was stored as "no data", which ZooKeeper's other clients can tell.
+  bool null_value = false;
 };
 
 // What `created_by_self` means.
