@@ -3,9 +3,12 @@
 
 #include <fmt/core.h>
 
+#include <set>
 #include <utility>
 
 #include "backends/schemes.h"
+#include "backends/zookeeper/count.h"
+#include "backends/zookeeper/quota.h"
 #include "backends/zookeeper/reader.h"
 #include "backends/zookeeper/scan.h"
 #include "backends/zookeeper/session.h"
@@ -21,6 +24,8 @@ namespace {
 // logged one of over 1 MiB cannot start again. This leaves room for the stamp.
 constexpr std::size_t kMaxEphemeralBytes = 1'040'000;
 
+using Readings = std::vector<Result<std::optional<Record>>>;
+
 class ZooKeeperBackend final : public Backend,
                                public std::enable_shared_from_this<ZooKeeperBackend> {
  public:
@@ -29,7 +34,7 @@ class ZooKeeperBackend final : public Backend,
         chroot_(context_.url.path),
         session_(std::make_shared<Session>(context_, std::move(resolver))),
         reader_(std::make_shared<Reader>(context_, session_)),
-        writer_(chroot_, *session_, *reader_) {}
+        writer_(context_, chroot_, *session_, *reader_) {}
 
   ~ZooKeeperBackend() override {
     // They hold sockets and timers, so they end on the loop, even if Close was never called.
@@ -60,6 +65,11 @@ class ZooKeeperBackend final : public Backend,
     info.traits.max_batches_in_flight = 4;
     info.traits.max_ephemeral_bytes = kMaxEphemeralBytes;
     info.traits.ephemeral_overhead += chroot_.size();
+    info.traits.null_values = true;
+    info.traits.nested_roots = true;
+    info.traits.hides_changes = true;
+    info.traits.max_sequence = kEndOfSequence;
+    info.traits.steps_sequences = true;
     co_return info;
   }
 
@@ -68,20 +78,11 @@ class ZooKeeperBackend final : public Backend,
     return connection.ok() ? (*connection)->Barrier() : Future<void>::Ready(connection.status());
   }
 
-  Future<std::vector<Result<std::optional<Record>>>> Get(std::vector<std::string> paths,
-                                                         bool fresh) override {
-    std::vector<std::string> server_paths;
-    server_paths.reserve(paths.size());
-    for (const std::string& path : paths) server_paths.push_back(chroot_.ToServer(path));
-    auto nodes = co_await reader_->Read(Query::kData, std::move(server_paths), fresh);
-    METASTORE_CO_CHECK(nodes);
-
-    std::vector<Result<std::optional<Record>>> results;
-    results.reserve(paths.size());
-    for (std::size_t i = 0; i < paths.size(); ++i) {
-      results.push_back(ToRecord(paths[i], std::move((*nodes)[i])));
-    }
-    co_return results;
+  Future<Readings> Get(std::vector<std::string> paths, bool fresh) override {
+    return GetBelow(chroot_, std::move(paths), fresh);
+  }
+  Future<Readings> GetFromTop(std::vector<std::string> paths) override {
+    return GetBelow(top_, std::move(paths), true);
   }
 
   Future<std::vector<std::string>> Children(std::string path, bool fresh) override {
@@ -120,6 +121,37 @@ class ZooKeeperBackend final : public Backend,
   }
   Future<void> AdvanceSequence(std::string parent, std::int64_t next) override {
     return writer_.AdvanceSequence(std::move(parent), next);
+  }
+
+  Future<std::int64_t> Count(std::vector<std::string> skip) override {
+    std::set<std::string> subtrees = {chroot_.ToServer(kPrivateRoot)};
+    if (chroot_.IsSystem(kSystemPath)) subtrees.emplace(kSystemPath);
+    for (const std::string& path : skip) {
+      if (path == "/") return Future<std::int64_t>::Ready(0);
+      if (!path.starts_with('/') || IsPrivate(path) || chroot_.IsSystem(path)) continue;
+      subtrees.insert(chroot_.ToServer(path));
+    }
+    return CountNodes(*reader_, chroot_.ToServer("/"), std::move(subtrees));
+  }
+
+  Future<std::vector<std::string>> Restricted(std::vector<std::string> paths) override {
+    const auto restricted = co_await AreRestricted(*session_, chroot_.ToServer(paths));
+    METASTORE_CO_CHECK(restricted);
+    std::vector<std::string> found;
+    for (std::size_t i = 0; i < paths.size(); ++i) {
+      if ((*restricted)[i]) found.push_back(std::move(paths[i]));
+    }
+    co_return found;
+  }
+
+  Future<void> CheckRoom(std::uint64_t records, std::uint64_t bytes) override {
+    const auto quota = co_await FindQuota(*reader_, chroot_.ToServer("/"));
+    METASTORE_CO_CHECK(quota);
+    if (!*quota || (*quota)->Admits(records, bytes)) co_return absl::OkStatus();
+    co_return MakeError(
+        Error::kOverloaded,
+        fmt::format("{} more records with up to {} bytes would exceed {}", FormatCount(records),
+                    FormatCount(bytes), (*quota)->Describe()));
   }
 
   Future<void> Close() override { return Shut(*session_, *reader_); }
@@ -178,14 +210,28 @@ class ZooKeeperBackend final : public Backend,
     co_return absl::OkStatus();
   }
 
+  Future<Readings> GetBelow(const Chroot& root, std::vector<std::string> paths, bool fresh) {
+    auto nodes = co_await reader_->Read(Query::kData, root.ToServer(paths), fresh);
+    METASTORE_CO_CHECK(nodes);
+    Readings readings;
+    readings.reserve(paths.size());
+    for (std::size_t i = 0; i < paths.size(); ++i) {
+      Node& node = (*nodes)[i];
+      if (root.IsSystem(paths[i])) node.code = Code::kNoNode;
+      readings.push_back(ToRecord(paths[i], std::move(node)));
+    }
+    co_return readings;
+  }
+
   Result<std::optional<Record>> ToRecord(std::string_view path, Node node) const {
-    if (node.code == Code::kNoNode || chroot_.IsSystem(path)) return std::optional<Record>();
+    if (node.code == Code::kNoNode) return std::optional<Record>();
     if (node.code != Code::kOk) return ToStatus(node.code, path);
     return std::optional(Record{std::move(node.data), ToStat(node.stat, session_->id())});
   }
 
   const BackendContext context_;
   const Chroot chroot_;
+  const Chroot top_ = Chroot("");
   std::shared_ptr<Session> session_;
   std::shared_ptr<Reader> reader_;
   Writer writer_;

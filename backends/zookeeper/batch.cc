@@ -17,12 +17,13 @@ constexpr int kMaxSetbacks = 16;
 
 bool MustCreate(const Write& write) { return write.if_absent || write.sequential; }
 bool MayCreate(const Write& write) { return !write.remove && !write.if_version; }
+bool IsNull(const Write& write) { return write.null_value && write.value.empty(); }
 bool IsPlainPut(const Write& write) {
   return MayCreate(write) && !MustCreate(write) && !write.ephemeral;
 }
 
-// The server takes -1 for any version, and has no room for larger numbers. Only a read can compare
-// with one of those.
+// The server takes -1 for any version, and has no room for larger numbers. A read can show that
+// one of those does not match, but no write can depend on its matching.
 bool ServerCanCompare(const std::optional<Version>& version) {
   return !version ||
          (version->number() >= 0 && version->number() < std::numeric_limits<std::uint32_t>::max());
@@ -52,6 +53,42 @@ absl::Status Missing(const Write& write) {
   return write.remove ? missing : MakeError(Error::kBadVersion, MessageOf(missing));
 }
 
+absl::Status AtLastVersion(std::string_view path) {
+  return MakeError(Error::kUnsupported,
+                   Quote(path) +
+                       " is at version 4,294,967,295, the last, which ZooKeeper cannot "
+                       "compare; put it once without a condition, which takes it to version 0");
+}
+
+absl::Status SequenceFull(const Write& write) {
+  return MakeError(Error::kUnsupported,
+                   fmt::format("the sequence of {} is used up: ZooKeeper's numbers end at {}; use "
+                               "another path, or delete this one once it has no children",
+                               Quote(ParentOf(write.path)), FormatCount(kEndOfSequence - 1)));
+}
+
+// Whether no other child can have the number that the server put after `prefix`.
+bool HasOwnNumber(std::string_view numbered_path, std::string_view prefix) {
+  const auto number = ParseNumber<std::int64_t>(numbered_path.substr(prefix.size()));
+  return number && *number >= 0 && *number < kEndOfSequence;
+}
+
+// The error of a write at the store's `path`, whose step `op` got the verdict.
+absl::Status Blame(const Verdict& verdict, const Op& op, std::string_view path) {
+  if (!verdict.explanation.ok()) return verdict.explanation;
+  // The right to create or delete a node is in its parent's list.
+  const bool creating = op.kind == Op::Kind::kCreate;
+  if (verdict.code != Code::kNoAuth || !(creating || op.kind == Op::Kind::kDelete)) {
+    return ToStatus(verdict.code, path);
+  }
+  return MakeError(Error::kPermissionDenied,
+                   fmt::format("{} is protected by a ZooKeeper ACL: that of the znode {} does not "
+                               "let this client {} {}; check the username and password, or grant "
+                               "that right",
+                               Quote(path), Quote(ParentOf(op.path)),
+                               creating ? "create" : "delete", Quote(NameOf(op.path))));
+}
+
 }  // namespace
 
 Batch::Batch(std::vector<Write> writes, const Chroot& chroot, Setting setting)
@@ -72,9 +109,10 @@ Batch::Batch(std::vector<Write> writes, const Chroot& chroot, Setting setting)
     item.path = write.sequential ? chroot.PrefixToServer(write.path) : chroot.ToServer(write.path);
     if (write.guard) item.guard = chroot.ToServer(write.guard->path);
     item.depth = std::count(item.path.begin(), item.path.end(), '/');
-    item.expect_absent = write.ephemeral || setting_.expect_absent;
+    item.expect_absent = item.path != "/" && (write.ephemeral || setting_.expect_absent);
     // How to bind a record to this session depends on who owns it now.
     item.in_question = (write.ephemeral && write.if_version) ||
+                       (write.sequential && setting_.check_sequences) ||
                        !ServerCanCompare(write.if_version) ||
                        (write.guard && !ServerCanCompare(write.guard->version));
     open_.push_back(i);
@@ -101,6 +139,7 @@ std::vector<std::string> Batch::Questions() const {
     if (!item.write.sequential) paths.push_back(item.path);
     if (item.write.guard && guards.insert(item.guard).second) paths.push_back(item.guard);
     if (!MayCreate(item.write)) continue;
+    if (item.write.sequential && ParentOf(item.path) == "/") paths.emplace_back("/");
     for (auto above = ParentOf(item.path); above != "/" && ancestors.insert(above).second;
          above = ParentOf(above)) {
       paths.emplace_back(above);
@@ -148,10 +187,15 @@ absl::Status Batch::Refusal(const Item& item) const {
     if (guard == nullptr && ServerCanCompare(write.guard->version)) return absl::OkStatus();
     if (guard == nullptr || !*guard || !Matches(write.guard->version, **guard))
       return Fenced(write);
+    if (!ServerCanCompare(write.guard->version)) return AtLastVersion(write.guard->path);
   }
   const Sighting* parent = MayCreate(write) ? Seen(ParentOf(item.path)) : nullptr;
   if (parent != nullptr && *parent && (*parent)->owner != 0) {
     return ToStatus(Code::kNoChildrenForEphemerals, write.path);
+  }
+  if (write.sequential && parent != nullptr && *parent &&
+      NextSequenceOf(**parent) >= kEndOfSequence) {
+    return SequenceFull(write);
   }
   const Sighting* seen = write.sequential ? nullptr : Seen(item.path);
   if (seen == nullptr) {
@@ -160,6 +204,7 @@ absl::Status Batch::Refusal(const Item& item) const {
   if (!*seen) return MayCreate(write) ? absl::OkStatus() : Missing(write);
   if (write.if_absent) return ToStatus(Code::kNodeExists, write.path);
   if (!Matches(write.if_version, **seen)) return ToStatus(Code::kBadVersion, write.path);
+  if (!ServerCanCompare(write.if_version)) return AtLastVersion(write.path);
   if ((write.remove || write.ephemeral) && (*seen)->children > 0) {
     return ToStatus(Code::kNotEmpty, write.path);
   }
@@ -173,7 +218,7 @@ std::vector<Op> Batch::OpsFor(const Item& item) const {
   std::vector<Op> ops;
   const auto add = [&](Op::Kind kind, std::int32_t version = Op::kAnyVersion) {
     ops.push_back({kind, item.path, kind == Op::Kind::kDelete ? std::string_view() : write.value,
-                   version, write.ephemeral, write.sequential});
+                   version, write.ephemeral, write.sequential, IsNull(write)});
   };
 
   if (write.remove) {
@@ -192,7 +237,11 @@ std::vector<Op> Batch::OpsFor(const Item& item) const {
   return ops;
 }
 
-const std::vector<Op>& Batch::Plan() {
+bool Batch::AllowForAcls(std::size_t bytes) {
+  return std::exchange(setting_.acl_bytes, std::max(setting_.acl_bytes, bytes)) < bytes;
+}
+
+std::vector<Op>& Batch::Plan() {
   ops_.clear();
   roles_.clear();
   creating_.clear();
@@ -275,7 +324,7 @@ Batch::Chore Batch::Digest(Verdict verdict) {
   } else if (IsAboutSession(verdict.code)) {
     FailRest(ToStatus(verdict.code, "/"));
   } else {
-    chore = OnRefused(verdict.code, verdict.culprit);
+    chore = OnRefused(verdict);
   }
   DropSettled();
   return chore;
@@ -291,7 +340,16 @@ void Batch::OnCommitted(std::vector<OpResult> results) {
     Write& write = item.write;
     if (roles_[i].role != Role::kWrite || (op.kind == Op::Kind::kDelete && !write.remove)) continue;
 
-    const NodeStat& stat = results[i].stat;
+    if (!item.undoing.ok()) {
+      item.result = item.undoing;
+      continue;
+    }
+    if (write.sequential && !HasOwnNumber(results[i].numbered_path, item.path)) {
+      UndoCreate(item, std::move(results[i].numbered_path));
+      continue;
+    }
+    NodeStat& stat = results[i].stat;
+    stat.null_value = op.null_value;
     if (!write.remove && write.ephemeral && stat.owner != setting_.session) {
       // The record was replaced after it was read, by one at the same version.
       item.half_done = true;
@@ -308,20 +366,32 @@ void Batch::OnCommitted(std::vector<OpResult> results) {
   }
 }
 
-Batch::Chore Batch::OnRefused(Code code, std::size_t culprit) {
-  const auto [role, index] = roles_[culprit];
+// The server does not refuse a create on a full sequence, and only the name shows the fault. The
+// caller never learns that name, so nothing such as a place in a lock's queue comes to rest on it.
+void Batch::UndoCreate(Item& item, std::string numbered_path) {
+  setting_.check_sequences = true;
+  item.undoing = SequenceFull(item.write);
+  item.half_done = true;
+  item.write = Write::Delete(numbered_path.substr(chroot_size_));
+  item.path = std::move(numbered_path);
+  item.guard.clear();
+}
+
+Batch::Chore Batch::OnRefused(const Verdict& verdict) {
+  const Code code = verdict.code;
+  const auto [role, index] = roles_[verdict.culprit];
   Item& item = items_[index];
   Chore chore;
   if (role == Role::kStamp) {
     chore.restore_stamp = code == Code::kNoNode && ++item.setbacks < kMaxSetbacks;
-    if (!chore.restore_stamp) FailPlan(ToStatus(code, kStampsPath));
+    if (!chore.restore_stamp) FailCreates(ToStatus(code, kStampsPath));
     return chore;
   }
   if (DependsOnEarlier(index)) {
     // The error may be the work of a step that was rolled back. Send those without the culprit.
     cut_ = std::find(open_.begin(), open_.end(), index) - open_.begin();
   } else {
-    chore = Judge(item, role, ops_[culprit], code);
+    chore = Judge(item, role, ops_[verdict.culprit], verdict);
     if (!item.result && ++item.setbacks >= kMaxSetbacks) {
       Fail(item, MakeError(Error::kUnavailable, Quote(item.write.path) + " keeps changing"));
     }
@@ -347,8 +417,9 @@ bool Batch::DependsOnEarlier(std::size_t item) const {
   return false;
 }
 
-// Fails the culprit if `code` is its own answer, and otherwise corrects the guess behind `op`.
-Batch::Chore Batch::Judge(Item& item, Role role, const Op& op, Code code) {
+// Fails the culprit if the verdict is its own answer, and otherwise corrects the guess behind `op`.
+Batch::Chore Batch::Judge(Item& item, Role role, const Op& op, const Verdict& verdict) {
+  const Code code = verdict.code;
   const Write& write = item.write;
   const bool creating = op.kind == Op::Kind::kCreate;
   if (role == Role::kGuard) {
@@ -357,6 +428,7 @@ Batch::Chore Batch::Judge(Item& item, Role role, const Op& op, Code code) {
              (code == Code::kNoNode || (code == Code::kNodeExists && role == Role::kParent))) {
     item.in_question = true;
   } else if (code == Code::kNodeExists && write.sequential) {
+    item.in_question = true;  // a full sequence repeats its names too
     return {.skip_numbers = std::int64_t{1} << std::min(item.setbacks, 10),
             .parent = std::string(ParentOf(item.path))};
   } else if (code == Code::kNoNode && !MayCreate(write)) {
@@ -372,18 +444,26 @@ Batch::Chore Batch::Judge(Item& item, Role role, const Op& op, Code code) {
     item.expect_absent = false;
     item.in_question = write.ephemeral;
   } else {
-    Fail(item, ToStatus(code, write.path));
+    Fail(item, Blame(verdict, op, write.path));
   }
   return {};
 }
 
 void Batch::Fail(Item& item, const absl::Status& error) {
-  item.result = item.half_done ? MakeError(Error::kOutcomeUnknown, MessageOf(error)) : error;
+  const absl::Status& cause = item.undoing.ok() ? error : item.undoing;
+  item.result = item.half_done ? MakeError(Error::kOutcomeUnknown, MessageOf(cause)) : cause;
 }
 
 void Batch::FailPlan(const absl::Status& error) {
   for (const Step& step : roles_) {
     if (step.role == Role::kWrite) Fail(items_[step.item], error);
+  }
+  DropSettled();
+}
+
+void Batch::FailCreates(const absl::Status& error) {
+  for (std::size_t i = 0; i < ops_.size(); ++i) {
+    if (ops_[i].kind == Op::Kind::kCreate) Fail(items_[roles_[i].item], error);
   }
   DropSettled();
 }

@@ -31,6 +31,8 @@ class Batch {
     std::string stamp;
     // Guess that an unconditional put has no record yet.
     bool expect_absent = false;
+    // Read the parent of each sequential put first, since some sequence has been seen to be full.
+    bool check_sequences = false;
   };
 
   // What Writer must do after a verdict, before the next plan.
@@ -53,18 +55,23 @@ class Batch {
   void Learn(const std::vector<std::string>& paths, const std::vector<Node>& nodes);
 
   // The next transaction. It refers to values that the batch holds.
-  const std::vector<Op>& Plan();
+  std::vector<Op>& Plan();
+  // Makes later plans leave this much room for each create's access list. False if they did.
+  bool AllowForAcls(std::size_t bytes);
   bool plan_uses_stamp() const { return !roles_.empty() && roles_.back().role == Role::kStamp; }
   Chore Digest(Verdict verdict);
 
   // Fails the writes of the plan.
   void FailPlan(const absl::Status& error);
+  // Fails those of them that need the stamp.
+  void FailCreates(const absl::Status& error);
   // Fails every write that is still open. None of them is on its way.
   void FailRest(const absl::Status& error);
 
   std::vector<Result<Written>> TakeResults();
   // What the next batch should guess.
   bool expect_absent() const;
+  bool check_sequences() const { return setting_.check_sequences; }
 
  private:
   enum class Role { kGuard, kParent, kWrite, kStamp };
@@ -83,6 +90,8 @@ class Batch {
     bool create_denied = false;
     // It has changed its record, although not yet as it should.
     bool half_done = false;
+    // If not OK: `write` now undoes a create, and then the item fails with this.
+    absl::Status undoing;
     int setbacks = 0;
     std::optional<Result<Written>> result;
   };
@@ -98,13 +107,14 @@ class Batch {
   void DropLastStep();
 
   void OnCommitted(std::vector<OpResult> results);
-  Chore OnRefused(Code code, std::size_t culprit);
+  void UndoCreate(Item& item, std::string numbered_path);
+  Chore OnRefused(const Verdict& verdict);
   bool DependsOnEarlier(std::size_t item) const;
-  Chore Judge(Item& item, Role role, const Op& op, Code code);
+  Chore Judge(Item& item, Role role, const Op& op, const Verdict& verdict);
   static void Fail(Item& item, const absl::Status& error);
   void DropSettled();
 
-  const Setting setting_;
+  Setting setting_;
   const std::size_t chroot_size_;
   std::vector<Item> items_;
   // The items without a result, in the order in which they are sent.

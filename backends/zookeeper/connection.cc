@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "backends/zookeeper/client_log.h"
+#include "backends/zookeeper/multi.h"
 #include "core/text.h"
 
 namespace metastore::internal::zk {
@@ -28,100 +29,7 @@ auto Logged(const Log& log, Call call) {
   return call();
 }
 
-NodeStat FromC(const ::Stat& stat) {
-  return {.mzxid = stat.mzxid,
-          .version = stat.version,
-          .cversion = stat.cversion,
-          .children = stat.numChildren,
-          .owner = static_cast<SessionId>(stat.ephemeralOwner)};
-}
-
-// To the C client a null pointer means null data, which other clients tell from empty.
-const char* DataOf(const Op& op) { return op.data.empty() ? "" : op.data.data(); }
-int SizeOf(const Op& op) { return static_cast<int>(op.data.size()); }
-int ModeOf(const Op& op) {
-  return (op.ephemeral ? ZOO_EPHEMERAL : 0) | (op.sequential ? ZOO_SEQUENCE : 0);
-}
 const char* OrNull(const std::string& text) { return text.empty() ? nullptr : text.c_str(); }
-
-// The steps of a multi, and the memory into which the C client writes their results.
-class Multi {
- public:
-  Multi(const std::vector<Op>& ops, const ACL_vector* acl, SessionId session)
-      : steps_(ops.size()), replies_(ops.size()), stats_(ops.size()), results_(ops.size()) {
-    for (std::size_t i = 0; i < ops.size(); ++i) {
-      const Op& op = ops[i];
-      const char* path = op.path.c_str();
-      switch (op.kind) {
-        case Op::Kind::kCheck:
-          zoo_check_op_init(&steps_[i], path, op.version);
-          break;
-        case Op::Kind::kDelete:
-          zoo_delete_op_init(&steps_[i], path, op.version);
-          break;
-        case Op::Kind::kSet:
-          zoo_set_op_init(&steps_[i], path, DataOf(op), SizeOf(op), op.version, &stats_[i]);
-          break;
-        case Op::Kind::kCreate: {
-          std::string& numbered = results_[i].numbered_path;
-          if (op.sequential) numbered.resize(op.path.size() + kRoomForNumber);
-          zoo_create_op_init(&steps_[i], path, DataOf(op), SizeOf(op), acl, ModeOf(op),
-                             op.sequential ? numbered.data() : nullptr,
-                             static_cast<int>(numbered.size()));
-          results_[i].stat.owner = op.ephemeral ? session : 0;
-          break;
-        }
-      }
-    }
-  }
-
-  int Send(zhandle_t* handle, void_completion_t completion, const void* context) {
-    return zoo_amulti(handle, static_cast<int>(steps_.size()), steps_.data(), replies_.data(),
-                      completion, context);
-  }
-
-  Verdict Conclude(Code code) {
-    Verdict verdict;
-    verdict.code = code;
-    if (code != Code::kOk) {
-      // The steps before the culprit report success, although they were rolled back.
-      const auto culprit = std::find_if(replies_.begin(), replies_.end(),
-                                        [](const zoo_op_result_t& r) { return r.err != ZOK; });
-      if (culprit != replies_.end()) verdict.culprit = culprit - replies_.begin();
-      return verdict;
-    }
-    std::int64_t zxid = 0;
-    for (const ::Stat& stat : stats_) zxid = std::max(zxid, stat.mzxid);
-    for (std::size_t i = 0; i < results_.size(); ++i) {
-      OpResult& result = results_[i];
-      if (steps_[i].type == ZOO_SETDATA_OP) result.stat = FromC(stats_[i]);
-      result.stat.mzxid = zxid;
-      if (!result.numbered_path.empty())
-        result.numbered_path.erase(result.numbered_path.find('\0'));
-    }
-    verdict.results = std::move(results_);
-    return verdict;
-  }
-
- private:
-  static constexpr std::size_t kRoomForNumber = 12;  // a sign, ten digits and a terminator
-
-  std::vector<zoo_op_t> steps_;
-  std::vector<zoo_op_result_t> replies_;
-  std::vector<::Stat> stats_;
-  std::vector<OpResult> results_;
-};
-
-Future<std::vector<Node>> Collect(std::vector<Future<Node>> reads) {
-  std::vector<Node> nodes;
-  nodes.reserve(reads.size());
-  for (Future<Node>& read : reads) {
-    Result<Node> node = co_await read;
-    METASTORE_CO_CHECK(node);
-    nodes.push_back(*std::move(node));
-  }
-  co_return nodes;
-}
 
 Future<void> ToBarrierOutcome(Future<Verdict> answer) {
   const Result<Verdict> verdict = co_await answer;
@@ -132,12 +40,7 @@ Future<void> ToBarrierOutcome(Future<Verdict> answer) {
 }  // namespace
 
 struct Connection::Handle {
-  explicit Handle(std::vector<Acl> list) : acl_text(std::move(list)) {
-    for (Acl& entry : acl_text) {
-      acl_entries.push_back({entry.permissions, {entry.scheme.data(), entry.id.data()}});
-    }
-    acl = {static_cast<std::int32_t>(acl_entries.size()), acl_entries.data()};
-  }
+  explicit Handle(std::vector<Acl> list) : acl(std::move(list)) {}
   // While the socket works, this ends the session and blocks until the server has answered.
   ~Handle() {
     if (client != nullptr) zookeeper_close(client);
@@ -146,9 +49,7 @@ struct Connection::Handle {
   Handle& operator=(const Handle&) = delete;
 
   zhandle_t* client = nullptr;
-  std::vector<Acl> acl_text;
-  std::vector<ACL> acl_entries;
-  ACL_vector acl = {};
+  const AclVector acl;
 };
 
 // What the C client passes to its several kinds of completion.
@@ -158,6 +59,7 @@ struct Connection::Answer {
     node.code = code();
     node.data = text;
     if (stat != nullptr) node.stat = FromC(*stat);
+    node.stat.null_value = null_value;
     if (names != nullptr) node.children.assign(names->data, names->data + names->count);
     return node;
   }
@@ -172,7 +74,7 @@ struct Connection::Answer {
   }
   static void OfData(int result, const char* data, int size, const ::Stat* stat, const void* to) {
     const std::string_view text(data, static_cast<std::size_t>(std::max(size, 0)));
-    Complete(to, {.result = result, .text = text, .stat = stat});
+    Complete(to, {.result = result, .text = text, .null_value = size < 0, .stat = stat});
   }
   static void OfNames(int result, const String_vector* names, const void* to) {
     Complete(to, {.result = result, .names = names});
@@ -183,6 +85,7 @@ struct Connection::Answer {
 
   int result = ZOK;
   std::string_view text = {};
+  bool null_value = false;
   const ::Stat* stat = nullptr;
   const String_vector* names = nullptr;
   const ACL_vector* acl = nullptr;
@@ -393,6 +296,10 @@ Future<void> Connection::Barrier() {
 }
 
 Future<std::vector<Node>> Connection::Read(Query query, std::span<const std::string> paths) {
+  if (query == Query::kDescendants) {
+    return Future<std::vector<Node>>::Ready(
+        MakeError(Error::kUnsupported, "ZooKeeper's client library cannot count"));
+  }
   std::vector<Future<Node>> reads;
   reads.reserve(paths.size());
   for (const std::string& path : paths) {
@@ -423,6 +330,13 @@ Future<Connection::AclReply> Connection::ReadAcl(const std::string& path) {
       });
 }
 
+Future<std::vector<Connection::AclReply>> Connection::ReadAcls(std::span<const std::string> paths) {
+  std::vector<Future<AclReply>> reads;
+  reads.reserve(paths.size());
+  for (const std::string& path : paths) reads.push_back(ReadAcl(path));
+  return Collect(std::move(reads));
+}
+
 Future<Verdict> Connection::Commit(const std::vector<Op>& ops) {
   if (ops.size() == 1 && ops[0].kind != Op::Kind::kCheck) return CommitAlone(ops[0]);
   return CommitTogether(ops, Error::kOutcomeUnknown);
@@ -439,7 +353,9 @@ Future<Verdict> Connection::CommitAlone(const Op& op) {
         if (op.kind == Op::Kind::kSet) {
           return zoo_aset(client, path, DataOf(op), SizeOf(op), op.version, Answer::OfStat, this);
         }
-        return zoo_acreate2(client, path, DataOf(op), SizeOf(op), &handle_->acl, ModeOf(op),
+        const AclVector own(op.acl);
+        const AclVector& acl = op.acl.empty() ? handle_->acl : own;
+        return zoo_acreate2(client, path, DataOf(op), SizeOf(op), acl.get(), ModeOf(op),
                             Answer::OfPath, this);
       },
       [sequential = op.sequential](const Answer& answer) {
@@ -453,7 +369,8 @@ Future<Verdict> Connection::CommitAlone(const Op& op) {
 }
 
 Future<Verdict> Connection::CommitTogether(const std::vector<Op>& ops, Error if_lost) {
-  auto multi = std::make_shared<Multi>(ops, handle_ ? &handle_->acl : nullptr, ticket_.session);
+  auto multi =
+      std::make_shared<Multi>(ops, handle_ ? handle_->acl.get() : nullptr, ticket_.session);
   return Request<Verdict>(
       if_lost, [&](zhandle_t* client) { return multi->Send(client, Answer::OfNothing, this); },
       [multi](const Answer& answer) { return multi->Conclude(answer.code()); });

@@ -57,6 +57,7 @@ class Connection final : public Channel {
     std::vector<Acl> acl;
   };
   Future<AclReply> ReadAcl(const std::string& path);
+  Future<std::vector<AclReply>> ReadAcls(std::span<const std::string> paths);
 
   // These two fail with kUnavailable if nothing was sent, and kOutcomeUnknown if no reply came.
   // Applies all of `ops` or none.

@@ -36,7 +36,12 @@ absl::Status ToStatus(Code code, std::string_view path) {
       return about(Error::kInvalidArgument,
                    "cannot be created: ZooKeeper refuses the acl of the credentials");
     case Code::kQuotaExceeded:
-      return about(Error::kOverloaded, "would exceed a ZooKeeper quota");
+      return about(Error::kOverloaded, "would exceed a hard quota of ZooKeeper; see listquota");
+    case Code::kEphemeralOnLocalSession:
+      return about(
+          Error::kUnsupported,
+          "cannot be ephemeral, since ZooKeeper keeps its sessions local; set "
+          "localSessionsUpgradingEnabled=true on the servers, or open the store read-only");
     case Code::kSessionExpired:
       return MakeError(Error::kSessionLost, "ZooKeeper has expired the session");
     case Code::kSessionMoved:
@@ -73,6 +78,7 @@ Stat ToStat(const NodeStat& node, SessionId reader) {
       .ephemeral = node.owner != 0,
       .created_by_self = node.owner == reader,
       .in_this_session = node.owner == reader,
+      .null_value = node.null_value,
   };
 }
 
@@ -86,6 +92,13 @@ std::string Chroot::ToServer(std::string_view path) const {
   return path == "/" && !prefix_.empty() ? prefix_ : PrefixToServer(path);
 }
 
+std::vector<std::string> Chroot::ToServer(const std::vector<std::string>& paths) const {
+  std::vector<std::string> translated;
+  translated.reserve(paths.size());
+  for (const std::string& path : paths) translated.push_back(ToServer(path));
+  return translated;
+}
+
 std::string_view Chroot::FromServer(std::string_view path) const {
   if (prefix_.empty()) return path;
   if (!IsWithin(path, prefix_)) return {};
@@ -93,11 +106,11 @@ std::string_view Chroot::FromServer(std::string_view path) const {
 }
 
 bool Chroot::IsSystem(std::string_view path) const {
-  return prefix_.empty() && IsWithin(path, "/zookeeper");
+  return prefix_.empty() && IsWithin(path, kSystemPath);
 }
 
 bool Chroot::Hides(std::string_view path) const {
-  return IsSystem(path) || IsWithin(path, kStampsPath) || NameOf(path) == kFillerName;
+  return IsSystem(path) || IsWithin(path, kStampsPath);
 }
 
 }  // namespace metastore::internal::zk

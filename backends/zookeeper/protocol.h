@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -13,6 +14,7 @@
 
 namespace metastore::internal::zk {
 
+inline constexpr std::string_view kSystemPath = "/zookeeper";
 // Lists an ensemble's servers. It is empty on a standalone server.
 inline constexpr std::string_view kConfigPath = "/zookeeper/config";
 // See Writer.
@@ -27,9 +29,13 @@ inline constexpr std::size_t kBatchBytes = 768 << 10;
 inline constexpr std::size_t kMaxChrootBytes = 1024;
 inline constexpr std::size_t kMaxAclBytes = 8192;
 
+// A parent's counter stops here, and then gives every child this number, or a negative one.
+inline constexpr std::int64_t kEndOfSequence = std::numeric_limits<std::int32_t>::max();
+
 // The server's result codes. It may send others.
 enum class Code : std::int32_t {
   kOk = 0,
+  kMarshallingError = -5,
   kUnimplemented = -6,
   kBadArguments = -8,
   kNewConfigNoQuorum = -13,
@@ -45,6 +51,7 @@ enum class Code : std::int32_t {
   kAuthFailed = -115,
   kSessionMoved = -118,
   kNotReadOnly = -119,
+  kEphemeralOnLocalSession = -120,
   kReconfigDisabled = -123,
   kAuthRequired = -124,
   kQuotaExceeded = -125,
@@ -57,12 +64,14 @@ struct NodeStat {
   std::int32_t cversion = 0;
   std::int32_t children = 0;
   SessionId owner = 0;  // of an ephemeral node
+  bool null_value = false;
 
   friend bool operator==(const NodeStat&, const NodeStat&) = default;
 };
 
 // One entry of an access list.
 struct Acl {
+  static constexpr std::int32_t kCreate = 4;
   static constexpr std::int32_t kAdmin = 16;
   static constexpr std::int32_t kAll = 31;
 
@@ -73,7 +82,7 @@ struct Acl {
   friend bool operator==(const Acl&, const Acl&) = default;
 };
 
-enum class Query { kData, kChildren };
+enum class Query { kData, kChildren, kDescendants };
 
 // The answer to a Query about one path.
 struct Node {
@@ -81,6 +90,7 @@ struct Node {
   std::string data;                   // kData
   NodeStat stat;                      // kData
   std::vector<std::string> children;  // kChildren
+  std::int64_t descendants = 0;       // kDescendants
 
   friend bool operator==(const Node&, const Node&) = default;
 };
@@ -99,6 +109,9 @@ struct Op {
   std::int32_t version = kAnyVersion;
   bool ephemeral = false;
   bool sequential = false;
+  bool null_value = false;
+  // Of a create. If it is empty, the node gets that of the credentials.
+  std::vector<Acl> acl = {};
 };
 
 struct OpResult {
@@ -111,7 +124,9 @@ struct OpResult {
 struct Verdict {
   Code code = Code::kOk;
   std::size_t culprit = 0;  // the step that failed
-  std::vector<OpResult> results;
+  std::vector<OpResult> results = {};
+  // If more is known than the code, the error for the culprit.
+  absl::Status explanation = absl::OkStatus();
 };
 
 // `code`, as an error about the record at `path`.
@@ -134,6 +149,7 @@ class Chroot {
 
   std::size_t size() const { return prefix_.size(); }
   std::string ToServer(std::string_view path) const;
+  std::vector<std::string> ToServer(const std::vector<std::string>& paths) const;
   // For a sequential put, whose path may end in a slash.
   std::string PrefixToServer(std::string_view path) const { return prefix_ + std::string(path); }
   // Empty if `path` lies outside.
@@ -141,7 +157,7 @@ class Chroot {
 
   // Whether the store's `path` is part of "/zookeeper".
   bool IsSystem(std::string_view path) const;
-  // Whether it is left out of listings and events: the system's, or this backend's own.
+  // Whether it is left out of listings and scans: the system's, or a stamp.
   bool Hides(std::string_view path) const;
 
  private:

@@ -4,6 +4,8 @@
 #include <iterator>
 #include <utility>
 
+#include "core/path.h"
+
 namespace metastore::internal::zk {
 namespace {
 
@@ -15,8 +17,9 @@ constexpr std::size_t kMaxWindow = 256;
 std::span<const std::string> FirstRequest(std::span<const std::string> paths, std::size_t window) {
   constexpr std::size_t kFraming = 16;
   std::size_t count = 0;
-  for (std::size_t bytes = 0; count < std::min(paths.size(), window) && bytes < kBatchBytes;) {
-    bytes += paths[count++].size() + kFraming;
+  for (std::size_t bytes = 0; count < std::min(paths.size(), window); ++count) {
+    bytes += paths[count].size() + kFraming;
+    if (count > 0 && bytes > kBatchBytes) break;
   }
   return paths.first(count);
 }
@@ -193,7 +196,8 @@ void Reader::OnChange(EventType type, std::string_view path) {
   if (path == kConfigPath) return ReadConfig(side_).Detach();
   // Until the side connection is ready, reads may not see the change. A kResync will cover it.
   const std::string_view inside = chroot_.FromServer(path);
-  if (ready_ && !inside.empty() && !chroot_.Hides(inside)) Report(type, inside);
+  if (!ready_ || inside.empty() || chroot_.Hides(inside) || NameOf(inside) == kFillerName) return;
+  Report(type, inside);
 }
 
 void Reader::Report(EventType type, std::string_view path) {

@@ -13,6 +13,8 @@ constexpr std::size_t kPageEntries = 2000;
 constexpr std::size_t kPageBytes = 2 << 20;
 // A request lists no further parent once it has this many children to expect.
 constexpr std::int64_t kNamesPerRequest = 50'000;
+// Heartbeats queue behind these.
+constexpr std::size_t kAclsAtOnce = 256;
 
 template <typename T>
 void Append(std::vector<T>& to, std::vector<T>& from) {
@@ -22,7 +24,7 @@ void Append(std::vector<T>& to, std::vector<T>& from) {
 }  // namespace
 
 Future<void> Scanner::Run(std::string root, PageHandler handler) {
-  if (!chroot_.Hides(root)) unvisited_.push_back(chroot_.ToServer(root));
+  if (Enters(root)) unvisited_.push_back(chroot_.ToServer(root));
   Future<void> handling = Future<void>::Ready(absl::OkStatus());
   while (true) {
     Result<std::vector<Entry>> page = co_await NextPage();
@@ -31,6 +33,11 @@ Future<void> Scanner::Run(std::string root, PageHandler handler) {
     if (!page.ok() || page->empty()) co_return page.status();
     handling = handler(*std::move(page));
   }
+}
+
+bool Scanner::Enters(std::string_view path) const {
+  const auto covers = [path](const std::string& skipped) { return IsWithin(path, skipped); };
+  return !chroot_.Hides(path) && std::ranges::none_of(options_.skip, covers);
 }
 
 // Empty at the end.
@@ -70,11 +77,14 @@ Future<Scanner::Findings> Scanner::Visit(std::vector<std::string> paths) {
     if (node.code == Code::kNoNode) continue;
     Entry entry;
     entry.path = chroot_.FromServer(paths[i]);
-    if (node.code != Code::kOk) co_return ToStatus(node.code, entry.path);
+    entry.unreadable = options_.census && node.code == Code::kNoAuth;
+    if (node.code != Code::kOk && !entry.unreadable) co_return ToStatus(node.code, entry.path);
     entry.record.value = std::move(node.data);
     entry.record.stat = ToStat(node.stat, session_.id());
     entry.next_sequence = NextSequenceOf(node.stat);
-    if (entry.path != "/" || entry.next_sequence > 0) findings.entries.push_back(std::move(entry));
+    const bool notable = entry.next_sequence > 0 || entry.unreadable ||
+                         (options_.census && !entry.record.value.empty());
+    if (entry.path != "/" || notable) findings.entries.push_back(std::move(entry));
 
     if (node.stat.children > 0) parents.push_back(std::move(paths[i]));
     names += node.stat.children;
@@ -96,33 +106,49 @@ Future<void> Scanner::ListChildren(std::vector<std::string> parents, Findings& f
   METASTORE_CO_CHECK(lists);
   for (std::size_t i = 0; i < parents.size(); ++i) {
     const Node& list = (*lists)[i];
-    if (list.code != Code::kOk && list.code != Code::kNoNode) {
-      co_return ToStatus(list.code, chroot_.FromServer(parents[i]));
+    const std::string_view parent = chroot_.FromServer(parents[i]);
+    if (options_.census && list.code == Code::kNoAuth) {
+      // Its access list has changed since its value was read.
+      auto entry = std::ranges::find(findings.entries, parent, &Entry::path);
+      if (entry == findings.entries.end()) entry = findings.entries.emplace(entry);
+      entry->path = parent;
+      entry->unreadable = true;
+    } else if (list.code != Code::kOk && list.code != Code::kNoNode) {
+      co_return ToStatus(list.code, parent);
     }
     for (const std::string& name : list.children) {
       std::string child = JoinPath(parents[i], name);
-      if (!chroot_.Hides(chroot_.FromServer(child))) findings.below.push_back(std::move(child));
+      if (Enters(chroot_.FromServer(child))) findings.below.push_back(std::move(child));
     }
   }
   co_return absl::OkStatus();
 }
 
 Future<void> Scanner::MarkRestricted(std::vector<Entry>& entries) {
-  const auto connection = session_.connection();
-  METASTORE_CO_CHECK(connection);
-  std::vector<Future<Connection::AclReply>> reads;
-  reads.reserve(entries.size());
-  for (const Entry& entry : entries) {
-    reads.push_back((*connection)->ReadAcl(chroot_.ToServer(entry.path)));
-  }
-  for (std::size_t i = 0; i < entries.size(); ++i) {
-    Future<Connection::AclReply> reading = std::move(reads[i]);
-    const Result<Connection::AclReply> reply = co_await reading;
-    METASTORE_CO_CHECK(reply);
-    if (IsAboutSession(reply->code)) co_return ToStatus(reply->code, entries[i].path);
-    entries[i].restricted = reply->code != Code::kNoNode && !IsOpen(reply->acl);
-  }
+  std::vector<std::string> paths;
+  paths.reserve(entries.size());
+  for (const Entry& entry : entries) paths.push_back(chroot_.ToServer(entry.path));
+  const auto restricted = co_await AreRestricted(session_, std::move(paths));
+  METASTORE_CO_CHECK(restricted);
+  for (std::size_t i = 0; i < entries.size(); ++i) entries[i].restricted = (*restricted)[i];
   co_return absl::OkStatus();
+}
+
+Future<std::vector<bool>> AreRestricted(Session& session, std::vector<std::string> paths) {
+  std::vector<bool> restricted;
+  while (restricted.size() < paths.size()) {
+    const auto connection = session.connection();
+    METASTORE_CO_CHECK(connection);
+    const auto rest = std::span(paths).subspan(restricted.size());
+    const auto some = rest.first(std::min(rest.size(), kAclsAtOnce));
+    const auto replies = co_await (*connection)->ReadAcls(some);
+    METASTORE_CO_CHECK(replies);
+    for (const Connection::AclReply& reply : *replies) {
+      if (IsAboutSession(reply.code)) co_return ToStatus(reply.code, "/");
+      restricted.push_back(reply.code != Code::kNoNode && !IsOpen(reply.acl));
+    }
+  }
+  co_return restricted;
 }
 
 }  // namespace metastore::internal::zk

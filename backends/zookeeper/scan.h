@@ -27,6 +27,7 @@ class Scanner {
     std::vector<std::string> below;
   };
 
+  bool Enters(std::string_view path) const;
   Future<std::vector<Entry>> NextPage();
   Future<Findings> Visit(std::vector<std::string> paths);
   Future<void> ListChildren(std::vector<std::string> parents, Findings& findings);
@@ -42,5 +43,8 @@ class Scanner {
   std::vector<std::string> unvisited_;
   bool caught_up_ = false;
 };
+
+// For each of the server's `paths`: whether it exists, with an access list that is not open to all.
+Future<std::vector<bool>> AreRestricted(Session& session, std::vector<std::string> paths);
 
 }  // namespace metastore::internal::zk

@@ -95,8 +95,7 @@ Future<T> SideConnection::Request(wire::Xid xid, std::string_view frame, Decode 
       promise.Set(ended_);
       return ended_;
     }
-    if (reply->code != Code::kOk) return ToStatus(reply->code, "/");
-    Result<T> result = decode(reply->body);
+    Result<T> result = decode(*reply);
     if (!result.ok()) return StatusOf(result);
     promise.Set(std::move(result));
     return absl::OkStatus();
@@ -108,27 +107,49 @@ Future<T> SideConnection::Request(wire::Xid xid, std::string_view frame, Decode 
 
 Future<void> SideConnection::Barrier() {
   const wire::Xid xid = NextXid();
-  return Request<void>(xid, wire::EncodeBarrier(xid), [](std::string_view body) {
-    const auto results = wire::DecodeResults(body, 1);
+  return Request<void>(xid, wire::EncodeBarrier(xid), [](const wire::Reply& reply) {
+    if (reply.code != Code::kOk) return ToStatus(reply.code, "/");
+    const auto results = wire::DecodeResults(reply.body, 1);
     return results ? BarrierStatus(results->front().code) : Malformed();
   });
 }
 
 Future<std::vector<Node>> SideConnection::Read(Query query, std::span<const std::string> paths) {
+  if (query == Query::kDescendants) {
+    std::vector<Future<Node>> counts;
+    for (const std::string& path : paths) counts.push_back(Count(path));
+    return Collect(std::move(counts));
+  }
   const wire::Xid xid = NextXid();
   return Request<std::vector<Node>>(
       xid, wire::EncodeRead(xid, query, paths),
-      [count = paths.size()](std::string_view body) -> Result<std::vector<Node>> {
-        auto nodes = wire::DecodeResults(body, count);
+      [count = paths.size()](const wire::Reply& reply) -> Result<std::vector<Node>> {
+        if (reply.code != Code::kOk) return ToStatus(reply.code, "/");
+        auto nodes = wire::DecodeResults(reply.body, count);
         if (!nodes) return Malformed();
         return *std::move(nodes);
       });
 }
 
+Future<Node> SideConnection::Count(std::string_view path) {
+  const wire::Xid xid = NextXid();
+  return Request<Node>(xid, wire::EncodeCount(xid, path),
+                       [](const wire::Reply& reply) -> Result<Node> {
+                         if (IsAboutSession(reply.code)) return ToStatus(reply.code, "/");
+                         Node node;
+                         node.code = reply.code;
+                         if (node.code != Code::kOk) return node;
+                         const auto count = wire::DecodeCount(reply.body);
+                         if (!count) return Malformed();
+                         node.descendants = *count;
+                         return node;
+                       });
+}
+
 Future<void> SideConnection::Watch(std::string_view path) {
   const wire::Xid xid = NextXid();
   return Request<void>(xid, wire::EncodeWatch(xid, path),
-                       [](std::string_view /*body*/) { return absl::OkStatus(); });
+                       [](const wire::Reply& reply) { return ToStatus(reply.code, "/"); });
 }
 
 void SideConnection::Unwatch(std::string_view path) {

@@ -12,7 +12,7 @@
 
 namespace metastore::internal::zk {
 
-// A connection for the two things that the C client lacks: recursive watches, and many reads in
+// A connection for what the C client lacks: recursive watches, counts, and many reads in
 // one request. It has a session of its own, which owns nothing, changes nothing and ends with it.
 class SideConnection final : public Channel {
  public:
@@ -51,6 +51,7 @@ class SideConnection final : public Channel {
   wire::Xid NextXid();
   template <typename T, typename Decode>
   Future<T> Request(wire::Xid xid, std::string_view frame, Decode decode);
+  Future<Node> Count(std::string_view path);
   void Send(std::string_view frame);
   void Flush();
   void Receive();

@@ -127,13 +127,13 @@ absl::StatusOr<Access> ToAccess(const Credentials& credentials) {
   return access;
 }
 
-std::size_t AclBytes(const Access& access) {
+std::size_t AclBytes(const std::vector<Acl>& acl, std::string_view username) {
   constexpr std::size_t kFraming = 12;
   constexpr std::size_t kHash = 96;  // in base 64, by the longest algorithm that a server may use
   std::size_t bytes = 0;
-  for (const Acl& entry : access.acl) {
+  for (const Acl& entry : acl) {
     bytes += kFraming + entry.scheme.size() + entry.id.size();
-    if (entry.scheme == "auth") bytes += access.username.size() + kHash;
+    if (entry.scheme == "auth") bytes += username.size() + kHash;
   }
   return bytes;
 }

@@ -23,8 +23,9 @@ struct Access {
 // Refuses fields that ZooKeeper has no use for, and a malformed access list.
 absl::StatusOr<Access> ToAccess(const Credentials& credentials);
 
-// At most what `access.acl` adds to a create, once the server has expanded it.
-std::size_t AclBytes(const Access& access);
+// At most what `acl` adds to a create by `username`, once the server has expanded it.
+std::size_t AclBytes(const std::vector<Acl>& acl, std::string_view username);
+inline std::size_t AclBytes(const Access& access) { return AclBytes(access.acl, access.username); }
 // Whether anyone may do anything.
 bool IsOpen(const std::vector<Acl>& acl);
 // Whether `acl`, as the server showed it to `username`, proves that the password is wrong.

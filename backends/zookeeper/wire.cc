@@ -16,6 +16,7 @@ enum class Opcode : std::int32_t {
   kRemoveWatches = 18,
   kMultiRead = 22,
   kAuth = 100,
+  kGetAllChildrenNumber = 104,
   kAddWatch = 106,
 };
 
@@ -114,10 +115,13 @@ NodeStat DecodeStat(Decoder& in) {
 
 bool DecodeResult(Decoder& in, Opcode opcode, Node& node) {
   switch (opcode) {
-    case Opcode::kGetData:
+    case Opcode::kGetData: {
+      const bool null_value = Decoder(in.rest()).Int() == -1;
       node.data = in.String();
       node.stat = DecodeStat(in);
+      node.stat.null_value = null_value;
       return true;
+    }
     case Opcode::kGetChildren:
       for (std::size_t left = in.Count(); left > 0 && in.ok(); --left) {
         node.children.emplace_back(in.String());
@@ -187,6 +191,10 @@ std::string EncodeRead(Xid xid, Query query, std::span<const std::string> paths)
   return out.EndOfSteps().Finish();
 }
 
+std::string EncodeCount(Xid xid, std::string_view path) {
+  return Encoder(xid, Opcode::kGetAllChildrenNumber).String(path).Finish();
+}
+
 std::string EncodeWatch(Xid xid, std::string_view path) {
   constexpr std::int32_t kPersistentRecursive = 1;
   return Encoder(xid, Opcode::kAddWatch).String(path).Int(kPersistentRecursive).Finish();
@@ -236,6 +244,13 @@ std::optional<Notification> DecodeNotification(std::string_view body) {
   notification.path = in.String();
   if (!in.ok() || (notification.type && !notification.path.starts_with('/'))) return std::nullopt;
   return notification;
+}
+
+std::optional<std::int32_t> DecodeCount(std::string_view body) {
+  Decoder in(body);
+  const std::int32_t count = in.Int();
+  if (!in.ok() || count < 0) return std::nullopt;
+  return count;
 }
 
 std::optional<std::vector<Node>> DecodeResults(std::string_view body, std::size_t count) {

@@ -29,7 +29,9 @@ std::string EncodePing();
 std::string EncodeClose(Xid xid);
 // A transaction that checks the root and changes nothing.
 std::string EncodeBarrier(Xid xid);
+// Not for Query::kDescendants, which takes one EncodeCount for each path.
 std::string EncodeRead(Xid xid, Query query, std::span<const std::string> paths);
+std::string EncodeCount(Xid xid, std::string_view path);
 // A persistent, recursive watch.
 std::string EncodeWatch(Xid xid, std::string_view path);
 std::string EncodeUnwatch(Xid xid, std::string_view path);
@@ -59,6 +61,7 @@ struct Notification {
 std::optional<Handshake> DecodeHandshake(std::string_view frame);
 std::optional<Reply> DecodeReply(std::string_view frame);
 std::optional<Notification> DecodeNotification(std::string_view body);
+std::optional<std::int32_t> DecodeCount(std::string_view body);
 // The reply to a read or a barrier, which must have exactly `count` results.
 std::optional<std::vector<Node>> DecodeResults(std::string_view body, std::size_t count);
 

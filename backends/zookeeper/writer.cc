@@ -3,9 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <limits>
 #include <utility>
 
+#include "backends/zookeeper/quota.h"
 #include "core/path.h"
 #include "core/text.h"
 
@@ -27,14 +27,15 @@ absl::Status AsPreparation(const absl::Status& status) {
 std::string Writer::StampPath() const { return fmt::format("{}/{:x}", kStampsPath, session_.id()); }
 
 Future<std::vector<Result<Written>>> Writer::Apply(std::vector<Write> writes) {
-  Batch batch(
-      std::move(writes), chroot_,
-      {session_.id(), AclBytes(session_.access()), chroot_.ToServer(StampPath()), expect_absent_});
+  Batch batch(std::move(writes), chroot_,
+              {session_.id(), AclBytes(session_.access()), chroot_.ToServer(StampPath()),
+               expect_absent_, check_sequences_});
   for (bool first = true; !batch.done(); first = false) {
     const absl::Status advanced = co_await Advance(batch, first);
     if (!advanced.ok()) batch.FailRest(AsPreparation(advanced));
   }
   expect_absent_ = batch.expect_absent();
+  check_sequences_ = check_sequences_ || batch.check_sequences();
   co_return batch.TakeResults();
 }
 
@@ -47,13 +48,29 @@ Future<void> Writer::Advance(Batch& batch, bool first) {
     if (batch.done()) co_return absl::OkStatus();
   }
 
-  const std::vector<Op>& ops = batch.Plan();
+  std::vector<Op>& ops = batch.Plan();
   if (batch.plan_uses_stamp() && !has_stamp_) {
     const absl::Status stamped = co_await Ensure(StampPath(), true);
-    METASTORE_CO_CHECK(stamped);
+    if (!stamped.ok()) {
+      batch.FailCreates(stamped);
+      co_return absl::OkStatus();
+    }
     has_stamp_ = true;
   }
-  Result<Verdict> verdict = co_await Commit(ops);
+  Result<std::optional<Verdict>> refusal = co_await inheritance_.Assign(ops);
+  METASTORE_CO_CHECK(refusal);
+  std::size_t acl_bytes = 0;
+  for (const Op& op : ops) {
+    acl_bytes = std::max(acl_bytes, AclBytes(op.acl, session_.access().username));
+  }
+  if (batch.AllowForAcls(acl_bytes)) co_return absl::OkStatus();
+
+  Result<Verdict> verdict;
+  if (*refusal) {
+    verdict = **std::move(refusal);
+  } else {
+    verdict = co_await Commit(ops);
+  }
   if (!verdict.ok()) {
     batch.FailPlan(verdict.status());
     co_return verdict.status();
@@ -72,6 +89,15 @@ Future<Verdict> Writer::Commit(const std::vector<Op>& ops) {
   METASTORE_CO_CHECK(connection);
   Result<Verdict> verdict = co_await (*connection)->Commit(ops);
   reader_.NoteWrite();
+  if (!verdict.ok() || verdict->code != Code::kQuotaExceeded) co_return verdict;
+
+  const std::string& path = ops[verdict->culprit].path;
+  const auto quota = co_await FindQuota(reader_, path);
+  if (quota.ok() && *quota) {
+    verdict->explanation =
+        MakeError(Error::kOverloaded,
+                  fmt::format("the znode {} would exceed {}", Quote(path), (*quota)->Describe()));
+  }
   co_return verdict;
 }
 
@@ -99,7 +125,7 @@ Future<std::int64_t> Writer::NextSequence(std::string parent) {
 Future<void> Writer::AdvanceSequence(std::string parent, std::int64_t next) {
   const Result<std::int64_t> present = co_await NextSequence(parent);
   METASTORE_CO_CHECK(present);
-  if (next - *present > kMaxAdvance || next > std::numeric_limits<std::int32_t>::max()) {
+  if (next - *present > kMaxAdvance || next > kEndOfSequence) {
     co_return MakeError(
         Error::kUnsupported,
         fmt::format("the sequence of {} cannot go from {} to {}: ZooKeeper counts to 2,147,483,647 "
@@ -125,6 +151,7 @@ Future<void> Writer::SkipNumbers(std::string server_parent, std::int64_t count) 
     for (; count > 0 && ops.size() < most_steps; --count) ops.insert(ops.end(), {create, remove});
     const Result<Verdict> verdict = co_await Commit(ops);
     if (!verdict.ok()) co_return AsPreparation(verdict.status());
+    METASTORE_CO_CHECK(verdict->explanation);
     if (verdict->code != Code::kOk) {
       co_return ToStatus(verdict->code, chroot_.FromServer(create.path));
     }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backends/zookeeper/batch.h"
+#include "backends/zookeeper/inheritance.h"
 #include "backends/zookeeper/reader.h"
 #include "backends/zookeeper/session.h"
 
@@ -19,8 +20,11 @@ namespace metastore::internal::zk {
 // record below kStampsPath.
 class Writer {
  public:
-  Writer(const Chroot& chroot, Session& session, Reader& reader)
-      : chroot_(chroot), session_(session), reader_(reader) {}
+  Writer(const BackendContext& context, const Chroot& chroot, Session& session, Reader& reader)
+      : chroot_(chroot),
+        session_(session),
+        reader_(reader),
+        inheritance_(context, chroot, session) {}
 
   // As on Backend.
   Future<std::vector<Result<Written>>> Apply(std::vector<Write> writes);
@@ -37,8 +41,11 @@ class Writer {
   const Chroot& chroot_;
   Session& session_;
   Reader& reader_;
+  AclInheritance inheritance_;
   bool has_stamp_ = false;
+  // What the last batch left for the next one's Setting.
   bool expect_absent_ = false;
+  bool check_sequences_ = false;
 };
 
 }  // namespace metastore::internal::zk

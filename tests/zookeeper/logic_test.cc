@@ -375,7 +375,10 @@ TEST(Batch, NoVersionActsAsTheServersWildcard) {
   }
   tree.nodes["/a"].version = -1;
   write.if_version = ToVersion(-1);
-  EXPECT_THAT(tree.Run({write}), ElementsAre(Error::kNone));
+  Write guarded = Write::Put("/b", "");
+  guarded.guard = Guard{"/a", write.if_version};
+  EXPECT_THAT(tree.Run({write, guarded}), ElementsAre(Error::kUnsupported, Error::kUnsupported));
+  EXPECT_THAT(tree.Run({Write::Put("/a", "")}), ElementsAre(Error::kNone));
 }
 
 TEST(Batch, AnEphemeralPutEndsUpOursEvenIfTheRecordIsSwappedAfterItWasRead) {

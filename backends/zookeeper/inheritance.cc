@@ -1,0 +1,110 @@
+#include "backends/zookeeper/inheritance.h"
+
+#include <fmt/core.h>
+
+#include <map>
+#include <utility>
+
+#include "core/path.h"
+#include "core/text.h"
+
+namespace metastore::internal::zk {
+namespace {
+
+Verdict CannotCopy(const std::vector<Op>& ops, std::size_t culprit) {
+  const std::string& path = ops[culprit].path;
+  const std::string why = fmt::format(
+      "cannot create the znode {} without locking others out: the ACL of {} cannot be copied, "
+      "since ZooKeeper hides it from a login without the admin right, or it is over {} bytes; use "
+      "a login with that right, or give the credentials an acl that admits the service",
+      Quote(path), Quote(ParentOf(path)), FormatCount(kMaxAclBytes));
+  return {.code = Code::kNoAuth,
+          .culprit = culprit,
+          .explanation = MakeError(Error::kPermissionDenied, why)};
+}
+
+}  // namespace
+
+InheritedAcl Inherit(std::vector<Acl> shown, std::string_view username, bool shared) {
+  InheritedAcl inherited;
+  inherited.complete = !shown.empty();
+  bool admits_creator = IsOpen(shown);
+  for (Acl& entry : shown) {
+    const bool digest = entry.scheme == "digest";
+    const bool own = digest && entry.id.starts_with(fmt::format("{}:", username));
+    // The server shows "x" for each hash unless the reader may administer the node.
+    if (digest && entry.id.ends_with(":x")) {
+      inherited.complete = inherited.complete && own;
+      continue;
+    }
+    const bool creator = own || entry.scheme == "auth";
+    admits_creator = admits_creator || (creator && entry.permissions == Acl::kAll);
+    if (shared && (entry.permissions & Acl::kCreate) != 0) {
+      entry.permissions |= Acl::kAll & ~Acl::kAdmin;
+    }
+    inherited.acl.push_back(std::move(entry));
+  }
+  if (AclBytes(inherited.acl, username) > kMaxAclBytes) {
+    inherited.acl.clear();
+    inherited.complete = admits_creator = false;
+  }
+  if (!admits_creator) inherited.acl.push_back({"auth", "", Acl::kAll});
+  return inherited;
+}
+
+AclInheritance::AclInheritance(const BackendContext& context, const Chroot& chroot,
+                               Session& session)
+    : mode_(context.inherit_acls),
+      enabled_(!context.credentials.username.empty() && Trim(context.credentials.acl).empty()),
+      private_root_(chroot.ToServer(kPrivateRoot)),
+      session_(session) {}
+
+bool AclInheritance::Inherits(const Op& op) const {
+  if (op.kind != Op::Kind::kCreate) return false;
+  if (mode_ == InheritAcls::kAlways) return true;
+  if (op.path == private_root_) return mode_ == InheritAcls::kOwnRecords;
+  return IsWithin(op.path, private_root_);
+}
+
+Future<std::optional<Verdict>> AclInheritance::Assign(std::vector<Op>& ops) {
+  std::optional<Verdict> refusal;
+  if (!enabled_) co_return refusal;
+
+  // The lists of the parents. A parent that the transaction itself creates has none to read.
+  std::map<std::string_view, Connection::AclReply> lists;
+  std::vector<std::string> existing;
+  for (const Op& op : ops) {
+    if (Inherits(op) && lists.try_emplace(ParentOf(op.path)).second) {
+      existing.emplace_back(ParentOf(op.path));
+    }
+    if (op.kind == Op::Kind::kCreate && !op.sequential) lists.try_emplace(op.path);
+  }
+  const auto connection = session_.connection();
+  METASTORE_CO_CHECK(connection);
+  auto replies = co_await (*connection)->ReadAcls(existing);
+  METASTORE_CO_CHECK(replies);
+  for (std::size_t i = 0; i < existing.size(); ++i) lists[existing[i]] = std::move((*replies)[i]);
+
+  const Access& access = session_.access();
+  for (std::size_t i = 0; i < ops.size() && !refusal; ++i) {
+    Op& op = ops[i];
+    if (Inherits(op)) {
+      const Connection::AclReply& parent = lists[ParentOf(op.path)];
+      InheritedAcl inherited = Inherit(parent.acl, access.username, op.path == private_root_);
+      if (parent.code != Code::kOk && parent.code != Code::kNoAuth) {
+        refusal = Verdict{.code = parent.code, .culprit = i};
+      } else if (!inherited.complete && !op.ephemeral && mode_ != InheritAcls::kNever) {
+        // An ephemeral node leaves with its creator, and a service may protect what it makes.
+        refusal = CannotCopy(ops, i);
+      }
+      op.acl = std::move(inherited.acl);
+    }
+    if (op.kind == Op::Kind::kCreate && !op.sequential) {
+      lists[op.path].code = Code::kOk;
+      lists[op.path].acl = op.acl.empty() ? access.acl : op.acl;
+    }
+  }
+  co_return refusal;
+}
+
+}  // namespace metastore::internal::zk
