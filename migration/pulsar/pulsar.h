@@ -13,12 +13,17 @@
 
 namespace metastore::internal::pulsar {
 
-// The first three apply when Pulsar's store moves from one that does not place records to one that
-// does, as from ZooKeeper to Oxia.
+// All but DependantsOf apply when Pulsar's store moves from one that does not place records to one
+// that does, as from ZooKeeper to Oxia.
 
 // Whether Pulsar has no use for this record in the target, so that it is not copied. If it is
 // ephemeral, its owner need not re-create it.
 bool IsLeftOut(std::string_view path);
+
+// Whether nothing is lost if the source's record differs from its copy: it is a statistic that
+// brokers write even in the pause, or an empty parent that comes and goes. It is still copied. For
+// a deleted record, `value` is that of the copy.
+bool IsIncidental(std::string_view path, std::string_view value);
 
 // Where Pulsar will look for this persistent record in the target; null if by its path alone. An
 // error says why the record must block the move.
@@ -27,6 +32,9 @@ absl::StatusOr<std::shared_ptr<const Placement>> PlacementOf(std::string_view pa
 
 // What else stands in the way, each with what to do. The plan asks, and so does the pause.
 Future<std::vector<std::string>> Blockers(std::shared_ptr<Session> source);
+
+// What the operator has to do once the store has moved.
+Future<std::vector<std::string>> Advice(std::shared_ptr<Session> source);
 
 // Who needs the URL of a store that has moved.
 struct Dependants {

@@ -2,3 +2,7 @@ test('migration',
   executable('migration_test', 'dump_test.cc', 'failure_test.cc', 'move_test.cc', 'races_test.cc',
     dependencies: test_deps),
   workdir: meson.project_source_root())
+
+test('pulsar',
+  executable('pulsar_test', 'pulsar/layout_test.cc', dependencies: test_deps),
+  workdir: meson.project_source_root())
