@@ -154,6 +154,10 @@ void Dispatcher::Detach(std::string_view cause) {
 
 Future<void> Dispatcher::Shut() {
   shut_ = true;
+  return Drain();
+}
+
+Future<void> Dispatcher::Drain() {
   if (writes_.in_flight == 0) return Future<void>::Ready(absl::OkStatus());
   return awaiting_drain_.emplace_back().future();
 }
@@ -216,13 +220,14 @@ bool Dispatcher::MaySend(Lane& lane, std::size_t most) const {
 
 Dispatcher::Batch Dispatcher::TakeBatch(Lane& lane) {
   const Traits traits = route_.session->traits();
+  const Time now = loop_->Now();
   Batch batch;
   std::size_t bytes = 0;
   while (!lane.queue.empty() && batch.size() < traits.max_batch_operations) {
     std::shared_ptr<Call> call = lane.queue.front();
     const std::size_t size = SizeOf(call->request.write);
     if (!batch.empty() && bytes + size > traits.max_batch_bytes) break;
-    if (call->writes() && !Prepare(call)) continue;
+    if (call->writes() && !Prepare(call, now)) continue;
     bytes += size;
     batch.push_back(call);
     call->sent = true;
@@ -231,19 +236,22 @@ Dispatcher::Batch Dispatcher::TakeBatch(Lane& lane) {
   return batch;
 }
 
-// Whether the write can go now. If not, it has left its queue.
-bool Dispatcher::Prepare(const std::shared_ptr<Call>& call) {
-  const WriteCall& request = call->request;
-  const Write& write = request.write;
-  absl::Status status;
+absl::Status Dispatcher::CheckSendable(const Call& call, Time /*now*/) const {
+  const WriteCall& request = call.request;
   if (request.tenure && request.tenure != tenure_) {
-    status = MakeError(Error::kSessionLost, "the session ended before the write was sent");
-  } else if (write.guard && !route_.session->traits().guarded_writes) {
-    status = MakeError(Error::kUnsupported, fmt::format("{} cannot guard a write atomically",
-                                                        route_.session->url().ToString()));
-  } else if (request.precondition) {
-    status = request.precondition();
+    return MakeError(Error::kSessionLost, "the session ended before the write was sent");
   }
+  if (request.write.guard && !route_.session->traits().guarded_writes) {
+    return MakeError(Error::kUnsupported, fmt::format("{} cannot guard a write atomically",
+                                                      route_.session->url().ToString()));
+  }
+  return request.precondition ? request.precondition() : absl::OkStatus();
+}
+
+// Whether the write can go now. If not, it has left its queue.
+bool Dispatcher::Prepare(const std::shared_ptr<Call>& call, Time now) {
+  const Write& write = call->request.write;
+  absl::Status status = CheckSendable(*call, now);
   if (status.ok() && route_.admit) status = route_.admit(write.path);
   if (status.ok() && (IsStale(write.if_version, route_.epoch) ||
                       (write.guard && IsStale(write.guard->version, route_.epoch)))) {
@@ -319,7 +327,7 @@ Future<void> Dispatcher::SendGets(Lane& lane, Batch batch) {
       Finish(call, status);
     } else if (Move(call, nullptr); Retire(*call, status)) {
       std::optional<Record>& record = *(*readings)[i];
-      if (record) Stamp(record->stat);
+      if (record) Stamp(record->stat).IgnoreError();
       std::get<Call::Get>(call->reply).promise.Set(std::move(record));
     }
   }
@@ -378,9 +386,10 @@ Future<void> Dispatcher::SendWrites(Batch batch) {
   co_return absl::OkStatus();
 }
 
-void Dispatcher::Stamp(Stat& stat) const {
+absl::Status Dispatcher::Stamp(Stat& stat) const {
   stat.version = Version(stat.version.number(), route_.epoch);
   stat.revision |= std::int64_t{route_.epoch} << kRevisionBits;
+  return absl::OkStatus();
 }
 
 // Completing.
@@ -398,7 +407,7 @@ void Dispatcher::Conclude(const std::shared_ptr<Call>& call, Result<Written> out
   if (!outcome.ok() || submit == nullptr) return Finish(call, outcome.status());
   Move(call, nullptr);
   PassTurn(*call);
-  Stamp(outcome->stat);
+  Stamp(outcome->stat).IgnoreError();
   if (Retire(*call, outcome.status())) submit->promise.Set(std::move(outcome));
 }
 

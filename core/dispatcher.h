@@ -18,10 +18,6 @@
 
 namespace metastore::internal {
 
-// A revision's bits above these count migrations, so that it rises across them.
-inline constexpr int kRevisionBits = 53;
-inline constexpr std::uint32_t kMaxEpoch = (1U << (63 - kRevisionBits)) - 1;
-
 // Where calls go.
 struct Route {
   Route() = default;
@@ -36,6 +32,8 @@ struct Route {
   std::function<Future<void>()> confirm;
   // Asked before each write. An error fails it, as when its path has moved under another root.
   std::function<absl::Status(std::string_view path)> admit;
+  // If set, it carries writes in place of Session::Apply.
+  std::function<Future<Session::Outcomes>(std::vector<Write>)> apply;
 };
 
 struct Call {
@@ -104,6 +102,8 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   Future<void> Shut();
   void Open();
   bool shut() const { return shut_; }
+  // Completes when no write is in flight. It leaves the gate open, so refuse writes first.
+  Future<void> Drain();
 
   // Fails waiting and later calls, or only writes, with `error`; OK accepts them again.
   void RefuseAll(const absl::Status& error);
@@ -133,13 +133,14 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   void Pump();
   bool MaySend(Lane& lane, std::size_t most) const;
   Batch TakeBatch(Lane& lane);
-  bool Prepare(const std::shared_ptr<Call>& call);
+  bool Prepare(const std::shared_ptr<Call>& call, Time now);
+  absl::Status CheckSendable(const Call& call, Time now) const;
   Future<void> Translate(std::shared_ptr<Call> call);
   Future<void> SendGets(Lane& lane, Batch batch);
   Future<void> SendChildren(std::shared_ptr<Call> call);
   Future<void> SendWrites(Batch batch);
   Future<void> Confirm(bool fresh);
-  void Stamp(Stat& stat) const;
+  absl::Status Stamp(Stat& stat) const;
 
   void Conclude(const std::shared_ptr<Call>& call, Result<Written> outcome);
   void Finish(const std::shared_ptr<Call>& call, const absl::Status& error);

@@ -32,6 +32,31 @@ class Tenure {
   std::atomic<Time> deadline_ = Time();
 };
 
+// A token is `epoch << kRevisionBits | revision`, where the epoch counts migrations, restores and
+// raises.
+inline constexpr int kRevisionBits = 53;
+inline constexpr std::uint32_t kMaxEpoch = (1U << (63 - kRevisionBits)) - 1;
+// The top of each epoch is kept for the tokens of queued locks that a migration has moved.
+inline constexpr std::int64_t kTokensBetweenStores = std::int64_t{1} << 44;
+inline constexpr std::int64_t kRevisionLimit =
+    (std::int64_t{1} << kRevisionBits) - 1 - kTokensBetweenStores;
+
+inline std::uint32_t EpochOf(Token token) { return token >> kRevisionBits; }
+inline Token LastTokenOf(std::uint32_t epoch) {
+  return Token{epoch} << kRevisionBits | ((Token{1} << kRevisionBits) - 1);
+}
+
+// Whether the store still has the history that this client has seen of it.
+struct Continuity {
+  // How often it turned out to be wiped, restored or replaced. What was learned under a lower count
+  // may never have happened in the store as it is now.
+  std::uint64_t breaks = 0;
+  // What showed the latest break.
+  std::string cause;
+  // A token of a lower epoch could be below one that was handed out, so none may be granted.
+  std::uint32_t least_epoch = 0;
+};
+
 struct WriteCall {
   explicit WriteCall(Write what) : write(std::move(what)) {}
 
@@ -67,17 +92,17 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   // Any thread. Calls `work`, which returns a Future, on the loop, and gives the user's future for
   // it; or kOverloaded if too many calls are pending. `work` is destroyed once it has returned, so
-  // it must not be a coroutine itself.
+  // it must not be a coroutine itself. `bytes` is the size of what the call is to write.
   template <typename Work>
-  auto Run(Work work) -> decltype(work()) {
+  auto Run(Work work, std::size_t bytes = 0) -> decltype(work()) {
     using T = typename decltype(work())::value_type;
-    if (absl::Status admitted = Admit(0); !admitted.ok()) return Refuse<T>(std::move(admitted));
+    if (absl::Status admitted = Admit(bytes); !admitted.ok()) return Refuse<T>(std::move(admitted));
     Promise<T> promise(callbacks());
     Future<T> future = promise.future();
-    loop()->Post([self = shared_from_this(), work = std::move(work),
+    loop()->Post([self = shared_from_this(), work = std::move(work), bytes,
                   promise = std::move(promise)]() mutable {
-      work().OnReady([self, promise = std::move(promise)](Result<T> result) mutable {
-        self->Discharge(0);
+      work().OnReady([self, bytes, promise = std::move(promise)](Result<T> result) mutable {
+        self->Discharge(bytes);
         promise.Set(std::move(result));
       });
     });
@@ -108,7 +133,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   // Reports changes at and below `path`. `armed`, if given, completes when they start, however
   // long that takes, or fails when the subscription or the store ends or the server refuses. From
-  // then on, kResync follows every new session and every migration.
+  // then on, kResync follows every new session and every migration. While the server refuses, the
+  // engine asks again every second, and a kResync after each try stands in for the events.
   virtual Subscription Watch(std::string path, std::function<void(const Event&)> listener,
                              std::optional<Promise<void>> armed = std::nullopt) = 0;
 
@@ -139,6 +165,12 @@ class Engine : public std::enable_shared_from_this<Engine> {
   virtual const Traits& traits() const = 0;
   // Whether `session` is one of this store's recent ones, other than the present.
   virtual bool IsEarlierSession(SessionId session) const = 0;
+
+  virtual const Continuity& continuity() const = 0;
+  // kCorrupt, with the cause and the remedy, while the store's epoch is below the least one.
+  virtual absl::Status CheckTokensRise() const = 0;
+  // For a layer that has proof that the store's revisions went back. It ends the present session.
+  virtual void ReportRewind(std::string_view evidence) = 0;
 };
 
 struct StoreAccess {

@@ -155,15 +155,16 @@ Future<void> Session::Establish() {
   Time sent = loop().Now();
   const auto info = co_await backend_->Connect();
   METASTORE_CO_CHECK(info);
+  // OnTimeoutChanged may have run between the backend's answer and this line.
+  const Duration reported = info_.timeout;
   info_ = *info;
+  if (reported != Duration::zero()) info_.timeout = reported;
 
   member_ = Json::Object().Set("format", kMemberFormat).Set("identity", client_->identity);
   member_.Set("name", client_->options.name).Set("host", HostName());
   for (const auto& [key, value] : client_->member.members()) member_.Set(key, value);
-  if (!read_only_) {
-    const absl::Status joined = co_await Announce("pid", getpid());
-    if (!joined.ok()) co_return Annotate(joined, "cannot register as a writer");
-  }
+  const absl::Status registered = co_await Register();
+  METASTORE_CO_CHECK(registered);
   // A slow start has used up some of the lease.
   while (!ended() && loop().Now() - sent > SilenceLimit(info_.timeout) / 2) {
     sent = loop().Now();
@@ -172,6 +173,30 @@ Future<void> Session::Establish() {
   }
   if (!ended()) Renew(sent);
   co_return absl::OkStatus();
+}
+
+Future<void> Session::Register() {
+  if (read_only_) {
+    info_.full = absl::OkStatus();
+    co_return absl::OkStatus();
+  }
+  absl::Status status = info_.full;
+  if (status.ok()) status = co_await Announce("pid", getpid());
+  if (status.ok()) {
+    first_revision_ = highest_revision_;
+    co_return status;
+  }
+  if (opens_if_full_ && (!info_.full.ok() || ErrorOf(status) == Error::kOverloaded)) {
+    info_.full = status;
+    co_return absl::OkStatus();
+  }
+  if (ErrorOf(status) == Error::kPermissionDenied) {
+    co_return MakeError(Error::kPermissionDenied,
+                        fmt::format("cannot register as a writer: {}; let this client create and "
+                                    "write {} and all below it, or open the store read-only",
+                                    MessageOf(status), kPrivateRoot));
+  }
+  co_return Annotate(status, "cannot register as a writer");
 }
 
 Future<void> Session::Announce(std::string key, Json value) {
@@ -201,7 +226,8 @@ Future<void> Session::KeepAlive() {
     const absl::Status status = co_await backend_->Heartbeat();
     Notice(status);
     if (!CheckAlive()) break;
-    if (status.ok()) {
+    // One that was sent before a new timeout was granted says less than that grant did.
+    if (status.ok() && sent >= renewed_) {
       Renew(sent);
       changes_.Notify();
     }
@@ -211,10 +237,15 @@ Future<void> Session::KeepAlive() {
 }
 
 void Session::Renew(Time sent) {
-  deadline_ = sent + LeaseLength(info_.timeout);
-  deadline_timer_.At(deadline_, [this] { CheckAlive(); });
+  renewed_ = sent;
   silent_ = false;
-  silence_timer_.At(sent + SilenceLimit(info_.timeout), [this] {
+  SetDeadline(sent + LeaseLength(info_.timeout));
+}
+
+void Session::SetDeadline(Time deadline) {
+  deadline_ = deadline;
+  deadline_timer_.At(deadline_, [this] { CheckAlive(); });
+  silence_timer_.At(renewed_ + SilenceLimit(info_.timeout), [this] {
     const auto self = shared_from_this();
     if (linked_)
       detail_ = "no heartbeat answered in " + FormatDuration(SilenceLimit(info_.timeout));
@@ -253,6 +284,21 @@ void Session::OnReconnected() {
   linked_ = true;
   beat_.Notify();
   changes_.Notify();
+}
+
+// One server granted this, and it may be cut off from the rest, so it can only bring the deadline
+// forward. The heartbeat that follows at once moves the deadline on.
+void Session::OnTimeoutChanged(Duration timeout, Time sent) {
+  if (!CheckAlive() || timeout == info_.timeout) return;
+  client_->log.Info(fmt::format("{} now grants a session timeout of {}", url_.ToString(),
+                                FormatDuration(timeout)));
+  info_.timeout = timeout;
+  // Establish has yet to set the first deadline, and counts it from before this grant.
+  if (deadline_ == Time::max()) return;
+  renewed_ = std::max(renewed_, sent);
+  SetDeadline(std::min(deadline_, sent + LeaseLength(timeout)));
+  beat_.Notify();
+  if (CheckAlive()) changes_.Notify();
 }
 
 void Session::OnExpired(std::string_view cause) { End(SessionCause::kExpired, cause); }

@@ -45,6 +45,8 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
 
   Session(std::shared_ptr<ClientProfile> client, Url url, bool read_only);
 
+  // Call before Open. If the store is too full for the member record, the session opens without.
+  void OpenEvenIfFull() { opens_if_full_ = true; }
   // Connects and, unless read-only, creates the member record. A failure ends the session.
   Future<void> Open();
 
@@ -69,7 +71,14 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
   const Url& url() const { return url_; }
   SessionId id() const { return info_.id; }
   const Traits& traits() const { return info_.traits; }
+  const std::string& cluster() const { return info_.cluster; }
   const Json& member() const { return member_; }
+  // Why it has no member record although it may write; OK if it has one, or is read-only.
+  const absl::Status& full() const { return info_.full; }
+  // That of its member record as it was created; 0 if it has none.
+  std::int64_t first_revision() const { return first_revision_; }
+  // The highest of any record that it has read or written.
+  std::int64_t highest_revision() const { return highest_revision_; }
   EventLoop& loop() const { return *client_->options.loop; }
 
   // One request each, with Backend's contract. A reply that comes after the deadline counts only
@@ -119,10 +128,13 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
   void OnExpired(std::string_view cause) override;
   void OnEvent(Event event) override;
   void OnStrayKey(std::string key) override { stray_keys_.Notify(key); }
+  void OnTimeoutChanged(Duration timeout, Time sent) override;
 
   Future<void> Establish();
+  Future<void> Register();
   Future<void> KeepAlive();
   void Renew(Time sent);
+  void SetDeadline(Time deadline);
   absl::Status Lost() const;
   void Notice(const absl::Status& status);
   // Waits a little before another attempt; kSessionLost if there is none to make.
@@ -141,13 +153,18 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
   const std::shared_ptr<ClientProfile> client_;
   const Url url_;
   const bool read_only_;
+  bool opens_if_full_ = false;
   std::shared_ptr<Backend> backend_;
   SessionInfo info_;
   Json member_;
+  std::int64_t first_revision_ = 0;
+  std::int64_t highest_revision_ = 0;
 
   State state_ = State::kOpening;
   bool linked_ = true;   // as the backend reports
   bool silent_ = false;  // heartbeats go unanswered
+  // When the last answered heartbeat was sent.
+  Time renewed_;
   Time deadline_ = Time::max();
   SessionCause cause_ = SessionCause::kNetwork;
   std::string detail_;

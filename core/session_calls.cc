@@ -41,7 +41,12 @@ Future<Session::Readings> Session::Get(std::vector<std::string> paths, bool fres
   auto readings = co_await backend_->Get(std::move(paths), fresh);
   Notice(readings.status());
   if (!CheckAlive()) co_return Lost();
-  if (readings.ok() && readings->size() != count) co_return Miscounted();
+  METASTORE_CO_CHECK(readings);
+  if (readings->size() != count) co_return Miscounted();
+  for (const auto& found : *readings) {
+    if (!found.ok() || !*found) continue;
+    highest_revision_ = std::max(highest_revision_, (*found)->stat.revision);
+  }
   co_return readings;
 }
 
@@ -72,6 +77,7 @@ Future<Session::Outcomes> Session::Apply(std::vector<Write> writes) {
   if (outcomes.ok()) {
     if (outcomes->size() != count) co_return Miscounted();
     for (const auto& outcome : *outcomes) {
+      if (outcome.ok()) highest_revision_ = std::max(highest_revision_, outcome->stat.revision);
       if (ErrorOf(outcome) == Error::kSessionLost) lost = outcome.status();
     }
   }

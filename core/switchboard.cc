@@ -213,6 +213,8 @@ void Switchboard::Attach(Route route) {
   }
   session_ = route.session;
   traits_ = session_->traits();
+  epoch_ = route.epoch;
+  highest_epoch_ = std::max(highest_epoch_, epoch_);
   RememberOwner(*session_);
   in_setback_ = false;
   dispatcher_->Attach(std::move(route), tenure_);
@@ -300,6 +302,43 @@ bool Switchboard::IsEarlierSession(SessionId session) const {
   return std::any_of(owners_.begin(), owners_.end(), [&](const auto& owner) {
     return owner.second == session && owner.first == session_->url();
   });
+}
+
+// A store that is not what it was.
+
+void Switchboard::ReportBreak(std::string_view evidence) {
+  ++continuity_.breaks;
+  continuity_.cause = fmt::format("the store was wiped, restored or replaced ({})", evidence);
+  const absl::Status tokens = CheckTokensRise();
+  log().Warn(tokens.ok() ? continuity_.cause : MessageOf(tokens));
+  // It may give the ids of our earlier sessions to other clients.
+  owners_.clear();
+  if (const auto session = session_) session->End(SessionCause::kExpired, continuity_.cause);
+}
+
+// Other clients may have had higher tokens than this one saw, so it is not enough for the revisions
+// to catch up. Only a new epoch is sure to be above them all.
+void Switchboard::ReportRewind(std::string_view evidence) {
+  RequireEpoch(highest_epoch_ + 1);
+  ReportBreak(evidence);
+}
+
+void Switchboard::RequireEpoch(std::uint32_t epoch) {
+  continuity_.least_epoch = std::max(continuity_.least_epoch, epoch);
+}
+
+absl::Status Switchboard::CheckTokensRise() const {
+  if (epoch_ >= continuity_.least_epoch) return absl::OkStatus();
+  if (continuity_.least_epoch > kMaxEpoch) {
+    return MakeError(Error::kOverloaded,
+                     fmt::format("fencing tokens are used up, after {} moves, restores and raises; "
+                                 "copy the records to a new store, and reset all that checks them",
+                                 FormatCount(kMaxEpoch)));
+  }
+  return MakeError(Error::kCorrupt,
+                   fmt::format("{}, so fencing tokens could go back; run `metastore tokens raise "
+                               "--above {}` on it",
+                               continuity_.cause, LastTokenOf(continuity_.least_epoch - 1)));
 }
 
 Future<void> Switchboard::Close() {

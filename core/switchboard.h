@@ -40,6 +40,9 @@ class Switchboard final : public Engine {
   bool paused() const override { return dispatcher_->shut(); }
   const Traits& traits() const override { return traits_; }
   bool IsEarlierSession(SessionId session) const override;
+  const Continuity& continuity() const override { return continuity_; }
+  absl::Status CheckTokensRise() const override;
+  void ReportRewind(std::string_view evidence) override;
 
   // For Store.
   Dispatcher& dispatcher() { return *dispatcher_; }
@@ -64,6 +67,11 @@ class Switchboard final : public Engine {
   void Resume();
   // Keeps the tenure within this session's deadline too. Null undoes it.
   void BindTenure(std::shared_ptr<Session> twin);
+  // The store is not the one that this client knew. If that has a session, it ends. Locks are lost,
+  // and watches resync on the next one. ReportRewind is this, and refuses locks until a raise.
+  void ReportBreak(std::string_view evidence);
+  // No token below this epoch may be granted from now on.
+  void RequireEpoch(std::uint32_t epoch);
 
  private:
   struct Watcher {
@@ -101,6 +109,10 @@ class Switchboard final : public Engine {
   std::vector<std::pair<Url, SessionId>> owners_;
   std::shared_ptr<Tenure> tenure_;
   Traits traits_;
+  Continuity continuity_;
+  // Of the latest route, and the highest of any.
+  std::uint32_t epoch_ = 0;
+  std::uint32_t highest_epoch_ = 0;
 
   // What listeners were last told.
   bool told_established_ = false;

@@ -93,6 +93,16 @@ absl::Status Server::Delete(std::string_view path) {
 void Server::Stop(Outage outage) { host_.Stop(outage); }
 void Server::Start() { host_.Start(); }
 
+void Server::LimitSessionTimeout(Duration longest) { host_.longest_timeout = longest; }
+void Server::SetRoom(Room room) { host_.room = room; }
+void Server::SetCluster(std::string name) { host_.cluster = std::move(name); }
+void Server::Backup() { host_.Backup(); }
+void Server::Restore() { host_.Restore(); }
+
+void Server::SkipToRevision(std::int64_t revision) {
+  host_.tree().table().RaiseNextVersion(revision - 1);
+}
+
 Match& Match::From(const Client& client) {
   return Where([name = client.name()](const Operation& op) { return op.client == name; });
 }

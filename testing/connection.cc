@@ -177,8 +177,14 @@ void Connection::Mend() {
     ReportExpiry();
     return;
   }
-  Send(replies_, /*background=*/false,
-       [this] { Tell([](BackendListener& listener) { listener.OnReconnected(); }); });
+  // A new timeout starts as the client hears of it. No client could survive one that it missed.
+  Send(replies_, /*background=*/false, [this, sent = world_.scheduler().now()] {
+    Tell([this, sent](BackendListener& listener) {
+      const Duration timeout = std::min(session_timeout_, host_.longest_timeout);
+      if (host_.Retime(caller_.session, timeout)) listener.OnTimeoutChanged(timeout, sent);
+      listener.OnReconnected();
+    });
+  });
   events_.last_arrival = std::max(events_.last_arrival, replies_.last_arrival);
   Resync();
   for (const BatchPtr& batch : open_) SendBatch(batch);
@@ -285,8 +291,24 @@ void Connection::Reply(const BatchPtr& batch, std::size_t index, Answer answer) 
 
 bool Connection::IsRefusedAsExpired(const Request& request) const {
   if (request.kind == Kind::kConnect || host_.IsAlive(caller_.session)) return false;
-  return caller_.scope == Scope::kSession || request.kind == Kind::kHeartbeat ||
+  return disowned_ || caller_.scope == Scope::kSession || request.kind == Kind::kHeartbeat ||
          (request.kind == Kind::kPut && request.write.ephemeral);
+}
+
+absl::Status Connection::NoRoom() const {
+  return MakeError(Error::kOverloaded, fmt::format("memory:{} is full", host_.name()));
+}
+
+absl::Status Connection::CheckLimits(const Request& request) const {
+  const Write& write = request.write;
+  if (request.kind != Kind::kPut && request.kind != Kind::kDraw) return absl::OkStatus();
+  if (host_.room != testing::Room::kPlenty || !session_info_.full.ok()) return NoRoom();
+  const std::string_view parent = ParentOf(write.path);
+  if (write.sequential && !request.number &&
+      host_.tree().NextSequence(parent) >= host_.traits().max_sequence) {
+    return MakeError(Error::kOverloaded, fmt::format("the sequence of {} is used up", parent));
+  }
+  return absl::OkStatus();
 }
 
 Answer Connection::Perform(const Request& request) {
@@ -294,7 +316,8 @@ Answer Connection::Perform(const Request& request) {
     return Failure(MakeError(Error::kSessionLost, "the server ended the session"));
   }
   Answer answer;
-  answer.status = Execute(request, answer);
+  answer.status = CheckLimits(request);
+  if (answer.status.ok()) answer.status = Execute(request, answer);
   host_.Publish(process_.name);
   const bool may_lag =
       request.kind == Kind::kHeartbeat ||
@@ -308,7 +331,12 @@ absl::Status Connection::Execute(const Request& request, Answer& answer) {
   const std::string& path = request.write.path;
   switch (request.kind) {
     case Kind::kConnect:
-      caller_.session = host_.OpenSession(shared_from_this(), session_timeout_);
+      session_info_.timeout = std::min(session_timeout_, host_.longest_timeout);
+      session_info_.id = host_.OpenSession(shared_from_this(), session_info_.timeout);
+      session_info_.traits = host_.traits();
+      session_info_.cluster = host_.cluster;
+      if (host_.room == testing::Room::kNoSessions) session_info_.full = NoRoom();
+      caller_.session = session_info_.id;
       break;
     case Kind::kHeartbeat:
       host_.Extend(caller_.session);
@@ -328,8 +356,17 @@ absl::Status Connection::Execute(const Request& request, Answer& answer) {
       break;
     case Kind::kFlushWatches:
       break;
-    case Kind::kPut:
     case Kind::kDelete:
+      if (const auto& guard = request.write.guard; guard && guard->absent) {
+        if (tree.table().Find(guard->path)) {
+          return MakeError(Error::kFenced, guard->path + " guards the write, and exists");
+        }
+        Write unguarded = request.write;
+        unguarded.guard.reset();
+        return Unpack(tree.Apply(std::move(unguarded), caller_), answer.written);
+      }
+      [[fallthrough]];
+    case Kind::kPut:
       return Unpack(request.number ? tree.CreateDrawn(request.write, *request.number, caller_)
                                    : tree.Apply(request.write, caller_),
                     answer.written);
@@ -351,7 +388,7 @@ absl::Status Connection::Execute(const Request& request, Answer& answer) {
 }
 
 void Connection::OnChange(const Change& change) {
-  if (caller_.scope == Scope::kSession && !host_.IsAlive(caller_.session)) return;
+  if (disowned_ || (caller_.scope == Scope::kSession && !host_.IsAlive(caller_.session))) return;
   if (process_.lagging) stale_rows_.try_emplace(change.key, change.before);
   const std::optional<EventType> type = EventOf(change);
   if (!type || !Covers(watches_, change.key)) return;

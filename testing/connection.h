@@ -43,6 +43,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   const Process& process() const { return process_; }
   const Caller& caller() const { return caller_; }
+  // What the server answered to kConnect.
+  const SessionInfo& session_info() const { return session_info_; }
 
   // The client's side.
 
@@ -58,6 +60,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void OnChange(const Change& change);
   void ReportExpiry();
+  // The server has forgotten the session: it carries out no more of its requests.
+  void Disown() { disowned_ = caller_.session != 0; }
 
   // The cluster's side.
 
@@ -97,6 +101,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Answer Perform(const Request& request);
   absl::Status Execute(const Request& request, Answer& answer);
   bool IsRefusedAsExpired(const Request& request) const;
+  absl::Status CheckLimits(const Request& request) const;
+  absl::Status NoRoom() const;
 
   RowPtr FindOnReplica(const std::string& path) const;
   std::vector<std::string> ChildrenOnReplica(const std::string& path) const;
@@ -111,6 +117,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   World& world_;
   Caller caller_;
   const Duration session_timeout_;
+  SessionInfo session_info_;
   std::weak_ptr<BackendListener> listener_;
 
   Lane requests_;
@@ -121,6 +128,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::vector<BatchPtr> open_;
   bool connected_ = false;
   bool broken_ = false;
+  bool disowned_ = false;
 
   WatchSet watches_;
   // What a lagging replica still has for the paths that have changed, and has yet to report.

@@ -30,7 +30,7 @@ class SimulatedBackend final : public Backend,
     Future<void> connecting = Do(Request(Kind::kConnect, ""));
     const absl::Status connected = co_await connecting;
     METASTORE_CO_CHECK(connected);
-    co_return SessionInfo{connection_->caller().session, context_.session_timeout, host_->traits()};
+    co_return connection_->session_info();
   }
 
   Future<void> Heartbeat() override { return Do(Request(Kind::kHeartbeat, "")); }

@@ -51,6 +51,7 @@ Host::Host(World& world, std::string name, Scope scope)
       traits_(TraitsOf(scope)),
       outsider_{scope, world.NewSessionId(), "outsider"} {
   traits_.max_batches_in_flight = 64;
+  traits_.absence_guards = traits_.guarded_writes;
 }
 
 void Host::Publish(std::string_view client) {
@@ -151,6 +152,31 @@ void Host::Start() {
     Extend(session);
   }
   SetOutage(std::nullopt);
+}
+
+bool Host::Retime(SessionId session, Duration timeout) {
+  if (!IsAlive(session) || std::exchange(sessions_.at(session).timeout, timeout) == timeout) {
+    return false;
+  }
+  Extend(session);
+  return true;
+}
+
+void Host::Backup() {
+  world_.Trace(fmt::format("{}: is backed up", name_));
+  backup_ = tree_;
+  for (const std::int64_t session : backup_.table().Sessions()) backup_.EndSession(session);
+  backup_.table().TakeChanges();
+}
+
+void Host::Restore() {
+  world_.Trace(fmt::format("{}: is restored", name_));
+  for (const SessionId session : SessionsWhere([](const Session& s) { return s.alive; })) {
+    Expire(session, {.linger = true});
+  }
+  sessions_.clear();
+  tree_ = backup_;
+  for (const auto& connection : connections.Live()) connection->Disown();
 }
 
 void Host::SetOutage(std::optional<Outage> outage) {

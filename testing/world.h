@@ -87,7 +87,15 @@ class Host {
   void Stop(testing::Outage outage);
   void Start();
 
+  // Gives the session `timeout`, counted from now. False if it had that already, or has ended.
+  bool Retime(SessionId session, Duration timeout);
+  void Backup();
+  void Restore();
+
   ConnectionList connections;
+  Duration longest_timeout = Duration::max();
+  testing::Room room = testing::Room::kPlenty;
+  std::string cluster;
 
  private:
   // It is kept for as long as it may have records.
@@ -108,6 +116,7 @@ class Host {
   Traits traits_;
   Caller outsider_;
   Tree tree_;
+  Tree backup_;
   std::map<SessionId, Session> sessions_;
   std::optional<testing::Outage> outage_;
 };

@@ -54,6 +54,8 @@ struct Traits {
   std::int64_t max_sequence = std::numeric_limits<std::int64_t>::max();
   // AdvanceSequence spends a write on each number that it passes.
   bool steps_sequences = false;
+  // Guard::absent is honoured.
+  bool absence_guards = false;
 };
 
 struct SessionInfo {
@@ -76,6 +78,8 @@ std::string MemberPath(SessionId session);
 struct Guard {
   std::string path;
   std::optional<Version> version;
+  // The opposite: there is no such record. Set only for a delete, and with `absence_guards`.
+  bool absent = false;
 };
 
 // Where a store with shards keeps a record, and which of its secondary indexes list it.

@@ -6,3 +6,6 @@ if have_zookeeper
   test('locks_zookeeper', executable('zookeeper_test', 'zookeeper_test.cc',
     dependencies: test_deps + [failover_dep]), timeout: 600)
 endif
+
+test('changing_servers', executable('changing_servers_test', 'terms_test.cc',
+  dependencies: test_deps), timeout: 600)

@@ -52,6 +52,13 @@ enum class Outage {
   kReported,  // its connection breaks: open writes are kOutcomeUnknown, and watches resync later
 };
 
+// What a server has room for. Reads, watches, heartbeats and deletes always work.
+enum class Room {
+  kPlenty,
+  kNoPuts,      // every put fails with kOverloaded, as over a quota
+  kNoSessions,  // likewise, and a new session has SessionInfo::full, as on etcd
+};
+
 // A simulated process, with an event loop and a callback executor of its own.
 class Client {
  public:
@@ -88,7 +95,8 @@ class Server {
   // "memory:NAME". It names this server only to the cluster's clients.
   std::string url() const;
   // What later sessions are told. Only the limits may be changed. Many batches may be in flight by
-  // default, so that one which is held does not hold up the rest.
+  // default, so that one which is held does not hold up the rest. A sequential put that would draw
+  // `max_sequence` fails with kOverloaded.
   Traits& traits();
 
   // These see the truth at once, whatever faults there are. Versions and revisions are the
@@ -108,6 +116,19 @@ class Server {
   // A stopped server keeps its data and sessions, and each session has a whole timeout after Start.
   void Stop(Outage outage = Outage::kReported);
   void Start();
+
+  // Grants no longer timeout from now on. As on ZooKeeper, a session that is open gets the new one
+  // when it next reconnects.
+  void LimitSessionTimeout(Duration longest);
+  void SetRoom(Room room);
+  // The next write has at least this revision.
+  void SkipToRevision(std::int64_t revision);
+  // What later sessions have as SessionInfo::cluster.
+  void SetCluster(std::string name);
+  // Restore ends every session, and puts back the persistent records and the revision of the latest
+  // Backup. If there was none, it wipes the server. Cluster::OnWrite hears nothing of it.
+  void Backup();
+  void Restore();
 
  private:
   friend class Cluster;
