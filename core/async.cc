@@ -60,7 +60,8 @@ Future<void> AllOf(std::vector<Future<void>> futures) {
 
 void ListenerGate::Shut() {
   open_.store(false);
-  if (MayBlock()) const std::lock_guard wait_for_call(running_);
+  // A call that was running at a fork never returns in the child.
+  if (MayBlock() && !process_.inherited()) const std::lock_guard wait_for_call(running_);
 }
 
 Subscription ListenerGate::Subscribe(std::shared_ptr<EventLoop> loop, Task cleanup) {

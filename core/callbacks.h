@@ -7,11 +7,13 @@
 #include <cstddef>
 #include <memory>
 
+#include "core/fork.h"
+
 namespace metastore::internal {
 
 // Runs user code on `inner`, or on a thread of its own if that is null, and logs what it throws.
 // Thread-safe.
-class CallbackExecutor final : public Executor {
+class CallbackExecutor final : public Executor, public ProcessBound {
  public:
   CallbackExecutor(std::shared_ptr<Executor> inner, Log log);
 

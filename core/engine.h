@@ -21,14 +21,15 @@ namespace metastore::internal {
 class Tenure {
  public:
   // Whether no server can have swept the records by `now`. It can be false for a while and true
-  // again while a migration is in doubt.
-  bool ValidAt(Time now) const { return now < deadline_.load(); }
+  // again while a migration is in doubt. After fork(), the records are the parent's alone.
+  bool ValidAt(Time now) const { return now < deadline_.load() && !process_.inherited(); }
   bool ended() const { return deadline_.load() == Time::min(); }
 
   void Extend(Time deadline) { deadline_.store(deadline); }
   void End() { deadline_.store(Time::min()); }
 
  private:
+  const ProcessBound process_;
   std::atomic<Time> deadline_ = Time();
 };
 

@@ -8,16 +8,18 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <csignal>
 #include <ctime>
 #include <map>
 #include <mutex>
 #include <system_error>
 #include <thread>
+#include <tuple>
 #include <unordered_map>
 #include <vector>
 
 #include "core/async.h"
+#include "core/fork.h"
+#include "core/resources.h"
 
 namespace metastore {
 namespace {
@@ -25,23 +27,22 @@ namespace {
 // poll's timeout stands still while the machine is suspended, so look at the clock this often.
 constexpr Duration kLongestSleep = std::chrono::seconds(1);
 
-class ThreadLoop final : public EventLoop {
+class ThreadLoop final : public EventLoop, public internal::ProcessBound {
  public:
   ThreadLoop() : wakeup_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
     if (wakeup_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
-    // Signals are the application's: the thread inherits a mask that blocks them.
-    sigset_t all;
-    sigset_t previous;
-    sigfillset(&all);
-    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGPROF}) sigdelset(&all, fault);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    thread_ = std::thread([this] { Main(); });
-    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+    absl::StatusOr<std::thread> thread = internal::StartThread([this] { Main(); });
+    if (!thread.ok()) {
+      close(wakeup_);
+      throw std::system_error(EAGAIN, std::generic_category(), "pthread_create");
+    }
+    thread_ = *std::move(thread);
   }
   ~ThreadLoop() override { close(wakeup_); }
 
   // In place of delete. Tasks that are already posted still run.
   void Retire() {
+    if (inherited()) return;
     const bool join = internal::MayBlock() && running_here != this;
     if (!join) thread_.detach();
     {
@@ -55,6 +56,10 @@ class ThreadLoop final : public EventLoop {
   }
 
   void Post(Task task) override {
+    if (inherited()) {
+      std::ignore = std::make_unique<Task>(std::move(task)).release();  // frozen: see fork.h
+      return;
+    }
     if (running_here == this && Current() == this) {
       ready_.push_back(std::move(task));
       return;
@@ -112,6 +117,12 @@ class ThreadLoop final : public EventLoop {
 
   void Wake() const { eventfd_write(wakeup_, 1); }
 
+  // For a task that has forked and returns in the child. To go on would repeat the parent's tasks,
+  // and take its wake-ups.
+  void EndIfForked() const {
+    if (inherited()) pthread_exit(nullptr);
+  }
+
   void Main() {
     pthread_setname_np(pthread_self(), "metastore");
     running_here = this;
@@ -143,6 +154,7 @@ class ThreadLoop final : public EventLoop {
       if (when > now || id > newest) return;
       due_.erase(id);
       timers_.extract(timers_.begin()).mapped()();
+      EndIfForked();
     }
   }
 
@@ -158,7 +170,10 @@ class ThreadLoop final : public EventLoop {
       running_.clear();
       if (ready_.empty()) return;
       running_.swap(ready_);
-      for (Task& task : running_) std::exchange(task, nullptr)();
+      for (Task& task : running_) {
+        std::exchange(task, nullptr)();
+        EndIfForked();
+      }
       running_.clear();
     }
   }
@@ -185,6 +200,7 @@ class ThreadLoop final : public EventLoop {
       } else if (const auto found = descriptors_.find(entry.fd); found != descriptors_.end()) {
         const std::shared_ptr<Descriptor> descriptor = found->second;
         descriptor->ready(entry.revents);
+        EndIfForked();
       }
     }
   }

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "core/async.h"
+#include "core/fork.h"
 
 namespace metastore {
 namespace {
@@ -24,6 +25,23 @@ Executor::Scope::~Scope() { current_executor = previous_; }
 
 namespace internal {
 
+// What a coroutine on a loop leaves half done, nothing else will finish: a lock would stay held and
+// unwatched, or a store would never reconnect. The end of the process frees both for others.
+FutureCore::~FutureCore() {
+  if (exception_.ok() || claimed_) return;
+  std::fprintf(stderr, "metastore: a coroutine that nobody waits for ended with an %s\n",
+               MessageOf(exception_).c_str());
+  if (threw_on_loop_) std::abort();
+}
+
+absl::Status FutureCore::NoteException() {
+  threw_on_loop_ = !MayBlock();
+  exception_ = CurrentExceptionAsStatus();
+  return exception_;
+}
+
+bool FutureCore::Stranded() const { return IsInherited(home.get()) && !ready(); }
+
 void FutureCore::MarkReady() {
   if (stage_.exchange(Stage::kReady, std::memory_order_acq_rel) == Stage::kAttached) Fire();
 }
@@ -31,7 +49,8 @@ void FutureCore::MarkReady() {
 void FutureCore::Attach(Task continuation) {
   Executor* current = Executor::Current();
   std::shared_ptr<Executor> executor = current ? current->weak_from_this().lock() : nullptr;
-  Arm(executor ? std::move(executor) : home, std::move(continuation));
+  if (!executor || IsInherited(executor.get())) executor = IsInherited(home.get()) ? nullptr : home;
+  Arm(std::move(executor), std::move(continuation));
 }
 
 void FutureCore::Arm(std::shared_ptr<Executor> executor, Task continuation) {
@@ -83,6 +102,17 @@ void FutureCore::Wait() {
 
 absl::Status BrokenPromise() {
   return MakeError(Error::kClosed, "the call was dropped before it completed");
+}
+
+absl::Status InheritedByFork() {
+  return MakeError(Error::kClosed,
+                   "the store was opened before fork(), and stays with the parent; open one in "
+                   "this process");
+}
+
+void AbortOnUsedFuture() {
+  std::fputs("metastore: a future was used after Get, OnReady, Detach or a move\n", stderr);
+  std::abort();
 }
 
 absl::Status CurrentExceptionAsStatus() {

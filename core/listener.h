@@ -6,6 +6,8 @@
 #include <memory>
 #include <mutex>
 
+#include "core/fork.h"
+
 namespace metastore::internal {
 
 // Stands between a user's listener and its Subscription, and keeps the promise in subscription.h.
@@ -28,6 +30,7 @@ class ListenerGate : public std::enable_shared_from_this<ListenerGate> {
   Subscription Subscribe(std::shared_ptr<EventLoop> loop = nullptr, Task cleanup = nullptr);
 
  private:
+  const ProcessBound process_;
   std::recursive_mutex running_;
   std::atomic<bool> open_ = true;
 };

@@ -1,6 +1,7 @@
 #include <metastore/log.h>
 #include <spdlog/logger.h>
 
+#include "core/fork.h"
 #include "core/text.h"
 
 namespace metastore {
@@ -9,6 +10,7 @@ namespace {
 void Emit(spdlog::logger* logger, spdlog::level::level_enum level, std::string_view message) {
   if (logger == nullptr || !logger->should_log(level)) return;
   const std::string line = internal::Printable(message);
+  const internal::ForkGuard guard;  // a sink has a mutex, and a child may log too
   logger->log(level, spdlog::string_view_t(line));
 }
 

@@ -8,6 +8,7 @@
 #include <array>
 
 #include "core/credentials.h"
+#include "core/fork.h"
 #include "core/path.h"
 #include "core/registry.h"
 #include "core/text.h"
@@ -90,6 +91,11 @@ absl::StatusOr<Url> CheckOpening(std::string_view url, const Options& options) {
   }
   if (options.name.size() > 1000) {
     return MakeError(Error::kInvalidArgument, "the client's name is longer than 1,000 bytes");
+  }
+  if (IsInherited(options.loop.get()) || IsInherited(options.callbacks.get())) {
+    return MakeError(Error::kInvalidArgument,
+                     "the options name an event loop from before fork(), whose thread stayed with "
+                     "the parent; make one in this process");
   }
   absl::StatusOr<Url> parsed = Url::Parse(url);
   if (!parsed.ok()) return parsed;

@@ -187,7 +187,7 @@ struct Store::Owner {
   // The threads are held to the end, so that they are joined here and not left to the exit.
   ~Owner() {
     Future<void> closing = Close();
-    if (!internal::MayBlock()) return;
+    if (!internal::MayBlock() || engine->callbacks()->inherited()) return;
     closing.Get().IgnoreError();
     const std::shared_ptr<EventLoop> loop = engine->loop();
     const std::shared_ptr<EventLoop> callback_thread = board->callback_thread();

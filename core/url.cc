@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "core/fork.h"
 #include "core/registry.h"
 #include "core/text.h"
 
@@ -25,7 +26,7 @@ struct Registry {
     return *registry;
   }
 
-  std::mutex mutex;
+  internal::ForkSafeMutex mutex;
   std::vector<Scheme> schemes = internal::BuiltinSchemes();
 };
 

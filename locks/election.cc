@@ -4,6 +4,7 @@
 
 #include <mutex>
 
+#include "core/fork.h"
 #include "core/text.h"
 #include "locks/claim.h"
 
@@ -54,7 +55,7 @@ class Campaign final : public Keeper {
   const std::shared_ptr<Feed<Leadership>> feed_ = std::make_shared<Feed<Leadership>>();
 
   // Written under the mutex, and but for `resigned_` only on the loop.
-  mutable std::mutex mutex_;
+  mutable ForkSafeMutex mutex_;
   Leadership view_;
   std::shared_ptr<Claim> claim_;
   bool resigned_ = false;

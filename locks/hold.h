@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 
+#include "core/fork.h"
 #include "locks/feed.h"
 #include "locks/keeper.h"
 
@@ -83,7 +84,7 @@ class Hold : public Keeper {
     Token token = 0;
     std::shared_ptr<const Tenure> tenure;
   };
-  mutable std::mutex mutex_;
+  mutable ForkSafeMutex mutex_;
   Snapshot snapshot_;
 
   bool granted_ = false;

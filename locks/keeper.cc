@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "core/fork.h"
 #include "core/path.h"
 #include "core/text.h"
 
@@ -33,7 +34,7 @@ struct Monitors {
     return *monitors;
   }
 
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   std::map<const Engine*, std::shared_ptr<Monitor>> by_engine;
 };
 

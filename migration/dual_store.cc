@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "core/path.h"
+#include "core/resources.h"
 #include "core/switchboard.h"
 #include "core/text.h"
 #include "migration/participant.h"
@@ -372,7 +373,12 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
 absl::StatusOr<Store> OpenDualStore(std::string_view url, const Options& options) {
   absl::StatusOr<Url> parsed = CheckOpening(url, options);
   if (!parsed.ok()) return parsed.status();
-  const auto board = std::make_shared<Switchboard>(options);
+  std::shared_ptr<Switchboard> board;
+  try {
+    board = std::make_shared<Switchboard>(options);
+  } catch (const std::system_error& error) {
+    return Annotate(OutOfResources(error), "cannot open " + parsed->ToString());
+  }
   board->loop()->Post([board, url = *std::move(parsed)] {
     std::make_shared<DualStore>(board, url)->Run().Detach();
   });

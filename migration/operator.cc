@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/callbacks.h"
+#include "core/resources.h"
 #include "core/switchboard.h"
 #include "core/text.h"
 
@@ -102,7 +103,7 @@ struct Migrator::Owner {
   Owner& operator=(const Owner&) = delete;
 
   ~Owner() {
-    Promise<void> promise;
+    Promise<void> promise(op->callbacks());
     Future<void> closing = promise.future();
     const std::shared_ptr<EventLoop> loop = op->options().loop;
     const std::shared_ptr<Executor> callbacks = op->callbacks();
@@ -147,7 +148,11 @@ Migrator::Migrator(std::shared_ptr<Operator> impl)
 absl::StatusOr<Migrator> Migrator::Open(std::string_view source, const Options& options) {
   absl::StatusOr<Url> url = internal::CheckOpening(source, options);
   if (!url.ok()) return url.status();
-  return Migrator(std::make_shared<Operator>(*std::move(url), options));
+  try {
+    return Migrator(std::make_shared<Operator>(*url, options));
+  } catch (const std::system_error& error) {
+    return Annotate(internal::OutOfResources(error), "cannot open " + url->ToString());
+  }
 }
 
 Future<MigrationPlan> Migrator::Plan(std::string_view target,

@@ -32,6 +32,8 @@ std::size_t CacheTable::ThisLane() {
 }
 
 std::optional<Erased> CacheTable::Find(Kind kind, std::string_view path) {
+  // Before the mutex, which a thread of the parent may have held.
+  if (process_.inherited()) return std::nullopt;
   const std::size_t lane = ThisLane();
   const std::lock_guard lock(lanes_[lane].mutex);
   const Index& index = IndexOf(kind);

@@ -68,6 +68,7 @@ class CacheTable {
 
   std::array<Lane, kLanes> lanes_;
   const std::shared_ptr<EventLoop> loop_;
+  const ProcessBound process_;
   const std::size_t max_bytes_;
   std::shared_ptr<const Tenure> tenure_;
   Entries entries_;  // the next to be evicted first

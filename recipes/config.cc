@@ -4,6 +4,7 @@
 #include <mutex>
 #include <utility>
 
+#include "core/fork.h"
 #include "core/text.h"
 #include "recipes/document.h"
 
@@ -150,7 +151,7 @@ struct DynamicConfig::Owner {
   // Keeps `snapshot` up with each document, so that the last good value is the latest one.
   Subscription settler;
 
-  std::mutex mutex;
+  internal::ForkSafeMutex mutex;
   View::RowPtr applied;
   std::shared_ptr<const ConfigSnapshot> snapshot = std::make_shared<ConfigSnapshot>();
 };

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <vector>
 
+#include "core/fork.h"
 #include "core/listener.h"
 #include "core/path.h"
 #include "core/text.h"
@@ -276,7 +277,7 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
 
   // Only the loop changes these. The lock that is not in use is kept, since a repeated move waits
   // for its release again.
-  mutable std::mutex mutex_;
+  mutable ForkSafeMutex mutex_;
   std::array<std::shared_ptr<LoopLock>, 2> locks_;  // by `read_only`
   std::atomic<bool> read_only_ = false;
 };

@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "core/engine.h"
+#include "core/fork.h"
 
 namespace metastore::internal {
 
@@ -98,7 +99,7 @@ class View : public std::enable_shared_from_this<View> {
   bool following_ = false;
   bool stopped_ = false;
 
-  mutable std::mutex mutex_;
+  mutable ForkSafeMutex mutex_;
   Rows rows_;  // only the loop changes it
   std::list<std::shared_ptr<Subscriber>> subscribers_;
 };

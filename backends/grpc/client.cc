@@ -16,6 +16,8 @@
 #include <thread>
 
 #include "backends/grpc/library_log.h"
+#include "core/fork.h"
+#include "core/resources.h"
 #include "core/text.h"
 
 namespace metastore::internal::rpc {
@@ -25,6 +27,8 @@ constexpr std::size_t kReadAheadBytes = 1 << 20;
 constexpr int kMaxMessageBytes = 256 << 20;
 constexpr std::size_t kMaxPemBytes = 4 << 20;
 constexpr std::chrono::milliseconds kConnectTimeout{5000};
+constexpr int kSpareDescriptors = 8;
+constexpr int kSpareThreads = 8;
 
 // What the shared queue hands back.
 struct Tag {
@@ -288,6 +292,16 @@ grpc::CompletionQueue& SharedQueue() {
   return *shared;
 }
 
+// gRPC aborts or hangs where it gets no descriptor or thread, and its state does not survive fork.
+absl::Status CheckLibraryUsable() {
+  if (absl::Status spare = CheckSpare(kSpareDescriptors, kSpareThreads); !spare.ok()) return spare;
+  static const ProcessBound first_use;
+  if (!first_use.inherited()) return absl::OkStatus();
+  return MakeError(Error::kUnsupported,
+                   "gRPC was in use before fork(), and cannot run in the child; fork before "
+                   "opening a store, or exec");
+}
+
 // Leaves `pem` empty if no file is named.
 absl::Status ReadPem(std::string_view field, const std::string& path, std::string_view marker,
                      std::string& pem) {
@@ -465,6 +479,7 @@ struct Client::State {
 
 absl::StatusOr<std::unique_ptr<Client>> Client::Make(const Credentials& credentials,
                                                      const Log& log) {
+  if (absl::Status usable = CheckLibraryUsable(); !usable.ok()) return usable;
   auto state = std::make_unique<State>();
   state->logging = FollowLibraryLog(log);
   SharedQueue();

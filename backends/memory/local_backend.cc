@@ -45,7 +45,7 @@ class LocalStore::Inbox : public std::enable_shared_from_this<Inbox> {
     for (Event& event : events) listener->OnEvent(std::move(event));
   }
 
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::shared_ptr<EventLoop> loop_;
   const std::weak_ptr<BackendListener> listener_;
   std::vector<Event> events_;
@@ -218,7 +218,7 @@ namespace {
 
 // Data outlives its stores, as it would on a server.
 std::shared_ptr<LocalStore> MemoryStore(const std::string& name) {
-  static std::mutex mutex;
+  static ForkSafeMutex mutex;
   static auto* const stores = new std::map<std::string, std::shared_ptr<LocalStore>>();
   const std::lock_guard lock(mutex);
   std::shared_ptr<LocalStore>& store = (*stores)[name];

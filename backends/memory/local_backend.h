@@ -10,6 +10,7 @@
 
 #include "backends/memory/journal.h"
 #include "backends/memory/tree.h"
+#include "core/fork.h"
 
 namespace metastore::internal {
 
@@ -30,7 +31,7 @@ class LocalStore {
   // Stores and reports what the tree has changed, then calls `done`. Needs the mutex.
   void Publish(Journal::Done done);
 
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   Tree tree_;
   std::map<SessionId, Watcher> sessions_;
   std::int64_t published_version_;

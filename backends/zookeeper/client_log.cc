@@ -9,7 +9,7 @@
 namespace metastore::internal::zk {
 namespace {
 
-std::mutex client_log_mutex;
+ForkSafeMutex client_log_mutex;
 std::atomic<bool> client_log_on = false;
 thread_local const Log* client_log = nullptr;
 

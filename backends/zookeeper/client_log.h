@@ -6,6 +6,8 @@
 
 #include <mutex>
 
+#include "core/fork.h"
+
 namespace metastore::internal::zk {
 
 // While one exists, what the C client says on this thread goes to `log`. Once the client's log is
@@ -23,7 +25,7 @@ class ClientLogScope {
   static void OnLine(const char* line);
 
  private:
-  std::unique_lock<std::mutex> turn_;
+  std::unique_lock<ForkSafeMutex> turn_;
 };
 
 }  // namespace metastore::internal::zk

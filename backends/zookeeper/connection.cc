@@ -15,6 +15,7 @@
 
 #include "backends/zookeeper/client_log.h"
 #include "backends/zookeeper/multi.h"
+#include "core/resources.h"
 #include "core/text.h"
 
 namespace metastore::internal::zk {
@@ -245,10 +246,13 @@ Future<void> Connection::EndSession() {
 
   Promise<void> promise;
   Future<void> closed = promise.future();
-  std::thread([handle = std::move(handle_), promise = std::move(promise)]() mutable {
+  auto thread = StartThread([handle = std::move(handle_), promise = std::move(promise)]() mutable {
     handle = nullptr;
     promise.Set(absl::OkStatus());
-  }).detach();
+  });
+  // Without a thread, the handle went with the task, and has ended the session on this one.
+  if (!thread.ok()) co_return absl::OkStatus();
+  thread->detach();
   co_return co_await closed;
 }
 

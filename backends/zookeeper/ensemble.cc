@@ -9,6 +9,7 @@
 #include "backends/zookeeper/session.h"
 #include "backends/zookeeper/syntax.h"
 #include "core/credentials.h"
+#include "core/resources.h"
 #include "core/text.h"
 
 namespace metastore {
@@ -174,7 +175,12 @@ absl::StatusOr<Ensemble> Perform(std::string_view text, const Options& options, 
   context.credentials = *std::move(credentials);
   context.session_timeout = options.session_timeout;
   context.log = Log(options.logger);
-  const std::shared_ptr<EventLoop> loop = context.loop = NewEventLoop();
+  try {
+    context.loop = NewEventLoop();
+  } catch (const std::system_error& error) {
+    return OutOfResources(error);
+  }
+  const std::shared_ptr<EventLoop> loop = context.loop;
   Promise<Ensemble> promise;
   Future<Ensemble> result = promise.future();
   std::optional<Operation> operation;

@@ -12,6 +12,8 @@
 #include <tuple>
 #include <utility>
 
+#include "core/fork.h"
+#include "core/resources.h"
 #include "core/text.h"
 
 namespace metastore::internal::zk {
@@ -65,7 +67,7 @@ struct ServerList::Memory {
 
 std::shared_ptr<ServerList::Memory> ServerList::Recall(const std::string& store) {
   struct Memories {
-    std::mutex mutex;
+    ForkSafeMutex mutex;
     std::map<std::string, std::shared_ptr<Memory>> by_store;
   };
   // Never destroyed, since a store may outlive main.
@@ -107,15 +109,19 @@ void ServerList::LookUp(const std::string& name) {
     return;
   }
   if (std::exchange(entry.resolving, true)) return;
-  std::thread([name, resolver = resolver_, weak_loop = std::weak_ptr(loop_),
-               weak = weak_from_this()] {
-    Lookup found = resolver(name);
-    const auto loop = weak_loop.lock();
-    if (!loop) return;
-    loop->Post([weak, name, found = std::move(found)]() mutable {
-      if (const auto self = weak.lock()) self->OnLookup(name, std::move(found));
-    });
-  }).detach();
+  auto thread = StartThread(
+      [name, resolver = resolver_, weak_loop = std::weak_ptr(loop_), weak = weak_from_this()] {
+        Lookup found = resolver(name);
+        const auto loop = weak_loop.lock();
+        if (!loop) return;
+        loop->Post([weak, name, found = std::move(found)]() mutable {
+          if (const auto self = weak.lock()) self->OnLookup(name, std::move(found));
+        });
+      });
+  if (thread.ok()) return thread->detach();
+  entry.resolving = false;
+  entry.problem = MakeError(Error::kUnavailable,
+                            fmt::format("cannot look up {}: {}", name, MessageOf(thread.status())));
 }
 
 void ServerList::OnLookup(const std::string& name, absl::StatusOr<std::vector<std::string>> found) {

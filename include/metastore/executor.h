@@ -62,7 +62,8 @@ class EventLoop : public Executor {
 };
 
 // An event loop on a thread of its own, which ends with the last reference to it.
-// Several stores may share one.
+// Several stores may share one. Throws std::system_error if the process is out of threads or
+// descriptors.
 std::shared_ptr<EventLoop> NewEventLoop();
 
 }  // namespace metastore

@@ -4,7 +4,11 @@
 //   store.Get("/a").OnReady([](auto record) { ... });         // call back
 //   auto record = co_await store.Get("/a");                   // in a coroutine that returns Future
 //
-// Dropping a future does not cancel its call.
+// A second use aborts with a message. Dropping a future does not cancel its call.
+//
+// An exception that leaves a coroutine becomes its result, as kInternal. If nobody takes that
+// result, it is written to standard error. If the coroutine ran on an event loop, the process then
+// aborts, as it does when any other task of a loop throws.
 //
 // g++ 12 frees temporaries twice when they share a statement with co_await. Write one co_await per
 // statement, with no lambda, `?:` or braces that own memory in it. The option structs that take
@@ -32,10 +36,17 @@ namespace internal {
 
 class FutureCore {
  public:
+  ~FutureCore();
+
   bool ready() const { return stage_.load(std::memory_order_acquire) == Stage::kReady; }
   void MarkReady();
   void Attach(Task continuation);
   void Wait();
+  // Whether it waits for a thread that was left behind by fork().
+  bool Stranded() const;
+  // Gives the exception that is being handled. The destructor reports it, unless it was claimed.
+  absl::Status NoteException();
+  void Claim() { claimed_ = true; }
 
   // Runs continuations that are attached from outside any executor.
   std::shared_ptr<Executor> home;
@@ -46,6 +57,9 @@ class FutureCore {
   void Fire();
 
   std::atomic<Stage> stage_ = Stage::kEmpty;
+  bool claimed_ = false;
+  bool threw_on_loop_ = false;
+  absl::Status exception_;
   std::shared_ptr<Executor> executor_;
   Task continuation_;
 };
@@ -56,7 +70,9 @@ struct FutureState : FutureCore {
 };
 
 absl::Status BrokenPromise();
+absl::Status InheritedByFork();
 absl::Status CurrentExceptionAsStatus();
+[[noreturn]] void AbortOnUsedFuture();
 
 }  // namespace internal
 
@@ -80,13 +96,13 @@ class [[nodiscard]] Future {
   Future& operator=(Future&&) noexcept = default;
 
   // Whether Get would return at once.
-  bool ready() const { return state_->ready(); }
+  bool ready() const { return State().ready(); }
 
   // Blocks until the call completes. It is safe inside a callback, but aborts if it would block a
   // store's own thread, as in a serialiser. Under testing::Cluster it runs the simulation
   // meanwhile.
   Result<T> Get() {
-    auto state = std::move(state_);
+    auto state = Take();
     state->Wait();
     return std::move(state->result);
   }
@@ -94,7 +110,7 @@ class [[nodiscard]] Future {
   // Calls `callback` with the result: on the current executor if there is one, and otherwise on
   // the store's callback executor.
   void OnReady(absl::AnyInvocable<void(Result<T>)> callback) {
-    auto state = std::move(state_);
+    auto state = Take();
     state->Attach(
         [state, callback = std::move(callback)]() mutable { callback(std::move(state->result)); });
   }
@@ -109,7 +125,10 @@ class [[nodiscard]] Future {
     auto state = state_;
     state->Attach(coroutine);
   }
-  Result<T> await_resume() { return std::move(state_->result); }
+  Result<T> await_resume() {
+    state_->Claim();
+    return std::move(state_->result);
+  }
 
   // A coroutine that returns Future<T> starts at once, and ends with `co_return` of a Result<T>.
   struct promise_type {
@@ -117,7 +136,7 @@ class [[nodiscard]] Future {
     std::suspend_never initial_suspend() noexcept { return {}; }
     std::suspend_never final_suspend() noexcept { return {}; }
     void return_value(Result<T> result) { promise.Set(std::move(result)); }
-    void unhandled_exception() { promise.Set(internal::CurrentExceptionAsStatus()); }
+    void unhandled_exception() { promise.Set(promise.state_->NoteException()); }
 
     // Declared, so that a coroutine's arguments are never used to initialise `promise`.
     promise_type() = default;
@@ -127,6 +146,20 @@ class [[nodiscard]] Future {
  private:
   friend class Promise<T>;
   explicit Future(std::shared_ptr<internal::FutureState<T>> state) : state_(std::move(state)) {}
+
+  internal::FutureState<T>& State() const {
+    if (!state_) internal::AbortOnUsedFuture();
+    if (state_->Stranded()) {
+      // Not assigned, since the fork may have cut a write to the old result short.
+      std::construct_at(&state_->result, internal::InheritedByFork());
+      state_->MarkReady();
+    }
+    return *state_;
+  }
+  std::shared_ptr<internal::FutureState<T>> Take() {
+    State().Claim();
+    return std::move(state_);
+  }
 
   std::shared_ptr<internal::FutureState<T>> state_;
 };
@@ -164,6 +197,8 @@ class Promise {
   }
 
  private:
+  friend class Future<T>;
+
   std::shared_ptr<internal::FutureState<T>> state_;
 };
 

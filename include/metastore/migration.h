@@ -129,7 +129,7 @@ struct Retirement {
 // Thread-safe. Copies are one handle, and the last to go aborts the migration that it runs.
 class Migrator {
  public:
-  // Connects in the background. Fails only with kInvalidArgument.
+  // Connects in the background. Fails only as metastore::Open does.
   static absl::StatusOr<Migrator> Open(std::string_view source, const Options& options = Options());
 
   // Lists what would stop Start, and has every client prove that it can reach the target.

@@ -150,7 +150,9 @@ class Store {
   std::shared_ptr<Owner> owner_;
 };
 
-// Opens the store at `url`, and connects in the background. It fails only with kInvalidArgument.
+// Opens the store at `url`, and connects in the background. It fails only with kInvalidArgument,
+// or with kOverloaded if the process is out of threads or descriptors. A store does not survive
+// fork(): in the child, its calls fail with kClosed.
 //
 //   zk://h1:2181,h2:2181/chroot      also zk:h1:2181, or just h1:2181
 //   oxia://host:6648/namespace
