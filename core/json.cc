@@ -15,6 +15,10 @@ struct Json::Codec {
   static constexpr std::size_t kDeepest = 64;
 
   bool Add(Json value) {
+    if (++values > max_values) {
+      error = "it holds more than " + FormatCount(max_values) + " values";
+      return false;
+    }
     if (open.empty()) {
       root = std::move(value);
     } else if (open.back().type_ == Type::kArray) {
@@ -91,13 +95,16 @@ struct Json::Codec {
     }
   }
 
+  std::size_t max_values = 0;
+  std::size_t values = 0;
   Json root;
   std::vector<Json> open;
   std::string error;
 };
 
-absl::StatusOr<Json> Json::Parse(std::string_view text) {
+absl::StatusOr<Json> Json::Parse(std::string_view text, std::size_t max_values) {
   Codec codec;
+  codec.max_values = max_values;
   // The parser would take a NUL for the end of the text.
   if (text.find('\0') != std::string_view::npos) {
     codec.error = "it holds a NUL byte";

@@ -18,8 +18,10 @@ class Json {
   enum class Type { kNull, kBool, kInteger, kNumber, kString, kArray, kObject };
   using Member = std::pair<std::string, Json>;
 
-  // kCorrupt, saying where, for malformed text or more than 64 levels.
-  static absl::StatusOr<Json> Parse(std::string_view text);
+  // kCorrupt, saying where, for malformed text, more than 64 levels or too many values. A value
+  // takes a hundred bytes here and as few as two in the text. The default is more than a record
+  // can hold of distinct names.
+  static absl::StatusOr<Json> Parse(std::string_view text, std::size_t max_values = 200'000);
 
   static Json Object();
   static Json Array();

@@ -17,6 +17,7 @@ constexpr std::string_view kFormatName = "metastore-dump";
 constexpr int kFormatVersion = 1;
 // The largest value with every byte escaped, and room for the rest.
 constexpr std::size_t kMaxLineBytes = 6 * kMaxValueBytes + 65536;
+constexpr std::size_t kMaxValuesInALine = 10'000;
 
 absl::Status Bad(std::string_view cause) { return MakeError(Error::kInvalidArgument, cause); }
 
@@ -110,7 +111,7 @@ absl::StatusOr<std::optional<DumpedRecord>> DumpReader::Advance() {
     if (!*line)
       return Bad(started_ ? "the dump is truncated after this line" : "the dump is empty");
     if (ended_) return Bad("text follows the dump's last line");
-    const absl::StatusOr<Json> json = Json::Parse(**line);
+    const absl::StatusOr<Json> json = Json::Parse(**line, kMaxValuesInALine);
     if (!json.ok()) {
       return Bad(MessageOf(json.status()) + (in_.eof() ? "; is the dump truncated?" : ""));
     }
