@@ -109,7 +109,7 @@ class Parser {
     } else {
       value = *next_++;
     }
-    result_.options.insert_or_assign(std::string(option.name), std::move(value));
+    result_.options[std::string(option.name)].push_back(std::move(value));
   }
 
   const Option& FindOption(std::string_view spelling) const {
@@ -207,7 +207,12 @@ std::string TakeWord(std::string_view& rest) {
 std::optional<std::string> Arguments::Text(std::string_view option) const {
   const auto found = options.find(option);
   if (found == options.end()) return std::nullopt;
-  return found->second;
+  return found->second.back();
+}
+
+std::vector<std::string> Arguments::Texts(std::string_view option) const {
+  const auto found = options.find(option);
+  return found == options.end() ? std::vector<std::string>() : found->second;
 }
 
 std::optional<Duration> Arguments::Time(std::string_view option) const {

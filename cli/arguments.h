@@ -19,11 +19,13 @@ struct Arguments {
   // Null if no whole command was named; `operands` then holds a group such as "migrate", if any.
   const Command* command = nullptr;
   std::vector<std::string> operands;
-  // By long name, without dashes. A flag's value is empty.
-  std::map<std::string, std::string, std::less<>> options;
+  // By long name, without dashes: each value that was given. A flag's value is empty.
+  std::map<std::string, std::vector<std::string>, std::less<>> options;
 
   bool Has(std::string_view option) const { return options.contains(option); }
+  // The last, if it was given more than once.
   std::optional<std::string> Text(std::string_view option) const;
+  std::vector<std::string> Texts(std::string_view option) const;
   std::optional<Duration> Time(std::string_view option) const;
   std::optional<int> Count(std::string_view option) const;
   // Refuses the two options together.

@@ -11,6 +11,13 @@ constexpr Option kTo = {.name = "to", .value = "URL", .help = "the target", .req
 constexpr Option kReuseTarget = {"reuse-target", "",
                                  "use a target left by an unclean stop, whose process is dead"};
 constexpr Option kDropAcls = {"drop-acls", "", "copy records although their ACLs are lost"};
+constexpr Option kExclude = {"exclude", "PATH", "leave a subtree or key behind; may be repeated"};
+constexpr Option kDropPlacement = {
+    "drop-placement", "", "copy records although their partition keys and indexes are lost"};
+constexpr Option kLargeCounters = {"large-counters", "",
+                                   "carry counters however long the store takes to count up"};
+constexpr Option kIgnoreOuterRoots = {"ignore-outer-roots", "",
+                                      "go on without looking for clients of enclosing roots"};
 
 std::vector<Command> RecordCommands() {
   return {
@@ -150,7 +157,8 @@ std::vector<Command> MigrationCommands() {
        .operands = "",
        .run = MigratePlan,
        .summary = "say go or no-go, pausing nobody",
-       .options = {kTo, kReuseTarget, kDropAcls},
+       .options = {kTo, kExclude, kReuseTarget, kDropAcls, kDropPlacement, kLargeCounters,
+                   kIgnoreOuterRoots},
        .examples = {"--store zk://zk1/prod migrate plan --to oxia://db1/prod"}},
       {.name = "migrate start",
        .operands = "",
@@ -162,7 +170,11 @@ std::vector<Command> MigrationCommands() {
                    {"rehearse", "", "do everything but the commit, the pause included"},
                    {"offline", "", "copy everything during the pause"},
                    kReuseTarget,
-                   kDropAcls},
+                   kExclude,
+                   kDropAcls,
+                   kDropPlacement,
+                   kLargeCounters,
+                   kIgnoreOuterRoots},
        .examples = {"--store zk://zk1/prod migrate start --to oxia://db1/prod --rehearse",
                     "--store zk://zk1/prod migrate start --to oxia://db1/prod"}},
       {.name = "migrate status",
@@ -200,7 +212,8 @@ std::vector<Command> MigrationCommands() {
                   "checked as it is read.",
        .options = {{"overwrite", "", "replace records that exist"},
                    {"above-token", "TOKEN",
-                    "raise fencing tokens past one issued after a later move"}},
+                    "raise fencing tokens past one issued after a later move"},
+                   kLargeCounters},
        .examples = {"--store zk://zk1/copy restore backup.jsonl"}},
   };
 }

@@ -39,6 +39,7 @@ Context::Context(const Arguments& arguments, std::shared_ptr<spdlog::logger> log
   options_.timeout = PositiveTime(arguments, "timeout", options_.timeout);
   options_.session_timeout = PositiveTime(arguments, "session-timeout", options_.session_timeout);
   options_.credentials_file = arguments.Text("credentials").value_or("");
+  options_.inherit_acls = InheritAcls::kOwnRecords;
   options_.logger = std::move(logger);
   if (arguments.command != nullptr) {
     // It is all that `locks` can say of a holder.

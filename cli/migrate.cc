@@ -31,6 +31,10 @@ MigrationOptions OptionsFrom(const Arguments& arguments, const ProgressScope& sc
   options.offline = arguments.Has("offline");
   options.reuse_target = arguments.Has("reuse-target");
   options.drop_acls = arguments.Has("drop-acls");
+  options.exclude = arguments.Texts("exclude");
+  options.drop_placement = arguments.Has("drop-placement");
+  options.large_counters = arguments.Has("large-counters");
+  options.ignore_outer_roots = arguments.Has("ignore-outer-roots");
   options.on_progress = [progress = scope.progress](const MigrationProgress& now) {
     progress->Update(now.step, now.done, now.total);
   };
@@ -107,10 +111,15 @@ void MigratePlan(Context& context, const Arguments& arguments) {
           .Set("records", plan.records)
           .Set("bytes", plan.bytes)
           .Set("participants", Json::Array(plan.participants))
-          .Set("blockers", Json::Array(plan.blockers)),
-      fmt::format("records: {}\nbytes: {}\n{}{}{}", FormatCount(plan.records),
+          .Set("blockers", Json::Array(plan.blockers))
+          .Set("obstacles", Json::Array(plan.obstacles))
+          .Set("excluded", Json::Array(plan.excluded))
+          .Set("notes", Json::Array(plan.notes)),
+      fmt::format("records: {}\nbytes: {}\n{}{}{}{}{}{}", FormatCount(plan.records),
                   FormatCount(plan.bytes), Section("participants", plan.participants),
-                  Section("blockers", plan.blockers), plan.blockers.empty() ? "go\n" : ""));
+                  Section("excluded", plan.excluded), Section("notes", plan.notes),
+                  Section("records in the way", plan.obstacles), Section("blockers", plan.blockers),
+                  plan.blockers.empty() ? "go\n" : ""));
   if (!plan.blockers.empty()) {
     Fail(Error::kMigrationFailed, "no-go: clear the blockers, then plan again");
   }
@@ -120,14 +129,32 @@ void MigrateStart(Context& context, const Arguments& arguments) {
   const MigrationReport report = Migrate(context, arguments);
   const auto pause = std::chrono::round<std::chrono::milliseconds>(report.pause);
   const bool moved = report.phase == MigrationPhase::kCompleted;
-  context.Print(Json::Object()
-                    .Set("phase", Name(report.phase))
-                    .Set("target", report.target)
-                    .Set("records", report.records)
-                    .Set("pause_ms", pause.count()),
-                fmt::format("{} {} records to {}; writes paused for {}\n",
-                            moved ? "moved" : "rehearsed moving", FormatCount(report.records),
-                            Printable(report.target), internal::FormatDuration(pause)));
+  context.Print(
+      Json::Object()
+          .Set("phase", Name(report.phase))
+          .Set("target", report.target)
+          .Set("records", report.records)
+          .Set("pause_ms", pause.count())
+          .Set("excluded", Json::Array(report.excluded))
+          .Set("notes", Json::Array(report.notes))
+          .Set("left_behind", Json::Array(report.left_behind)),
+      fmt::format("{} {} record{} to {}; writes paused for {}\n{}{}{}",
+                  moved ? "moved" : "rehearsed moving", FormatCount(report.records),
+                  report.records == 1 ? "" : "s", Printable(report.target),
+                  internal::FormatDuration(pause), Section("excluded", report.excluded),
+                  Section("notes", report.notes), Section("left behind", report.left_behind)));
+  if (!report.audit.ok()) {
+    Fail(
+        Error::kOutcomeUnknown,
+        fmt::format("the store has moved, but the source could not be checked afterwards ({}); run "
+                    "`migrate retire` to see whether anything was left behind",
+                    MessageOf(report.audit)));
+  }
+  if (!report.left_behind.empty()) {
+    Fail(Error::kOutcomeUnknown,
+         "the store has moved, but a client that does not take part has changed records in the "
+         "source too late to be copied; stop it, and copy what you need");
+  }
 }
 
 void MigrateStatus(Context& context, const Arguments& /*arguments*/) {
@@ -159,8 +186,15 @@ void MigrateRetire(Context& context, const Arguments& /*arguments*/) {
               found.changed);
   context.Print(Json::Object()
                     .Set("clients", Json::Array(found.clients))
-                    .Set("changed", Json::Array(found.changed)),
-                obstacles.empty() ? "the old store can be shut down\n" : obstacles);
+                    .Set("changed", Json::Array(found.changed))
+                    .Set("excluded", Json::Array(found.excluded))
+                    .Set("unknown", Json::Array(found.unknown)),
+                Section("excluded from the move, so held only here", found.excluded) +
+                    Section("cannot be seen from here, so check yourself", found.unknown) +
+                    (obstacles.empty() ? found.unknown.empty() && found.excluded.empty()
+                                             ? "the old store can be shut down\n"
+                                             : "apart from that, the old store can be shut down\n"
+                                       : obstacles));
   if (!obstacles.empty()) Fail(Error::kMigrationFailed, "the old store cannot be shut down yet");
 }
 
@@ -192,6 +226,11 @@ void RestoreRecords(Context& context, const Arguments& arguments) {
   options.on_progress = [&](std::uint64_t done, std::uint64_t total) {
     scope.progress->Update("restoring", done, total);
     if (PendingSignal() != 0) in.setstate(std::ios::badbit);
+  };
+  options.large_counters = arguments.Has("large-counters");
+  options.on_counting = [&](std::uint64_t done, std::uint64_t total) {
+    if (done != 0) scope.progress->Update("counting", done, total);
+    return PendingSignal() == 0;
   };
   const auto restored = Restore(url, in, options, context.options());
   scope.progress->Finish();

@@ -43,7 +43,7 @@ std::string DescribeProgress(std::string_view step, std::uint64_t done, std::uin
   }
   text += ' ' + FormatCount(done);
   if (total != 0) text += '/' + FormatCount(total);
-  text += " records";
+  text += step == "counting" ? " numbers" : " records";
   if (done == 0 || elapsed < 100ms) return text;
   const double rate = static_cast<double>(done) / std::chrono::duration<double>(elapsed).count();
   text += fmt::format(", {}/s", FormatCount(static_cast<std::uint64_t>(rate)));

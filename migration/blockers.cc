@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include <map>
+#include <algorithm>
 #include <set>
 
 #include "core/dispatcher.h"
@@ -13,82 +13,21 @@
 namespace metastore::internal {
 namespace {
 
-constexpr std::size_t kExamples = 5;
 constexpr std::uint64_t kMostCounted = 100'000;
-
-// Records that share one fault.
-struct Findings {
-  void Add(std::string_view path) {
-    if (++count <= kExamples) examples.push_back(Quote(path));
-  }
-  void Report(std::vector<std::string>& blockers, std::string_view fault,
-              std::string_view remedy) const {
-    if (count == 0) return;
-    blockers.push_back(fmt::format("{}: {}; {}", fault, Enumerate(examples, count), remedy));
-  }
-
-  std::size_t count = 0;
-  std::vector<std::string> examples;
-};
-
-// The sessions whose ephemeral records will get twins.
-Future<std::set<SessionId>> ParticipatingSessions(std::shared_ptr<Session> source) {
-  std::set<SessionId> sessions;
-  const PageHandler collect = [&](const std::vector<Entry>& page) {
-    for (const Entry& entry : page) sessions.insert(entry.record.stat.session);
-    return Future<void>::Ready(absl::OkStatus());
-  };
-  for (const std::string_view root : {kMembersPath, std::string_view(kPulsarParticipants)}) {
-    const std::string path(root);
-    const absl::Status scanned = co_await source->Scan(path, ScanOptions(), collect);
-    METASTORE_CO_CHECK(scanned);
-  }
-  co_return sessions;
-}
-
-// `paths` held ephemeral records a moment ago.
-Future<std::vector<std::string>> EphemeralBlockers(Prospect prospect,
-                                                   std::vector<std::string> paths) {
-  // Members are listed on both sides of the reads, since clients come and go meanwhile.
-  auto sessions = co_await ParticipatingSessions(prospect.source);
-  METASTORE_CO_CHECK(sessions);
-  const auto records = co_await prospect.source->ReadAll(paths);
-  METASTORE_CO_CHECK(records);
-  auto later = co_await ParticipatingSessions(prospect.source);
-  METASTORE_CO_CHECK(later);
-  sessions->merge(*later);
-
-  Traits limits;
-  if (prospect.target) limits = prospect.target->traits();
-  std::map<SessionId, std::size_t> bytes;
-  Findings foreign;
-  Findings excess;
-  for (std::size_t i = 0; i < paths.size(); ++i) {
-    const std::optional<Record>& record = (*records)[i];
-    if (!record || !record->stat.ephemeral) continue;
-    if (!sessions->contains(record->stat.session)) foreign.Add(paths[i]);
-    const std::size_t total = bytes[record->stat.session] +=
-        paths[i].size() + limits.ephemeral_overhead;
-    if (limits.max_ephemeral_bytes != 0 && total > limits.max_ephemeral_bytes) excess.Add(paths[i]);
-  }
-  std::vector<std::string> blockers;
-  foreign.Report(blockers, "clients that do not take part own these ephemeral records",
-                 "stop those clients first");
-  excess.Report(blockers,
-                fmt::format("in the target one session's ephemeral paths may add up to {} bytes, "
-                            "which leaves no room for these",
-                            FormatCount(limits.max_ephemeral_bytes)),
-                "spread them over more clients");
-  co_return blockers;
-}
 
 }  // namespace
 
 std::string Enumerate(const std::vector<std::string>& items, std::size_t total) {
   std::string text;
-  const std::size_t shown = std::min(items.size(), kExamples);
+  const std::size_t shown = std::min(items.size(), kMostExamples);
   for (std::size_t i = 0; i < shown; ++i) text += (i == 0 ? "" : ", ") + items[i];
   return total > shown ? fmt::format("{} and {} more", text, FormatCount(total - shown)) : text;
+}
+
+std::string Bullets(const std::vector<std::string>& items) {
+  std::string text;
+  for (const std::string& item : items) text += (items.size() > 1 ? "\n  - " : "") + item;
+  return text;
 }
 
 std::string OverlapBlocker(const Url& source, const Url& target) {
@@ -114,12 +53,17 @@ Future<std::string> OccupancyBlocker(std::shared_ptr<Session> target, Marker mar
   std::uint64_t count = 0;
   const PageHandler tally = [&](const std::vector<Entry>& page) {
     for (const Entry& entry : page) {
-      if (IsData(entry.path) && entry.path != "/" && !is_leftover(entry.record)) ++count;
+      if (IsData(entry.path) && entry.path != "/" &&
+          (entry.unreadable || !is_leftover(entry.record))) {
+        ++count;
+      }
     }
     return Future<void>::Ready(count < kMostCounted ? absl::OkStatus()
                                                     : MakeError(Error::kCancelled, "enough"));
   };
-  const absl::Status scanned = co_await target->Scan("/", ScanOptions(), tally);
+  ScanOptions options;
+  options.census = true;
+  const absl::Status scanned = co_await target->Scan("/", options, tally);
   if (count < kMostCounted) METASTORE_CO_CHECK(scanned);
   if (count == 0) co_return std::string();
   co_return fmt::format(
@@ -170,49 +114,45 @@ Future<std::vector<std::string>> TargetBlockers(Prospect prospect, Control found
   co_return blockers;
 }
 
-Future<MigrationPlan> SurveySource(Prospect prospect, Checkpoint checkpoint) {
-  MigrationPlan plan;
-  Findings unportable;
-  Findings oversized;
-  Findings restricted;
-  std::vector<std::string> ephemerals;
-  bool nested = false;
-  const std::string witness = prospect.target ? MemberPath(prospect.target->id()) : "";
-  const PageHandler examine = [&](const std::vector<Entry>& page) {
-    for (const Entry& entry : page) {
-      if (!IsData(entry.path) || entry.path == "/") continue;
-      nested = nested || (prospect.target && entry.path.ends_with(witness));
-      if (!ValidatePath(entry.path).ok()) {
-        unportable.Add(entry.path);
-      } else if (entry.record.stat.ephemeral) {
-        ephemerals.push_back(entry.path);
-      }
-      if (entry.record.value.size() > kMaxValueBytes) oversized.Add(entry.path);
-      if (entry.restricted) restricted.Add(entry.path);
-      plan.records += entry.record.stat.ephemeral ? 0 : 1;
-      plan.bytes += entry.path.size() + entry.record.value.size();
-    }
-    return Future<void>::Ready(checkpoint("planning", plan.records));
-  };
-  ScanOptions options;
-  options.acls = !prospect.options.drop_acls;
-  const absl::Status scanned = co_await prospect.source->Scan("/", options, examine);
-  METASTORE_CO_CHECK(scanned);
-
-  if (nested) {
-    plan.blockers.emplace_back("the target lies inside the source; choose a target beside it");
-    co_return plan;
+Future<Attendance> TakeAttendance(Prospect prospect, std::string attempt,
+                                  std::vector<std::string> silent) {
+  const auto members = co_await ReadMembers(prospect.source);
+  METASTORE_CO_CHECK(members);
+  Attendance found;
+  for (const Member& member : *members) {
+    if (member.is_operator) continue;
+    found.participants.push_back(member.label);
+    if (member.reached != attempt || member.problem.empty()) continue;
+    found.blockers.push_back(
+        fmt::format("{} cannot use the target: {}; mend its network or credentials", member.label,
+                    member.problem));
   }
-  unportable.Report(plan.blockers, "not every store allows these names", "rename or delete them");
-  oversized.Report(plan.blockers,
-                   fmt::format("these values exceed {} bytes", FormatCount(kMaxValueBytes)),
-                   "shrink or delete them");
-  restricted.Report(plan.blockers, "the access lists of these records would be lost",
-                    "protect the target by its own means, then pass --drop-acls");
-  const auto more = co_await EphemeralBlockers(prospect, std::move(ephemerals));
-  METASTORE_CO_CHECK(more);
-  plan.blockers.insert(plan.blockers.end(), more->begin(), more->end());
-  co_return plan;
+  if (!silent.empty()) {
+    found.blockers.push_back(fmt::format(
+        "no answer from {}; resume or stop each, and let the session of a dead one expire",
+        Enumerate(silent, silent.size())));
+  }
+  found.at_fault = !found.blockers.empty();
+  if (!prospect.control.pulsar) co_return found;
+
+  const auto names = co_await prospect.source->List(kPulsarParticipants);
+  METASTORE_CO_CHECK(names);
+  for (const std::string& name : *names) {
+    // Ours have an entry there too, named after their member record.
+    const auto ours = [&](const Member& member) { return name.ends_with(NameOf(member.path)); };
+    if (std::any_of(members->begin(), members->end(), ours)) continue;
+    found.participants.push_back("Pulsar participant " + name);
+    found.has_brokers = true;
+  }
+  if (found.has_brokers && prospect.options.rehearse) {
+    found.blockers.emplace_back(
+        "Pulsar's brokers may not register again after a rehearsal; use `migrate plan` instead");
+  }
+  if (found.has_brokers && prospect.target && !prospect.target->traits().imports_versions) {
+    found.blockers.emplace_back(
+        "Pulsar's brokers can follow only to Oxia; choose that as the target");
+  }
+  co_return found;
 }
 
 }  // namespace metastore::internal

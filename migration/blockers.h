@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "migration/control.h"
-#include "migration/copier.h"
+#include "migration/selection.h"
 
 namespace metastore::internal {
 
@@ -21,6 +21,7 @@ struct Prospect {
   // The source's, before this attempt wrote its flag.
   Control control;
   MigrationOptions options;
+  std::shared_ptr<const Selection> selection;
 };
 
 // Of the URLs alone. Empty if there is none.
@@ -32,9 +33,25 @@ Future<std::string> OccupancyBlocker(std::shared_ptr<Session> target, Marker mar
 // `found` is the target's control records.
 Future<std::vector<std::string>> TargetBlockers(Prospect prospect, Control found);
 
-// Reads the whole source, to count it and to find what would not survive.
-Future<MigrationPlan> SurveySource(Prospect prospect, Checkpoint checkpoint);
+// Who takes part in an attempt, and what is wrong with them.
+struct Attendance {
+  Attendance() = default;
 
+  std::vector<std::string> participants;
+  std::vector<std::string> blockers;
+  // One of our own clients is silent, or cannot use the target.
+  bool at_fault = false;
+  bool has_brokers = false;
+};
+
+// `silent` are those that have not answered the probe of `attempt`.
+Future<Attendance> TakeAttendance(Prospect prospect, std::string attempt,
+                                  std::vector<std::string> silent);
+
+// "a", or a list with one item on each line.
+std::string Bullets(const std::vector<std::string>& items);
+
+inline constexpr std::size_t kMostExamples = 20;
 // "a, b, c and 7 more".
 std::string Enumerate(const std::vector<std::string>& items, std::size_t total);
 

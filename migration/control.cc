@@ -27,6 +27,7 @@ using std::chrono::milliseconds;
 
 constexpr int kFormat = 1;
 constexpr std::array<std::string_view, 3> kStateNames = {"vacant", "proposed", "active"};
+constexpr int kMostSwaps = 10;
 constexpr std::int64_t kLongestPauseMs = 24 * 3'600'000;
 
 absl::Status Corrupt(std::string_view cause) { return MakeError(Error::kCorrupt, cause); }
@@ -89,6 +90,9 @@ absl::StatusOr<Flag> Flag::Parse(std::string_view text) {
   flag.attempt = Text(*json, "attempt");
   flag.witness = Text(*json, "witness");
   flag.reason = Text(*json, "reason");
+  for (const Json& name : (*json)["excluded"].elements()) {
+    flag.excluded.push_back(name.AsString().value_or(""));
+  }
   flag.epoch = (*json)["epoch"].AsInteger().value_or(0);
   flag.max_pause = milliseconds(
       std::clamp<std::int64_t>((*json)["maxPauseMs"].AsInteger().value_or(0), 0, kLongestPauseMs));
@@ -108,6 +112,7 @@ std::string Flag::Serialize() const {
     json.Set("attempt", attempt).Set("witness", witness).Set("epoch", epoch);
     json.Set("maxPauseMs", std::chrono::ceil<milliseconds>(max_pause).count());
   }
+  if (!excluded.empty()) json.Set("excluded", Json::Array(excluded));
   if (!reason.empty()) json.Set("reason", reason);
   return json.Dump();
 }
@@ -159,7 +164,7 @@ Future<Control> ReadControl(std::shared_ptr<Session> session) {
 Future<Record> Swap(std::shared_ptr<Session> session, std::optional<Record> seen, Write write) {
   write.if_absent = !seen;
   if (seen) write.if_version = seen->stat.version;
-  while (true) {
+  for (int tries = 1;; ++tries) {
     const auto written = co_await session->Commit(write);
     if (written.ok()) co_return Record{write.value, written->stat};
     const Error kind = ErrorOf(written);
@@ -170,6 +175,8 @@ Future<Record> Swap(std::shared_ptr<Session> session, std::optional<Record> seen
     const bool unchanged =
         *found && seen ? (*found)->stat.revision == seen->stat.revision : !*found && !seen;
     if (!unchanged) co_return MakeError(Error::kBadVersion, "someone else changed " + write.path);
+    if (tries == kMostSwaps)
+      co_return MakeError(Error::kOutcomeUnknown, MessageOf(written.status()));
   }
 }
 

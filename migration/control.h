@@ -47,6 +47,8 @@ struct Flag {
   std::uint32_t epoch = 0;  // the target's
   Duration max_pause{};
   std::string reason;
+  // What stays in the source, as Exclusions spells it.
+  std::vector<std::string> excluded;
 };
 
 // In the target: whose data this is. It is never deleted, since writes are guarded on its version.
@@ -91,7 +93,8 @@ struct Control {
 Future<Control> ReadControl(std::shared_ptr<Session> session);
 
 // Replaces `seen` with the write's value, and settles a lost reply by reading.
-//   kBadVersion: someone else wrote first.
+//   kBadVersion:     someone else wrote first.
+//   kOutcomeUnknown: it was sent many times, and never answered.
 Future<Record> Swap(std::shared_ptr<Session> session, std::optional<Record> seen, Write write);
 
 // Fails `attempt` if it is still pending, and gives the records as they then stand.

@@ -6,10 +6,14 @@
 
 #include "core/path.h"
 #include "core/text.h"
+#include "migration/access.h"
+#include "migration/audit.h"
 #include "migration/blockers.h"
 #include "migration/copier.h"
 #include "migration/operator.h"
+#include "migration/pulsar/pulsar.h"
 #include "migration/recovery.h"
+#include "migration/survey.h"
 
 namespace metastore::internal {
 namespace {
@@ -21,6 +25,10 @@ constexpr int kTriesAtTarget = 4;
 constexpr std::size_t kLittleWork = 100;
 constexpr int kMostRounds = 100;
 constexpr Duration kLongestWaitForTwins = std::chrono::seconds(1);
+// A step that makes no progress for this long, or for the timeout if that is longer, has failed.
+constexpr Duration kLongestStall = std::chrono::seconds(60);
+// After a request to stop, the step under way gets this long before its sessions are closed.
+constexpr Duration kLongestStop = std::chrono::seconds(5);
 
 class Attempt : public std::enable_shared_from_this<Attempt> {
  public:
@@ -29,7 +37,8 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
         target_url_(std::move(target)),
         options_(std::move(options)),
         wake_(op_->loop()),
-        watchdog_(op_->loop()) {}
+        watchdog_(op_->loop()),
+        stall_(op_->loop()) {}
 
   Future<MigrationPlan> Plan() {
     const auto self = shared_from_this();
@@ -54,30 +63,33 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
         control_.flag.phase == MigrationPhase::kCompleted && !options_.rehearse) {
       const auto finished = co_await Settle(op_, control_);
       if (finished.value_or(false) && control_.flag.target == target_url_.ToString()) {
+        MigrationReport report = Report(MigrationPhase::kCompleted);
+        report.audit = co_await AuditSource(&report);
         (void)co_await Leave();
-        co_return Report(MigrationPhase::kCompleted);
+        co_return report;
       }
     }
     if (status.ok() && !plan_.blockers.empty()) {
-      std::string reasons;
-      for (const std::string& blocker : plan_.blockers) {
-        reasons += (plan_.blockers.size() > 1 ? "\n  - " : "") + blocker;
-      }
-      status = Failed(reasons);
+      status = Failed(Bullets(plan_.blockers) +
+                      (plan_.notes.empty() ? "" : "\nnote: " + Bullets(plan_.notes)));
     }
     if (status.ok()) status = co_await Copy();
     if (status.ok()) status = co_await Commit();
     if (!status.ok()) status = co_await Undo(status);
+    MigrationReport report =
+        Report(options_.rehearse ? MigrationPhase::kNotStarted : MigrationPhase::kCompleted);
+    if (status.ok() && !options_.rehearse) report.audit = co_await AuditSource(&report);
     (void)co_await Leave();
     if (!status.ok()) co_return Annotate(status, "cannot migrate to " + target_url_.ToString());
-    co_return Report(options_.rehearse ? MigrationPhase::kNotStarted : MigrationPhase::kCompleted);
+    co_return report;
   }
 
  private:
   Time Now() const { return op_->loop().Now(); }
 
   MigrationReport Report(MigrationPhase phase) const {
-    return {phase, target_url_.ToString(), copier_ ? copier_->CountRecords() : 0, pause_};
+    return {phase,  target_url_.ToString(), copier_ ? copier_->CountRecords() : 0,
+            pause_, flag_.excluded,         plan_.notes};
   }
 
   // Stopping.
@@ -86,16 +98,42 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
     if (!stopped_.ok()) return;
     stopped_ = Failed(reason);
     wake_.Notify();
+    stall_.After(kLongestStop, [this] { Abandon(); });
     // At once, since the step under way may be stuck on the target while writers wait.
     if (flag_record_) FailAttempt(source_, flag_.attempt, reason).Detach();
   }
 
+  // A server can answer heartbeats and still turn a request away for ever. Closing its session is
+  // what ends the retries. The target goes first, so that the source can still be told.
+  void Abandon() {
+    const std::shared_ptr<Session>& stuck = target_ && !target_->ended() ? target_ : source_;
+    if (!stuck || stuck->ended()) return;
+    stuck->Close().Detach();
+    stall_.After(kLongestStop, [this] { Abandon(); });
+  }
+
+  void ExpectProgress() {
+    const Duration limit = std::max(kLongestStall, 2 * op_->options().timeout);
+    stall_.After(limit, [this, limit] {
+      Stop(fmt::format("a store has kept turning requests away for {}, while {}; see its log",
+                       FormatDuration(limit), step_));
+      Abandon();
+    });
+  }
+
+  std::uint64_t TotalOf(std::string_view step) const {
+    if (step == "counting") return demands_.sequence_numbers;
+    return step == "copying" || step == "verifying" || step == "auditing" ? plan_.records : 0;
+  }
+
   absl::Status Progress(std::string_view step, std::uint64_t done) {
-    if (options_.on_progress && !step.empty() && (step != step_ || Now() >= next_progress_)) {
-      step_ = step;
+    if (stopped_.ok() || step == "cleaning up") ExpectProgress();
+    const bool news = !step.empty() && (step != step_ || Now() >= next_progress_);
+    if (news) step_ = step;
+    if (news && options_.on_progress) {
       next_progress_ = Now() + milliseconds(50);
-      const bool whole = step == "copying" || step == "verifying";
-      const MigrationProgress progress{step, done, whole ? std::max(plan_.records, done) : 0};
+      const std::uint64_t total = TotalOf(step);
+      const MigrationProgress progress{step, done, total == 0 ? 0 : std::max(total, done)};
       op_->callbacks()->Post([tell = options_.on_progress, progress] { tell(progress); });
     }
     // The claim may have run out while this process was suspended.
@@ -128,18 +166,24 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
     }
     const std::string overlap = OverlapBlocker(op_->source(), target_url_);
     if (!overlap.empty()) co_return Failed(overlap);
+    ExpectProgress();
     absl::Status status = co_await Claim();
+    if (status.ok()) status = co_await ExamineRoots();
     if (status.ok()) status = co_await ExamineTarget();
+    if (status.ok()) status = co_await Select();
     const bool probing = status.ok() && plan_.blockers.empty();
     if (probing) status = co_await StartProbe();
-    if (!status.ok()) co_return stopped_.ok() ? status : stopped_;
+    if (status.ok()) status = co_await ExamineSource();
+    if (status.ok()) status = co_await ExamineClients(probing);
+    if (status.ok() && probing) {
+      const bool imports = attendance_.has_brokers && target_->traits().imports_versions;
+      status = co_await TryTarget(AsProspect(), demands_, imports, &plan_);
+    }
+    co_return stopped_.ok() ? status : stopped_;
+  }
 
-    auto surveyed = co_await SurveySource(AsProspect(), AsCheckpoint());
-    METASTORE_CO_CHECK(surveyed);
-    surveyed->blockers.insert(surveyed->blockers.begin(), plan_.blockers.begin(),
-                              plan_.blockers.end());
-    plan_ = *std::move(surveyed);
-    co_return co_await ExamineClients(probing);
+  void Block(const std::vector<std::string>& blockers) {
+    plan_.blockers.insert(plan_.blockers.end(), blockers.begin(), blockers.end());
   }
 
   Prospect AsProspect() const {
@@ -148,6 +192,7 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
     prospect.target = target_;
     prospect.control = control_;
     prospect.options = options_;
+    prospect.selection = selection_;
     return prospect;
   }
 
@@ -194,8 +239,36 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
     co_return stopped_;
   }
 
+  Future<void> ExamineRoots() {
+    if (!source_->traits().nested_roots) co_return absl::OkStatus();
+    const auto moved = co_await MovedSubtrees::Read(source_, control_);
+    METASTORE_CO_CHECK(moved);
+    if (const absl::Status stale = moved->Admit(kFlagPath); !stale.ok()) {
+      co_return Failed("the source lies in a store that has moved: " + MessageOf(stale));
+    }
+    const absl::Status told = co_await outer_roots_.Notify(op_);
+    if (told.ok() || options_.ignore_outer_roots) co_return stopped_;
+    plan_.blockers.push_back(fmt::format(
+        "cannot look for clients of the roots around the source, nor warn later ones ({}); use a "
+        "login that may write there, or if no client opens them, pass --ignore-outer-roots",
+        MessageOf(told)));
+    co_return stopped_;
+  }
+
+  // Copies of records that were open to all stay so, whoever the operator logs in as.
+  Future<InheritAcls> ChooseAcls() {
+    if (!KeepsRecordsToItself(target_url_, op_->options())) co_return InheritAcls::kNever;
+    if (options_.drop_acls || target_url_.scheme != op_->source().scheme) {
+      // The library's records are then closed too, so a client that is locked out fails its probe.
+      co_return InheritAcls::kNever;
+    }
+    const auto open = co_await IsOpenToAll(source_);
+    co_return open.value_or(false) ? InheritAcls::kAlways : InheritAcls::kNever;
+  }
+
   Future<void> ExamineTarget() {
-    const auto target = co_await op_->Dial(target_url_, /*read_only=*/false, kTriesAtTarget);
+    const auto acls = co_await ChooseAcls();
+    const auto target = co_await op_->Dial(target_url_, /*read_only=*/false, kTriesAtTarget, *acls);
     if (!target.ok()) {
       plan_.blockers.push_back(MessageOf(target.status()));
       co_return stopped_;
@@ -207,8 +280,43 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
     target_control_ = *std::move(found);
     auto blockers = co_await TargetBlockers(AsProspect(), target_control_);
     METASTORE_CO_CHECK(blockers);
-    plan_.blockers = *std::move(blockers);
+    Block(*blockers);
     co_return stopped_;
+  }
+
+  Future<void> Select() {
+    auto exclusions = co_await ResolveExclusions(source_, options_.exclude);
+    METASTORE_CO_CHECK(exclusions);
+    flag_.excluded = exclusions->names();
+    selection_ = std::make_shared<const Selection>(*std::move(exclusions), source_->traits(),
+                                                   target_ ? target_->traits() : Traits(),
+                                                   control_.pulsar, options_);
+    co_return absl::OkStatus();
+  }
+
+  Future<void> ExamineSource() {
+    auto survey = co_await SurveySource(AsProspect(), AsCheckpoint());
+    METASTORE_CO_CHECK(survey);
+    Block(survey->plan.blockers);
+    survey->plan.blockers = plan_.blockers;
+    plan_ = std::move(survey->plan);
+    demands_ = std::move(survey->demands);
+    inner_roots_ = std::move(survey->inner_roots);
+    const auto blockers = co_await LateBlockers();
+    METASTORE_CO_CHECK(blockers);
+    Block(*blockers);
+    co_return absl::OkStatus();
+  }
+
+  // Those that can arise at any time, so that the pause must look for them again.
+  Future<std::vector<std::string>> LateBlockers() {
+    absl::StatusOr<std::vector<std::string>> blockers = std::vector<std::string>();
+    if (selection_->places_for_pulsar()) blockers = co_await pulsar::Blockers(source_);
+    METASTORE_CO_CHECK(blockers);
+    const auto outsiders = co_await outer_roots_.Blocker();
+    METASTORE_CO_CHECK(outsiders);
+    if (!outsiders->empty()) blockers->push_back(*outsiders);
+    co_return blockers;
   }
 
   Future<void> StartProbe() {
@@ -241,43 +349,11 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
       METASTORE_CO_CHECK(waiting);
       silent = *std::move(waiting);
     }
-    const auto members = co_await ReadMembers(source_);
-    METASTORE_CO_CHECK(members);
-    for (const Member& member : *members) {
-      if (member.is_operator) continue;
-      plan_.participants.push_back(member.label);
-      if (member.reached != flag_.attempt || member.problem.empty()) continue;
-      clients_at_fault_ = true;
-      plan_.blockers.push_back(
-          fmt::format("{} cannot use the target: {}; mend its network or "
-                      "credentials",
-                      member.label, member.problem));
-    }
-    if (!silent.empty()) {
-      clients_at_fault_ = true;
-      plan_.blockers.push_back(
-          fmt::format("no answer from {}; resume or stop each, and let the "
-                      "session of a dead one expire",
-                      Enumerate(silent, silent.size())));
-    }
-    if (!control_.pulsar) co_return absl::OkStatus();
-    const auto names = co_await source_->List(kPulsarParticipants);
-    METASTORE_CO_CHECK(names);
-    for (const std::string& name : *names) {
-      // Ours have an entry there too, named after their member record.
-      const auto ours = [&](const Member& member) { return name.ends_with(NameOf(member.path)); };
-      if (std::any_of(members->begin(), members->end(), ours)) continue;
-      plan_.participants.push_back("Pulsar participant " + name);
-      has_brokers_ = true;
-    }
-    if (has_brokers_ && options_.rehearse) {
-      plan_.blockers.emplace_back(
-          "Pulsar's brokers may not register again after a rehearsal; use `migrate plan` instead");
-    }
-    if (has_brokers_ && target_ && !target_->traits().imports_versions) {
-      plan_.blockers.emplace_back(
-          "Pulsar's brokers can follow only to Oxia; choose that as the target");
-    }
+    auto attendance = co_await TakeAttendance(AsProspect(), flag_.attempt, silent);
+    METASTORE_CO_CHECK(attendance);
+    attendance_ = *std::move(attendance);
+    plan_.participants = attendance_.participants;
+    Block(attendance_.blockers);
     co_return absl::OkStatus();
   }
 
@@ -288,7 +364,8 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
       METASTORE_CO_CHECK(waiting);
       waiting_for_ = *waiting;
       if (waiting->empty() || Now() >= deadline) co_return waiting;
-      (void)co_await wake_.Wait(deadline);
+      ExpectProgress();
+      (void)co_await wake_.Wait(std::min(deadline, Now() + kLongestStall / 2));
     }
     co_return stopped_;
   }
@@ -316,6 +393,10 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
       (void)co_await Settle(op_, control_);
     }
     absl::Status status = co_await Propose();
+    if (status.ok()) {
+      status = co_await RaiseInnerEpochs(target_, inner_roots_, flag_.epoch,
+                                         GuardOn(*target_, *proposal_));
+    }
     if (status.ok() && !options_.offline) {
       status = co_await CatchUp();
       if (status.ok()) status = co_await copier_->SaveVersions();
@@ -350,7 +431,11 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
     setup.target = target_;
     setup.attempt = flag_.attempt;
     setup.guard = GuardOn(*target_, *proposal_);
-    setup.import_versions = has_brokers_;
+    setup.selection = selection_;
+    setup.import_versions = attendance_.has_brokers;
+    if (selection_->minds_acls() && source_->traits().hides_changes) {
+      setup.vetted_until = control_.claim->stat.revision;
+    }
     setup.checkpoint = AsCheckpoint();
     copier_.emplace(setup);
     if (target_control_.marker.state == Marker::State::kActive) co_return absl::OkStatus();
@@ -372,6 +457,7 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
             "no answer from {}, a client of the target; stop it, and let its session expire",
             members->front().label));
       }
+      ExpectProgress();
       (void)co_await wake_.Wait(Now() + milliseconds(50));
     }
     const auto occupied = co_await OccupancyBlocker(target_, target_control_.marker);
@@ -414,7 +500,11 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
 
   // Ends with a round that finds the stores equal.
   Future<void> CopyRemainder() {
+    const auto blockers = co_await LateBlockers();
+    METASTORE_CO_CHECK(blockers);
+    if (!blockers->empty()) co_return Failed(Bullets(*blockers));
     std::optional<Time> patience;
+    bool recounted = false;
     for (int busy_rounds = 0; stopped_.ok();) {
       const auto work = co_await copier_->Round();
       METASTORE_CO_CHECK(work);
@@ -424,7 +514,12 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
                                      Quote(copier_->last_changed())));
       }
       const std::set<std::string>& alone = copier_->without_twin();
-      if (alone.empty()) co_return absl::OkStatus();
+      if (alone.empty() && std::exchange(recounted, true)) co_return absl::OkStatus();
+      if (alone.empty()) {
+        const auto complete = co_await copier_->Recount();
+        if (!complete.ok() || *complete) co_return complete.status();
+        continue;
+      }
       // A session that has just ended may be swept a little later on another shard.
       if (!patience) patience = Now() + std::min(kLongestWaitForTwins, options_.max_pause / 4);
       if (Now() >= *patience) {
@@ -473,16 +568,48 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
     pause_ = Now() - paused_at_;
     METASTORE_CO_CHECK(resumed);
     watchdog_.Cancel();
+    co_return co_await EmptyTarget();
+  }
+
+  Future<void> EmptyTarget() {
+    if (copier_) (void)co_await copier_->ClearRoot();
     co_return co_await Vacate(target_, *proposal_, AsCheckpoint());
+  }
+
+  // Clients are at work on the target meanwhile.
+  Future<void> AuditSource(MigrationReport* report) {
+    copier_.reset();
+    const absl::Status go_on = Progress("auditing", 0);
+    METASTORE_CO_CHECK(go_on);
+    const auto control = co_await ReadControl(source_);
+    METASTORE_CO_CHECK(control);
+    if (!target_) {
+      const auto target = co_await op_->Dial(target_url_, /*read_only=*/true, kTriesAtTarget);
+      METASTORE_CO_CHECK(target);
+      target_ = *target;
+      report->excluded = control->flag.excluded;
+      selection_ = std::make_shared<const Selection>(
+          SelectionAfter(report->excluded, source_->traits(), target_->traits(), control->pulsar));
+    }
+    Audit audit;
+    audit.source = source_;
+    audit.target = target_;
+    audit.control = *control;
+    audit.selection = selection_;
+    audit.checkpoint = AsCheckpoint();
+    auto paths = co_await LeftBehind(audit);
+    if (paths.ok()) report->left_behind = *std::move(paths);
+    co_return paths.status();
   }
 
   // Gives what to tell the operator: OK if the attempt committed after all.
   Future<void> Undo(absl::Status cause) {
     watchdog_.Cancel();
+    ExpectProgress();
     if (!stopped_.ok()) cause = stopped_;
     if (!flag_record_) co_return cause;
     std::string reason = MessageOf(cause);
-    if (!proposal_ && !clients_at_fault_ && stopped_.ok()) {
+    if (!proposal_ && !attendance_.at_fault && stopped_.ok()) {
       const absl::Status restored = co_await SetFlag(control_.flag);
       if (restored.ok()) co_return Failed(reason);
     }
@@ -499,8 +626,8 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
       co_return absl::OkStatus();
     }
     if (!proposal_) co_return Failed(reason);
-    if (has_brokers_) reason += "; restart Pulsar's brokers before the next attempt";
-    const absl::Status vacated = co_await Vacate(target_, *proposal_, AsCheckpoint());
+    if (attendance_.has_brokers) reason += "; restart Pulsar's brokers before the next attempt";
+    const absl::Status vacated = co_await EmptyTarget();
     if (vacated.ok()) co_return Failed(reason);
     co_return Failed(reason + "; the target keeps its partial copy until the next attempt");
   }
@@ -515,7 +642,9 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   // The claim goes last, and before the caller hears, so that the next attempt can start at once.
   Future<void> Leave() {
     watchdog_.Cancel();
+    stall_.Cancel();
     subscriptions_.clear();
+    (void)co_await outer_roots_.Close();
     if (target_) (void)co_await target_->Close();
     if (source_) (void)co_await source_->Close();
     co_return absl::OkStatus();
@@ -526,9 +655,10 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   const MigrationOptions options_;
   Signal wake_;
   Timer watchdog_;
+  Timer stall_;
   std::vector<Subscription> subscriptions_;
   absl::Status stopped_;
-  std::string_view step_;
+  std::string_view step_ = "planning";
   Time next_progress_;
 
   std::shared_ptr<Session> source_;
@@ -538,8 +668,11 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   Control target_control_;
   MigrationPlan plan_;
   Time probe_ends_;
-  bool clients_at_fault_ = false;
-  bool has_brokers_ = false;
+  OuterRoots outer_roots_;
+  std::shared_ptr<const Selection> selection_;
+  Demands demands_;
+  InnerEpochs inner_roots_;
+  Attendance attendance_;
 
   Flag flag_;
   // The flag and the marker, once this attempt has written them.

@@ -15,73 +15,21 @@ constexpr std::size_t kMostDirtyPaths = 500'000;
 constexpr std::size_t kMostPathsAtOnce = 5000;
 constexpr std::size_t kMostBytesAtOnce = 16 << 20;
 constexpr std::size_t kCountersAtOnce = 200;
-constexpr int kMostWipes = 5;
+constexpr int kMostUnansweredRounds = 6;
+constexpr int kMostUnansweredSaves = 10;
+constexpr int kMostRecounts = 3;
 
 Future<void> Done(absl::Status status) { return Future<void>::Ready(std::move(status)); }
-
-// Whether another look at the path will tell what to do about a write that failed so.
-bool NeedsAnotherLook(const absl::Status& status) {
-  const Error kind = ErrorOf(status);
-  return kind == Error::kBadVersion || kind == Error::kOutcomeUnknown || kind == Error::kNotFound;
-}
 
 absl::Status CannotCopy(const absl::Status& status, std::string_view path) {
   return Annotate(status, fmt::format("cannot write {} in the target", Quote(path)));
 }
 
-// Records by their number of slashes, deepest first.
-using Levels =
-    std::map<std::ptrdiff_t, std::vector<std::pair<std::string, Version>>, std::greater<>>;
-
-Future<void> DeleteLevels(std::shared_ptr<Session> target, std::optional<Guard> guard,
-                          Levels levels, Checkpoint checkpoint) {
-  std::uint64_t done = 0;
-  for (auto& [depth, paths] : levels) {
-    while (!paths.empty()) {
-      std::vector<Write> writes;
-      for (; !paths.empty() && writes.size() < kMostPathsAtOnce; paths.pop_back()) {
-        writes.push_back(Write::Delete(std::move(paths.back().first)));
-        // Where there is no guard, this keeps a delete that lands late from a later attempt's copy.
-        writes.back().if_version = paths.back().second;
-        writes.back().guard = guard;
-      }
-      const auto outcomes = co_await target->CommitAll(std::move(writes));
-      METASTORE_CO_CHECK(outcomes);
-      for (const Result<Written>& outcome : *outcomes) {
-        if (NeedsAnotherLook(outcome.status()) || ErrorOf(outcome) == Error::kNotEmpty) continue;
-        METASTORE_CO_CHECK(outcome);
-      }
-      const absl::Status go_on = checkpoint("cleaning up", done += outcomes->size());
-      METASTORE_CO_CHECK(go_on);
-    }
-  }
-  co_return absl::OkStatus();
-}
-
 }  // namespace
 
-Future<void> Wipe(std::shared_ptr<Session> target, std::optional<Guard> guard,
-                  Checkpoint checkpoint) {
-  for (int pass = 0; pass < kMostWipes; ++pass) {
-    Levels levels;
-    const PageHandler collect = [&levels](std::vector<Entry> page) {
-      for (Entry& entry : page) {
-        if (entry.path == "/" || !(IsData(entry.path) || IsWithin(entry.path, kVersionsPath))) {
-          continue;
-        }
-        const auto depth = std::count(entry.path.begin(), entry.path.end(), '/');
-        levels[depth].emplace_back(std::move(entry.path), entry.record.stat.version);
-      }
-      return Done(absl::OkStatus());
-    };
-    const absl::Status scanned = co_await target->Scan("/", ScanOptions(), collect);
-    if (IsTransient(scanned) && !target->ended()) continue;
-    if (!scanned.ok() || levels.empty()) co_return scanned;
-    const absl::Status deleted =
-        co_await DeleteLevels(target, guard, std::move(levels), checkpoint);
-    METASTORE_CO_CHECK(deleted);
-  }
-  co_return MakeError(Error::kNotEmpty, "records keep appearing in " + target->url().ToString());
+bool NeedsAnotherLook(const absl::Status& status) {
+  const Error kind = ErrorOf(status);
+  return kind == Error::kBadVersion || kind == Error::kOutcomeUnknown || kind == Error::kNotFound;
 }
 
 // What is known.
@@ -98,13 +46,28 @@ Future<void> Copier::StartWatch(const std::shared_ptr<Session>& session, Subscri
 void Copier::Notice(const Event& event, bool in_source) {
   if (event.type == EventType::kResync) needs_survey_ = true;
   if (event.type == EventType::kResync || event.type == EventType::kChildrenChanged) return;
-  if (!IsData(event.path)) return;
-  MarkDirty(event.path);
+  if (setup_.selection->Skips(event.path)) return;
+  if (!ValidatePath(event.path).ok()) return NoticeStray(event.path);
+  if (setup_.selection->Takes(event.path)) {
+    MarkDirty(event.path);
+  } else if (in_source && event.type == EventType::kDeleted) {
+    left_out_.erase(event.path);
+  } else if (in_source) {
+    left_out_.insert(event.path);
+  }
   if (!in_source || event.type == EventType::kModified) return;
   if (event.path.back() >= '0' && event.path.back() <= '9') {
     dirty_counters_.emplace(ParentOf(event.path));
   }
   if (counters_.contains(event.path)) dirty_counters_.insert(event.path);
+}
+
+// Only a census can tell whether such a key is still there, and so in the way.
+void Copier::NoticeStray(const std::string& key) {
+  const Selection& selection = *setup_.selection;
+  if (selection.Takes(key) && (selection.minds_partition_keys() || !ValidatePath(key).ok())) {
+    needs_survey_ = true;
+  }
 }
 
 void Copier::MarkDirty(const std::string& path) {
@@ -127,6 +90,7 @@ void Copier::Track(const std::string& path, const Stat& source, std::int64_t tar
 }
 
 void Copier::Forget(PathKey key) {
+  placed_.erase(key);
   if (tracked_.erase(key) != 0 && unsaved_) unsaved_->insert(key);
 }
 
@@ -134,12 +98,25 @@ Write Copier::CopyOf(const std::string& path, Record original) {
   Write write = Write::Put(path, std::move(original.value));
   write.guard = setup_.guard;
   write.if_absent = true;
+  write.null_value = original.stat.null_value && setup_.target->traits().null_values;
+  write.placement = setup_.selection->PlacementOf(path, write.value);
+  if (write.placement) placed_[KeyOf(path)] = original.stat.revision;
   const std::int64_t version = original.stat.version.number();
   if (setup_.import_versions && version >= 0) {
     write.import_version = version;
     highest_version_ = std::max(highest_version_, version);
   }
   return write;
+}
+
+// Takes the outcome of a write to `path`. It is an error only if another look cannot help.
+absl::Status Copier::Judge(const absl::Status& outcome, const std::string& path) {
+  if (outcome.ok()) return outcome;
+  if (!NeedsAnotherLook(outcome)) return CannotCopy(outcome, path);
+  if (ErrorOf(outcome) == Error::kOutcomeUnknown) unanswered_ = CannotCopy(outcome, path);
+  placed_.erase(KeyOf(path));
+  MarkDirty(path);
+  return absl::OkStatus();
 }
 
 std::uint64_t Copier::CountRecords() const {
@@ -183,24 +160,75 @@ Future<std::size_t> Copier::Round() {
     METASTORE_CO_CHECK(status);
   }
 
-  if (highest_version_ > raised_to_) {
-    const absl::Status raised =
-        co_await setup_.target->RaiseVersions(raised_to_ = highest_version_);
-    METASTORE_CO_CHECK(raised);
+  const auto root_changed = co_await CarryRoot();
+  METASTORE_CO_CHECK(root_changed);
+  const std::int64_t from = std::exchange(raised_to_, highest_version_);
+  const absl::Status raised =
+      co_await RaiseVersions(setup_.target, from, raised_to_, setup_.checkpoint);
+  METASTORE_CO_CHECK(raised);
+
+  const absl::Status unanswered = std::exchange(unanswered_, absl::OkStatus());
+  unanswered_rounds_ = unanswered.ok() ? 0 : unanswered_rounds_ + 1;
+  if (unanswered_rounds_ == kMostUnansweredRounds) co_return unanswered;
+  co_return work + (*root_changed ? 1 : 0);
+}
+
+// A server may send no event for a record that the coordinator may not read, but it counts it.
+Future<bool> Copier::Recount() {
+  if (!setup_.source->traits().hides_changes) co_return true;
+  // A count can be off while clients join, or outsiders write in an excluded subtree.
+  for (int tries = 0; tries < kMostRecounts; ++tries) {
+    const auto count = co_await setup_.source->Count(setup_.selection->skipped());
+    if (!count.ok()) break;
+    if (*count == std::ssize(tracked_) + std::ssize(left_out_)) co_return true;
   }
-  co_return work;
+  needs_survey_ = true;
+  co_return false;
+}
+
+// Gives whether it had to write.
+Future<bool> Copier::CarryRoot() {
+  const std::string root = "/";
+  if (!setup_.selection->Takes(root)) co_return false;
+  const auto original = co_await setup_.source->Read(root);
+  METASTORE_CO_CHECK(original);
+  std::string value = *original ? (*original)->value : "";
+  // A value that the target's root had of its own stays.
+  if (value.empty() && !wrote_root_) co_return false;
+  const auto copy = co_await setup_.target->Read(root);
+  METASTORE_CO_CHECK(copy);
+  if (*copy && (*copy)->value == value) co_return false;
+  wrote_root_ = true;
+  Write write = Write::Put(root, std::move(value));
+  write.guard = setup_.guard;
+  const auto written = co_await Swap(setup_.target, *copy, write);
+  if (!written.ok() && !NeedsAnotherLook(written.status())) {
+    co_return CannotCopy(written.status(), root);
+  }
+  co_return true;
+}
+
+Future<void> Copier::ClearRoot() {
+  if (!wrote_root_) co_return absl::OkStatus();
+  Write write = Write::Put("/", "");
+  write.guard = setup_.guard;
+  const auto written = co_await setup_.target->Commit(write);
+  co_return written.status();
 }
 
 // Reads both stores whole. It copies what is new, and marks dirty what differs from what is known.
 Future<void> Copier::Survey() {
   const bool first = ++survey_ == 1;
   if (first) {
+    stray_keys_ =
+        setup_.source->stray_keys().Add([this](const std::string& key) { NoticeStray(key); });
     const absl::Status watching = co_await StartWatch(setup_.source, source_watch_);
     METASTORE_CO_CHECK(watching);
   }
   surveyed_ = 0;
+  left_out_.clear();
   const PageHandler from_source = [this](auto page) { return TakeSourcePage(std::move(page)); };
-  absl::Status status = co_await setup_.source->Scan("/", ScanOptions(), from_source);
+  absl::Status status = co_await TakeCensus(*setup_.source, *setup_.selection, false, from_source);
   const absl::Status imported = co_await TakeImport();
   status.Update(imported);
   // The target is watched only from here on, which spares the echo of the bulk.
@@ -239,21 +267,30 @@ Future<void> Copier::TakeSourcePage(std::vector<Entry> page) {
   std::vector<Write> writes;
   std::vector<Stat> originals;
   for (Entry& entry : page) {
-    if (!IsData(entry.path)) continue;
-    if (entry.next_sequence > 0) dirty_counters_.insert(entry.path);
+    if (entry.path == "/" && entry.next_sequence > 0) dirty_counters_.insert(entry.path);
+    if (setup_.selection->Skips(entry.path)) continue;
+    if (!setup_.selection->Takes(entry.path)) {
+      left_out_.insert(entry.path);
+      continue;
+    }
+    const absl::Status movable = setup_.selection->Check(entry);
+    METASTORE_CO_CHECK(movable);
     if (entry.path == "/") continue;
+    if (entry.next_sequence > 0) dirty_counters_.insert(entry.path);
     ++surveyed_;
     largest_value_ = std::max(largest_value_, entry.record.value.size());
     const Stat stat = entry.record.stat;
     const auto known = tracked_.find(KeyOf(entry.path));
-    if (known == tracked_.end() && !stat.ephemeral) {
+    // One that is newer than the plan goes by Sync, which looks at its access list.
+    if (known == tracked_.end() && !stat.ephemeral && stat.revision <= setup_.vetted_until) {
       Track(entry.path, stat, 0);
       originals.push_back(stat);
       writes.push_back(CopyOf(entry.path, std::move(entry.record)));
       continue;
     }
     if (known != tracked_.end()) known->second.in_source = survey_;
-    if (stat.ephemeral || known->second.lineage.source_revision != stat.revision ||
+    if (stat.ephemeral || known == tracked_.end() ||
+        known->second.lineage.source_revision != stat.revision ||
         known->second.lineage.target_revision == 0) {
       MarkDirty(entry.path);
     }
@@ -275,20 +312,16 @@ Future<void> Copier::Import(std::vector<Write> writes, std::vector<Stat> origina
   METASTORE_CO_CHECK(outcomes);
   for (std::size_t i = 0; i < paths.size(); ++i) {
     const Result<Written>& outcome = (*outcomes)[i];
-    if (outcome.ok()) {
-      Track(paths[i], originals[i], outcome->stat.revision);
-    } else if (NeedsAnotherLook(outcome.status())) {
-      MarkDirty(paths[i]);
-    } else {
-      co_return CannotCopy(outcome.status(), paths[i]);
-    }
+    if (outcome.ok()) Track(paths[i], originals[i], outcome->stat.revision);
+    const absl::Status judged = Judge(outcome.status(), paths[i]);
+    METASTORE_CO_CHECK(judged);
   }
   co_return absl::OkStatus();
 }
 
 Future<void> Copier::TakeTargetPage(const std::vector<Entry>& page) {
   for (const Entry& entry : page) {
-    if (!IsData(entry.path) || entry.path == "/") continue;
+    if (!setup_.selection->Takes(entry.path) || entry.path == "/") continue;
     ++surveyed_;
     const auto known = tracked_.find(KeyOf(entry.path));
     if (known != tracked_.end()) known->second.in_target = survey_;
@@ -302,29 +335,50 @@ Future<void> Copier::TakeTargetPage(const std::vector<Entry>& page) {
 
 Future<void> Copier::CarryCounters() {
   std::set<std::string> parents = std::exchange(dirty_counters_, {});
+  Counters found;
   while (!parents.empty()) {
-    std::vector<Future<void>> carrying;
-    while (!parents.empty() && carrying.size() < kCountersAtOnce) {
-      carrying.push_back(CarryCounter(parents.extract(parents.begin()).value()));
+    std::vector<Future<void>> reading;
+    while (!parents.empty() && reading.size() < kCountersAtOnce) {
+      reading.push_back(ReadCounter(parents.extract(parents.begin()).value(), &found));
     }
-    absl::Status status = co_await AllOf(std::move(carrying));
+    absl::Status status = co_await AllOf(std::move(reading));
     if (status.ok()) status = setup_.checkpoint("", 0);
     METASTORE_CO_CHECK(status);
+  }
+  // Even one that is unchanged: its parent may have been deleted in the target since.
+  co_return co_await AdvanceSequences(setup_.target, std::move(found), setup_.checkpoint);
+}
+
+Future<void> Copier::ReadCounter(std::string parent, Counters* found) {
+  const auto next = co_await setup_.source->NextSequence(parent);
+  METASTORE_CO_CHECK(next);
+  if (*next != 0) {
+    (*found)[parent] = counters_[parent] = *next;
+  } else if (counters_.erase(parent) != 0) {
+    MarkDirty(parent);
   }
   co_return absl::OkStatus();
 }
 
-Future<void> Copier::CarryCounter(std::string parent) {
-  const auto next = co_await setup_.source->NextSequence(parent);
-  METASTORE_CO_CHECK(next);
-  if (*next == 0) {
-    if (counters_.erase(parent) != 0) MarkDirty(parent);
-    co_return absl::OkStatus();
+// Holds records that were written after the plan to the plan's rules.
+Future<void> Copier::Admit(const std::vector<std::string>& paths,
+                           const std::vector<std::optional<Record>>& records) {
+  Entry entry;
+  std::vector<std::string> unknown;
+  for (std::size_t i = 0; i < paths.size(); ++i) {
+    if (!records[i]) continue;
+    entry.path = paths[i];
+    entry.record = *records[i];
+    const absl::Status movable = setup_.selection->Check(entry);
+    METASTORE_CO_CHECK(movable);
+    if (!tracked_.contains(KeyOf(paths[i]))) unknown.push_back(paths[i]);
   }
-  // Even if it is unchanged: the parent may have been deleted in the target since.
-  counters_[parent] = *next;
-  const absl::Status advanced = co_await setup_.target->AdvanceSequence(parent, *next);
-  co_return advanced.ok() ? advanced : CannotCopy(advanced, parent);
+  if (unknown.empty() || !setup_.selection->minds_acls()) co_return absl::OkStatus();
+  const auto restricted = co_await setup_.source->Restricted(std::move(unknown));
+  if (!restricted.ok() || restricted->empty()) co_return restricted.status();
+  entry.path = restricted->front();
+  entry.restricted = true;
+  co_return setup_.selection->Check(entry);
 }
 
 Future<void> Copier::Sync(std::vector<std::string> paths) {
@@ -333,6 +387,8 @@ Future<void> Copier::Sync(std::vector<std::string> paths) {
   const auto targets = co_await reading_target;
   METASTORE_CO_CHECK(sources);
   METASTORE_CO_CHECK(targets);
+  const absl::Status admitted = co_await Admit(paths, *sources);
+  METASTORE_CO_CHECK(admitted);
 
   std::vector<Write> writes;
   std::vector<std::size_t> written_for;
@@ -351,7 +407,8 @@ Future<void> Copier::Sync(std::vector<std::string> paths) {
     const std::string& path = paths[written_for[i]];
     const absl::Status& status = (*outcomes)[i].status();
     if (ErrorOf(status) != Error::kNotEmpty) {
-      if (!status.ok() && !NeedsAnotherLook(status)) co_return CannotCopy(status, path);
+      const absl::Status judged = Judge(status, path);
+      METASTORE_CO_CHECK(judged);
       MarkDirty(path);
       // A parent that was kept for this child may go now.
       if (deleted[i]) MarkDirty(std::string(ParentOf(path)));
@@ -367,12 +424,26 @@ Future<void> Copier::Sync(std::vector<std::string> paths) {
     blank.guard = setup_.guard;
     blank.if_version = parent.stat.version;
     const auto blanked = co_await setup_.target->Commit(blank);
-    if (!blanked.ok() && !NeedsAnotherLook(blanked.status())) {
-      co_return CannotCopy(blanked.status(), path);
-    }
+    const absl::Status judged = Judge(blanked.status(), path);
+    METASTORE_CO_CHECK(judged);
     MarkDirty(path);
   }
   co_return absl::OkStatus();
+}
+
+bool Copier::IsCopy(const std::string& path, const Record& source, const Record& target) const {
+  if (source.value != target.value || source.stat.ephemeral != target.stat.ephemeral) return false;
+  if (source.stat.ephemeral) return true;
+  if (setup_.source->traits().null_values && setup_.target->traits().null_values &&
+      source.stat.null_value != target.stat.null_value) {
+    return false;
+  }
+  if (setup_.selection->PlacementOf(path, source.value)) {
+    const auto placed = placed_.find(KeyOf(path));
+    if (placed == placed_.end() || placed->second != source.stat.revision) return false;
+  }
+  return !setup_.import_versions || source.stat.version.number() < 0 ||
+         source.stat.version == target.stat.version;
 }
 
 // Notes how a path stands, and gives the write that brings the target nearer to the source.
@@ -381,10 +452,7 @@ absl::StatusOr<std::optional<Write>> Copier::Remedy(const std::string& path,
                                                     const std::optional<Record>& target) {
   const PathKey key = KeyOf(path);
   const bool ephemeral = source && source->stat.ephemeral;
-  const bool equal = source && target && source->value == target->value &&
-                     ephemeral == target->stat.ephemeral &&
-                     (ephemeral || !setup_.import_versions || source->stat.version.number() < 0 ||
-                      source->stat.version == target->stat.version);
+  const bool equal = source && target && IsCopy(path, *source, *target);
   if (ephemeral && !equal) {
     without_twin_.insert(path);
   } else {
@@ -429,7 +497,7 @@ Future<void> Copier::SaveVersions() {
   }
   unsaved_.emplace();
   std::vector<Write> writes = table_.AddLayer(std::move(lineages), setup_.attempt);
-  while (!writes.empty()) {
+  for (int fruitless = 0; !writes.empty(); ++fruitless) {
     std::vector<Write> some;
     for (; !writes.empty() && some.size() < 100; writes.pop_back()) {
       some.push_back(std::move(writes.back()));
@@ -439,9 +507,11 @@ Future<void> Copier::SaveVersions() {
     METASTORE_CO_CHECK(outcomes);
     for (std::size_t i = 0; i < some.size(); ++i) {
       const absl::Status& status = (*outcomes)[i].status();
-      if (ErrorOf(status) == Error::kOutcomeUnknown) {
+      if (status.ok()) {
+        fruitless = 0;
+      } else if (ErrorOf(status) == Error::kOutcomeUnknown && fruitless < kMostUnansweredSaves) {
         writes.push_back(std::move(some[i]));
-      } else if (!status.ok()) {
+      } else {
         co_return CannotCopy(status, some[i].path);
       }
     }

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <functional>
-#include <map>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <set>
@@ -11,16 +10,15 @@
 #include <vector>
 
 #include "core/session.h"
+#include "migration/checkpoint.h"
+#include "migration/counters.h"
+#include "migration/selection.h"
 #include "migration/versions.h"
 
 namespace metastore::internal {
 
-// Told how far a step has come. An error stops the work.
-using Checkpoint = std::function<absl::Status(std::string_view step, std::uint64_t done)>;
-
-// Deletes all data in the target of an attempt that did not commit, guarded by `guard` if given.
-Future<void> Wipe(std::shared_ptr<Session> target, std::optional<Guard> guard,
-                  Checkpoint checkpoint);
+// Whether another look at its path will tell what to do about a write that failed so.
+bool NeedsAnotherLook(const absl::Status& status);
 
 // Makes a target equal to a source that keeps changing. It watches both, and a path that either
 // reports is dirty until both have been read and found equal, so every write is verified. All its
@@ -34,10 +32,13 @@ class Copier {
 
     std::shared_ptr<Session> source;
     std::shared_ptr<Session> target;
+    std::shared_ptr<const Selection> selection;
     std::string attempt;
     std::optional<Guard> guard;
     // Give each copy its original's version number, which Pulsar's brokers count on.
     bool import_versions = false;
+    // The plan has read the access lists of the source's records up to this revision.
+    std::int64_t vetted_until = std::numeric_limits<std::int64_t>::max();
     Checkpoint checkpoint;
   };
 
@@ -46,6 +47,13 @@ class Copier {
   // Brings over all that changed before the call: the first time, everything. Gives how much there
   // was to do; 0 means that the stores were equal.
   Future<std::size_t> Round();
+
+  // Call after a round that had nothing to do, with the writers paused. Gives whether the source
+  // holds only what the rounds have seen. If that is in doubt, the next round reads it whole.
+  Future<bool> Recount();
+
+  // Takes the root's value out of the target again, if it was copied.
+  Future<void> ClearRoot();
 
   // Stores what has changed in the table of versions.
   Future<void> SaveVersions();
@@ -66,6 +74,7 @@ class Copier {
 
   Future<void> StartWatch(const std::shared_ptr<Session>& session, Subscription& watch);
   void Notice(const Event& event, bool in_source);
+  void NoticeStray(const std::string& key);
   void MarkDirty(const std::string& path);
   void Track(const std::string& path, const Stat& source, std::int64_t target_revision);
   void Forget(PathKey key);
@@ -77,14 +86,20 @@ class Copier {
   Future<void> Import(std::vector<Write> writes, std::vector<Stat> originals);
   Future<void> TakeTargetPage(const std::vector<Entry>& page);
   Future<void> CarryCounters();
-  Future<void> CarryCounter(std::string parent);
+  Future<void> ReadCounter(std::string parent, Counters* found);
+  Future<bool> CarryRoot();
+  Future<void> Admit(const std::vector<std::string>& paths,
+                     const std::vector<std::optional<Record>>& records);
+  absl::Status Judge(const absl::Status& outcome, const std::string& path);
   Future<void> Sync(std::vector<std::string> paths);
+  bool IsCopy(const std::string& path, const Record& source, const Record& target) const;
   absl::StatusOr<std::optional<Write>> Remedy(const std::string& path, std::optional<Record> source,
                                               const std::optional<Record>& target);
 
   const Setup setup_;
   Subscription source_watch_;
   Subscription target_watch_;
+  Subscription stray_keys_;
 
   std::unordered_map<PathKey, Tracked> tracked_;
   std::uint32_t survey_ = 0;
@@ -95,9 +110,18 @@ class Copier {
   std::set<std::string> without_twin_;
   std::string last_changed_;
   std::size_t largest_value_ = 1;
+  // Records of the source that are neither taken nor in a skipped subtree. Recount needs them.
+  std::set<std::string> left_out_;
+  // The source's revision of each record that has been written with a placement. Reading the target
+  // does not show a placement, so an equal value is not enough for these.
+  std::unordered_map<PathKey, std::int64_t> placed_;
+  bool wrote_root_ = false;
+  // The error of a write that went unanswered in this round, and how many rounds in a row had one.
+  absl::Status unanswered_;
+  int unanswered_rounds_ = 0;
 
   // The next number that each sequence has been given in the target.
-  std::map<std::string, std::int64_t> counters_;
+  Counters counters_;
   std::set<std::string> dirty_counters_;
   std::int64_t highest_version_ = 0;
   std::int64_t raised_to_ = 0;

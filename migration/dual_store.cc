@@ -12,6 +12,7 @@
 #include "core/switchboard.h"
 #include "core/text.h"
 #include "migration/participant.h"
+#include "migration/roots.h"
 #include "migration/versions.h"
 
 namespace metastore::internal {
@@ -111,6 +112,16 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
     if (!read_only()) {
       arrival_.reset();
       if (marker.state == Marker::State::kProposed) co_return co_await AwaitCommit(home, marker);
+      if (moved_subtrees_of_.lock() != home || moved_subtrees_->undecided()) {
+        auto moved = co_await MovedSubtrees::Read(home->session, *control);
+        if (home != home_) co_return absl::OkStatus();
+        if (ErrorOf(moved) == Error::kCorrupt) co_return co_await Refuse(moved.status());
+        METASTORE_CO_CHECK(moved);
+        *moved_subtrees_ = *std::move(moved);
+        moved_subtrees_of_ = home;
+        // No watch reaches the flag of another root.
+        if (moved_subtrees_->undecided()) recheck_.After(milliseconds(200), Waker());
+      }
       if (control->pulsar && !home->pulsar_entry && !(flag.pauses() && TakesPart(flag))) {
         co_return co_await JoinPulsar(home);
       }
@@ -199,6 +210,7 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
     if (matches && target.ok()) home_ = participant->HandOver();
     const std::string news = fmt::format("{} has moved to {}", url_.ToString(), flag.target);
     attached_ = false;
+    moved_subtrees_ = std::make_shared<MovedSubtrees>();
     if (home_) {
       home_->changed = Waker();
       Attach(committed);
@@ -229,6 +241,7 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
       return table->Translate(std::move(path), old);
     };
     route.confirm = [session = route.session] { return ConfirmNotMoved(session); };
+    route.admit = [moved = moved_subtrees_](std::string_view path) { return moved->Admit(path); };
     attached_ = true;
     board_->Attach(std::move(route));
   }
@@ -355,6 +368,10 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
   std::shared_ptr<Outpost> home_;
   // Whether calls go to `home_`.
   bool attached_ = false;
+  // What has moved away under other roots. Each session reads it before its first write.
+  std::shared_ptr<MovedSubtrees> moved_subtrees_ = std::make_shared<MovedSubtrees>();
+  std::weak_ptr<Outpost> moved_subtrees_of_;
+  Timer recheck_{loop()};
 
   MigrationPhase phase_ = MigrationPhase::kNotStarted;
   std::shared_ptr<Participant> participant_;

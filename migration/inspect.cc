@@ -5,8 +5,9 @@
 
 #include "core/path.h"
 #include "core/text.h"
+#include "migration/audit.h"
 #include "migration/operator.h"
-#include "migration/versions.h"
+#include "migration/pulsar/pulsar.h"
 
 namespace metastore::internal {
 namespace {
@@ -14,34 +15,50 @@ namespace {
 constexpr std::size_t kMostListed = 1000;
 constexpr int kLongestChain = 1024;
 
-bool IsPersistentData(const Entry& entry) {
-  return entry.path != "/" && IsData(entry.path) && !entry.record.stat.ephemeral;
-}
-
 void AddDifference(Comparison& comparison, std::string_view path, std::string_view how) {
   if (++comparison.difference_count > kMostListed) return;
   comparison.differences.push_back(fmt::format("{}: {}", Printable(path), how));
 }
 
+// As Session::ReadAll, but one record that may not be read does not fail the others.
+Future<Session::Readings> ReadEach(std::shared_ptr<Session> store, std::vector<std::string> paths) {
+  auto records = co_await store->ReadAll(paths);
+  if (records.ok()) co_return Session::Readings(records->begin(), records->end());
+  if (ErrorOf(records) != Error::kPermissionDenied) co_return records.status();
+  Session::Readings readings;
+  for (const std::string& path : paths) {
+    auto record = co_await store->Read(path);
+    readings.push_back(std::move(record));
+  }
+  co_return readings;
+}
+
 // Looks for the records of one store's page in the other. The source's pages compare values too.
 Future<void> ComparePage(std::vector<Entry> page, std::shared_ptr<Session> other, bool of_source,
-                         Comparison* comparison) {
+                         const Selection* selection, Comparison* comparison) {
   const std::string_view absent = of_source ? "missing in the target" : "only in the target";
   std::erase_if(page, [&](const Entry& entry) {
-    if (!IsPersistentData(entry)) return true;
+    if (entry.path == "/" || !selection->Takes(entry.path) || entry.record.stat.ephemeral) {
+      return true;
+    }
     if (of_source) ++comparison->records;
-    if (ValidatePath(entry.path).ok()) return false;
-    AddDifference(*comparison, entry.path, "its name is not a valid path");
+    const bool named = ValidatePath(entry.path).ok();
+    if (named && !entry.unreadable && !entry.duplicated) return false;
+    AddDifference(*comparison, entry.path,
+                  named ? selection->ObstacleOf(entry)->fault : "its name is not a valid path");
     return true;
   });
   std::vector<std::string> paths;
   paths.reserve(page.size());
   for (const Entry& entry : page) paths.push_back(entry.path);
-  const auto found = co_await other->ReadAll(std::move(paths));
+  const auto found = co_await ReadEach(other, std::move(paths));
   METASTORE_CO_CHECK(found);
   for (std::size_t i = 0; i < page.size(); ++i) {
     const Entry& entry = page[i];
-    const std::optional<Record>& record = (*found)[i];
+    // The other store's census names it.
+    if (ErrorOf((*found)[i]) == Error::kPermissionDenied) continue;
+    METASTORE_CO_CHECK((*found)[i]);
+    const std::optional<Record>& record = *(*found)[i];
     if (record && !record->stat.ephemeral) {
       if (of_source && record->value != entry.record.value) {
         AddDifference(*comparison, entry.path, "the values differ");
@@ -89,51 +106,6 @@ Future<std::vector<std::string>> ClientsThatNeed(std::shared_ptr<Operator> op, U
   co_return MakeError(Error::kCorrupt, "the stores forward to each other in a circle");
 }
 
-// Compares the source with the table of what was copied from it.
-Future<std::vector<std::string>> ChangedSinceCommit(std::shared_ptr<Session> source,
-                                                    std::shared_ptr<Session> target,
-                                                    Control control) {
-  const Marker marker = MarkerFor(control.flag, source->url(), control.marker.epoch);
-  auto copied = co_await std::make_shared<VersionTable>(target, marker)->LoadAll();
-  if (ErrorOf(copied) != Error::kNotFound) METASTORE_CO_CHECK(copied);
-
-  std::vector<std::string> changed;
-  const auto add = [&changed](const std::string& path) {
-    if (changed.size() < kMostListed) changed.push_back(path);
-  };
-  const PageHandler find_written = [&](const std::vector<Entry>& page) {
-    for (const Entry& entry : page) {
-      if (entry.path == "/" || !IsData(entry.path)) continue;
-      const Stat& stat = entry.record.stat;
-      // Pulsar leaves no table, but its source numbers all writes in one order.
-      if (!copied.ok()) {
-        if (stat.revision > control.flag_record->stat.revision) add(entry.path);
-        continue;
-      }
-      const auto lineage = copied->extract(KeyOf(entry.path));
-      if (!lineage || (!stat.ephemeral && lineage.mapped().source_revision != stat.revision)) {
-        add(entry.path);
-      }
-    }
-    return Future<void>::Ready(absl::OkStatus());
-  };
-  absl::Status scanned = co_await source->Scan("/", ScanOptions(), find_written);
-  METASTORE_CO_CHECK(scanned);
-  if (!copied.ok()) co_return changed;
-
-  // What is left was deleted, and only the target still knows its name. Empty parents come and go.
-  std::erase_if(*copied, [](const auto& entry) { return entry.second.source_revision == 0; });
-  const PageHandler find_deleted = [&](const std::vector<Entry>& page) {
-    for (const Entry& entry : page) {
-      if (copied->contains(KeyOf(entry.path)) && !entry.record.value.empty()) add(entry.path);
-    }
-    return Future<void>::Ready(absl::OkStatus());
-  };
-  if (!copied->empty()) scanned = co_await target->Scan("/", ScanOptions(), find_deleted);
-  METASTORE_CO_CHECK(scanned);
-  co_return changed;
-}
-
 }  // namespace
 
 Future<MigrationStatus> ReadStatus(std::shared_ptr<Operator> op) {
@@ -164,13 +136,26 @@ Future<Comparison> CompareStores(std::shared_ptr<Operator> op, Url target_url) {
   METASTORE_CO_CHECK(target);
   const SessionScope target_scope(*target);
 
+  const auto control = co_await ReadControl(*source);
+  METASTORE_CO_CHECK(control);
+  const bool moved = control->flag.phase == MigrationPhase::kCompleted;
+  const Selection selection =
+      SelectionAfter(moved ? control->flag.excluded : std::vector<std::string>(),
+                     (*source)->traits(), (*target)->traits(), control->pulsar);
+
   Comparison comparison;
+  if (selection.Takes("/")) {
+    const auto differs = co_await RootDiffers(*source, *target);
+    METASTORE_CO_CHECK(differs);
+    if (*differs) AddDifference(comparison, "/", "the values differ");
+  }
   for (const bool of_source : {true, false}) {
     const std::shared_ptr<Session>& store = of_source ? *source : *target;
     const PageHandler compare = [&](std::vector<Entry> page) {
-      return ComparePage(std::move(page), of_source ? *target : *source, of_source, &comparison);
+      return ComparePage(std::move(page), of_source ? *target : *source, of_source, &selection,
+                         &comparison);
     };
-    const absl::Status scanned = co_await store->Scan("/", ScanOptions(), compare);
+    const absl::Status scanned = co_await TakeCensus(*store, selection, false, compare);
     METASTORE_CO_CHECK(scanned);
   }
   std::sort(comparison.differences.begin(), comparison.differences.end());
@@ -194,12 +179,30 @@ Future<Retirement> CheckRetirement(std::shared_ptr<Operator> op) {
   METASTORE_CO_CHECK(target);
   const SessionScope target_scope(*target);
 
-  auto changed = co_await ChangedSinceCommit(*source, *target, *control);
+  Audit audit;
+  audit.source = *source;
+  audit.target = *target;
+  audit.control = *control;
+  audit.selection = std::make_shared<const Selection>(SelectionAfter(
+      control->flag.excluded, (*source)->traits(), (*target)->traits(), control->pulsar));
+  audit.ephemerals = true;
+  audit.checkpoint = [](auto, auto) { return absl::OkStatus(); };
+  auto changed = co_await LeftBehind(audit);
   METASTORE_CO_CHECK(changed);
   auto clients = co_await ClientsThatNeed(op, op->source());
   METASTORE_CO_CHECK(clients);
-  std::sort(changed->begin(), changed->end());
-  co_return Retirement{*std::move(clients), *std::move(changed)};
+
+  Retirement retirement;
+  retirement.clients = *std::move(clients);
+  retirement.changed = *std::move(changed);
+  retirement.excluded = control->flag.excluded;
+  if (!control->pulsar) co_return retirement;
+  const auto dependants = co_await pulsar::DependantsOf(*source, *target);
+  METASTORE_CO_CHECK(dependants);
+  retirement.clients.insert(retirement.clients.end(), dependants->known.begin(),
+                            dependants->known.end());
+  retirement.unknown = dependants->unknown;
+  co_return retirement;
 }
 
 }  // namespace metastore::internal

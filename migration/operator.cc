@@ -32,7 +32,8 @@ Operator::Operator(Url source, Options given)
   client_->member.Set("role", "operator");
 }
 
-Future<std::shared_ptr<Session>> Operator::Dial(Url url, bool read_only, int tries) {
+Future<std::shared_ptr<Session>> Operator::Dial(Url url, bool read_only, int tries,
+                                                InheritAcls inherit) {
   const Time deadline = loop().Now() + options().timeout;
   Backoff backoff(milliseconds(50), milliseconds(1000));
   absl::Status status =
@@ -44,6 +45,8 @@ Future<std::shared_ptr<Session>> Operator::Dial(Url url, bool read_only, int tri
     if (session) session->End(SessionCause::kNetwork, reason);
   });
   while (!closed_ && !stopped) {
+    // The session reads this as it begins to open, which is in this task.
+    client_->options.inherit_acls = inherit;
     session = std::make_shared<Session>(client_, url, read_only);
     std::erase_if(sessions_, [](const auto& weak) { return weak.expired(); });
     std::erase_if(readers_, [](const auto& weak) { return weak.expired(); });

@@ -23,7 +23,8 @@ class Operator {
   const std::shared_ptr<Executor>& callbacks() const { return callbacks_; }
 
   // Opens a session, trying until the timeout or for `tries` times.
-  Future<std::shared_ptr<Session>> Dial(Url url, bool read_only, int tries = 0);
+  Future<std::shared_ptr<Session>> Dial(Url url, bool read_only, int tries = 0,
+                                        InheritAcls inherit = InheritAcls::kAlways);
 
   // Tells the work under way to stop, and why.
   Fanout<const std::string&>& stops() { return stops_; }

@@ -2,7 +2,72 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <map>
+
+#include "core/path.h"
+#include "migration/copier.h"
+
 namespace metastore::internal {
+namespace {
+
+constexpr int kMostWipes = 5;
+constexpr std::size_t kDeletesAtOnce = 5000;
+
+// Records by their number of slashes, deepest first.
+using Levels =
+    std::map<std::ptrdiff_t, std::vector<std::pair<std::string, Version>>, std::greater<>>;
+
+Future<void> DeleteLevels(std::shared_ptr<Session> target, std::optional<Guard> guard,
+                          Levels levels, Checkpoint checkpoint) {
+  std::uint64_t done = 0;
+  for (auto& [depth, paths] : levels) {
+    while (!paths.empty()) {
+      std::vector<Write> writes;
+      for (; !paths.empty() && writes.size() < kDeletesAtOnce; paths.pop_back()) {
+        writes.push_back(Write::Delete(std::move(paths.back().first)));
+        // Where there is no guard, this keeps a delete that lands late from a later attempt's copy.
+        writes.back().if_version = paths.back().second;
+        writes.back().guard = guard;
+      }
+      const auto outcomes = co_await target->CommitAll(std::move(writes));
+      METASTORE_CO_CHECK(outcomes);
+      for (const Result<Written>& outcome : *outcomes) {
+        if (NeedsAnotherLook(outcome.status()) || ErrorOf(outcome) == Error::kNotEmpty) continue;
+        METASTORE_CO_CHECK(outcome);
+      }
+      const absl::Status go_on = checkpoint("cleaning up", done += outcomes->size());
+      METASTORE_CO_CHECK(go_on);
+    }
+  }
+  co_return absl::OkStatus();
+}
+
+}  // namespace
+
+Future<void> Wipe(std::shared_ptr<Session> target, std::optional<Guard> guard,
+                  Checkpoint checkpoint) {
+  for (int pass = 0; pass < kMostWipes; ++pass) {
+    Levels levels;
+    const PageHandler collect = [&](std::vector<Entry> page) {
+      for (Entry& entry : page) {
+        if (entry.path == "/" || !(IsData(entry.path) || IsWithin(entry.path, kVersionsPath))) {
+          continue;
+        }
+        const auto depth = std::count(entry.path.begin(), entry.path.end(), '/');
+        levels[depth].emplace_back(std::move(entry.path), entry.record.stat.version);
+      }
+      return Future<void>::Ready(checkpoint("cleaning up", 0));
+    };
+    const absl::Status scanned = co_await target->Scan("/", ScanOptions(), collect);
+    if (IsTransient(scanned) && !target->ended()) continue;
+    if (!scanned.ok() || levels.empty()) co_return scanned;
+    const absl::Status deleted =
+        co_await DeleteLevels(target, guard, std::move(levels), checkpoint);
+    METASTORE_CO_CHECK(deleted);
+  }
+  co_return MakeError(Error::kNotEmpty, "records keep appearing in " + target->url().ToString());
+}
 
 absl::Status Failed(std::string_view reason) { return MakeError(Error::kMigrationFailed, reason); }
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string_view>
 
-#include "migration/copier.h"
+#include "migration/checkpoint.h"
 #include "migration/operator.h"
 
 namespace metastore::internal {
@@ -15,6 +15,10 @@ absl::Status Failed(std::string_view reason);
 
 // What keeps a coordinator's writes out of `target` once its `marker` has been replaced.
 std::optional<Guard> GuardOn(const Session& target, const Record& marker);
+
+// Deletes all data in the target of an attempt that did not commit, guarded by `guard` if given.
+Future<void> Wipe(std::shared_ptr<Session> target, std::optional<Guard> guard,
+                  Checkpoint checkpoint);
 
 // Empties a target whose `proposal` did not commit, and frees it for the next.
 Future<void> Vacate(std::shared_ptr<Session> target, Record proposal, Checkpoint checkpoint);

@@ -3,11 +3,12 @@
 #include <metastore/dump.h>
 
 #include <istream>
-#include <map>
 
 #include "core/switchboard.h"
 #include "core/text.h"
+#include "migration/access.h"
 #include "migration/control.h"
+#include "migration/counters.h"
 #include "migration/dual_store.h"
 #include "migration/dump_format.h"
 
@@ -15,6 +16,7 @@ namespace metastore {
 namespace {
 
 using internal::BoardOf;
+using internal::Counters;
 using internal::DumpedRecord;
 using internal::DumpReader;
 using internal::Quote;
@@ -23,6 +25,7 @@ using internal::Switchboard;
 
 constexpr std::size_t kRecordsAtOnce = 2000;
 constexpr std::size_t kBytesAtOnce = 8 << 20;
+constexpr int kMostTries = 10;
 
 // Clients learn of a new epoch one by one, so under running clients tokens could go back.
 Future<void> RaiseEpoch(std::shared_ptr<Switchboard> board, Route route, std::uint32_t epoch) {
@@ -42,22 +45,44 @@ Future<void> RaiseEpoch(std::shared_ptr<Switchboard> board, Route route, std::ui
   co_return co_await internal::Activate(route.session, marker);
 }
 
-// These writes pass by the store's gate, so they must not meet a migration.
-Future<void> RestoreCounters(std::shared_ptr<Switchboard> board,
-                             std::map<std::string, std::int64_t> counters, std::uint32_t epoch) {
-  const auto route = co_await internal::CurrentRoute(board);
-  METASTORE_CO_CHECK(route);
-  const std::shared_ptr<internal::Session> session = route->session;
-  while (!counters.empty()) {
-    std::vector<Future<void>> advancing;
-    while (!counters.empty() && advancing.size() < 200) {
-      const auto counter = counters.extract(counters.begin());
-      advancing.push_back(session->AdvanceSequence(counter.key(), counter.mapped()));
+// The store's present route, for the caller's thread. A session must be destroyed on its loop.
+absl::StatusOr<std::shared_ptr<Route>> HoldRoute(const std::shared_ptr<Switchboard>& board) {
+  absl::StatusOr<Route> route = board->Run([&] { return internal::CurrentRoute(board); }).Get();
+  if (!route.ok()) return route.status();
+  return std::shared_ptr<Route>(new Route(*std::move(route)), [loop = board->loop()](Route* held) {
+    loop->Post([owned = std::unique_ptr<Route>(held)] {});
+  });
+}
+
+// Gives how many numbers the store must count through to reach `counters`.
+Future<std::uint64_t> CheckCounters(Route route, Counters counters, bool large) {
+  const Traits& traits = route.session->traits();
+  std::uint64_t numbers = 0;
+  for (const auto& counter : counters) {
+    std::int64_t gap = traits.steps_sequences ? counter.second : 0;
+    if (gap > internal::kLargeCounter) {
+      const auto present = co_await route.session->NextSequence(counter.first);
+      METASTORE_CO_CHECK(present);
+      gap -= std::min(gap, *present);
     }
-    const absl::Status advanced = co_await internal::AllOf(std::move(advancing));
-    METASTORE_CO_CHECK(advanced);
+    numbers += gap;
+    const bool reachable = counter.second <= traits.max_sequence;
+    if (reachable && (large || gap <= internal::kLargeCounter)) continue;
+    co_return MakeError(
+        Error::kUnsupported,
+        fmt::format("the sequence of {} is at {}, and {}", Quote(counter.first),
+                    internal::FormatCount(counter.second),
+                    reachable
+                        ? "this store must count up to it one by one; pass --large-counters "
+                          "to wait for that"
+                        : "this store's end at " + internal::FormatCount(traits.max_sequence)));
   }
-  const auto control = co_await internal::ReadControl(session);
+  co_return numbers;
+}
+
+// The counters' writes pass by the store's gate, so they must not have met a migration.
+Future<void> ConcludeRestore(std::shared_ptr<Switchboard> board, Route route, std::uint32_t epoch) {
+  const auto control = co_await internal::ReadControl(route.session);
   METASTORE_CO_CHECK(control);
   if (control->marker.state == internal::Marker::State::kProposed || control->claim ||
       control->flag.pauses() || control->flag.phase == MigrationPhase::kCompleted) {
@@ -65,7 +90,23 @@ Future<void> RestoreCounters(std::shared_ptr<Switchboard> board,
         Error::kMigrationFailed,
         "a migration may have missed the sequence counters; restore again after it");
   }
-  co_return co_await RaiseEpoch(board, *route, epoch);
+  co_return co_await RaiseEpoch(board, route, epoch);
+}
+
+// Restored records take the access lists of a store that is open to all, whatever the login.
+absl::StatusOr<InheritAcls> ChooseAcls(std::string_view url, Options options) {
+  const absl::StatusOr<Url> parsed = Url::Parse(url);
+  if (!parsed.ok() || !internal::KeepsRecordsToItself(*parsed, options)) {
+    return InheritAcls::kOwnRecords;
+  }
+  options.read_only = true;
+  const absl::StatusOr<Store> store = internal::OpenDualStore(url, options);
+  if (!store.ok()) return store.status();
+  const auto board = BoardOf(*store);
+  const auto route = HoldRoute(board);
+  if (!route.ok()) return route.status();
+  const auto open = board->Run([&] { return internal::IsOpenToAll((*route)->session); }).Get();
+  return open.value_or(false) ? InheritAcls::kAlways : InheritAcls::kOwnRecords;
 }
 
 class Restorer {
@@ -88,24 +129,42 @@ class Restorer {
         bytes += (*record)->value.size();
         if ((*record)->path != "/") records.push_back(**std::move(record));
       }
-      while (!records.empty() && (write || !options_.overwrite)) {
-        if (absl::Status status = Apply(records, write); !status.ok()) return status;
+      for (int tries = 1; !records.empty() && (write || !options_.overwrite); ++tries) {
+        if (absl::Status status = Apply(records, write, tries < kMostTries); !status.ok())
+          return status;
       }
       if (write && options_.on_progress) options_.on_progress(reader.records(), records_);
     }
     records_ = reader.records();
-    if (!write) return absl::OkStatus();
-    const auto board = BoardOf(store_);
     const std::uint32_t epoch =
         std::max<std::int64_t>(reader.epoch(), options_.above_token >> internal::kRevisionBits) + 1;
-    return board->Run([&] { return RestoreCounters(board, counters_, epoch); }).Get();
+    return FinishPass(epoch, write);
   }
 
   std::uint64_t records() const { return records_; }
 
  private:
-  // Leaves in `records` those to look at again.
-  absl::Status Apply(std::vector<DumpedRecord>& records, bool write) {
+  // Checks the counters, and if `write`, restores them and the epoch.
+  absl::Status FinishPass(std::uint32_t epoch, bool write) {
+    const auto board = BoardOf(store_);
+    const auto route = HoldRoute(board);
+    if (!route.ok()) return route.status();
+    const auto total =
+        board->Run([&] { return CheckCounters(**route, counters_, options_.large_counters); })
+            .Get();
+    if (!total.ok() || !write) return total.status();
+    for (internal::SequenceAdvancer advancer((*route)->session, counters_); !advancer.finished();) {
+      const absl::Status stepped = board->Run([&] { return advancer.Step(); }).Get();
+      if (!stepped.ok()) return stepped;
+      if (options_.on_counting && !options_.on_counting(advancer.counted(), *total)) {
+        return MakeError(Error::kCancelled, "not all sequence counters have been restored");
+      }
+    }
+    return board->Run([&] { return ConcludeRestore(board, **route, epoch); }).Get();
+  }
+
+  // Leaves in `records` those to look at again, if `may_repeat`.
+  absl::Status Apply(std::vector<DumpedRecord>& records, bool write, bool may_repeat) {
     std::vector<Future<std::optional<Record>>> reads;
     reads.reserve(records.size());
     for (const DumpedRecord& record : records)
@@ -128,7 +187,8 @@ class Restorer {
     std::vector<DumpedRecord> again;
     for (std::size_t i = 0; i < puts.size(); ++i) {
       const absl::Status status = puts[i].Get().status();
-      if (ErrorOf(status) == Error::kBadVersion || ErrorOf(status) == Error::kOutcomeUnknown) {
+      const Error kind = ErrorOf(status);
+      if (may_repeat && (kind == Error::kBadVersion || kind == Error::kOutcomeUnknown)) {
         again.push_back(std::move(records[needed[i].first]));
       } else if (!status.ok()) {
         return status;
@@ -153,7 +213,7 @@ class Restorer {
 
   const Store store_;
   const RestoreOptions& options_;
-  std::map<std::string, std::int64_t> counters_;
+  Counters counters_;
   std::uint64_t records_ = 0;
 };
 
@@ -164,7 +224,11 @@ absl::StatusOr<std::uint64_t> Restore(std::string_view url, std::istream& in,
   if (restore.above_token >> internal::kRevisionBits >= internal::kMaxEpoch) {
     return MakeError(Error::kInvalidArgument, "fencing tokens have no room above the one given");
   }
-  absl::StatusOr<Store> store = internal::OpenDualStore(url, options);
+  const absl::StatusOr<InheritAcls> acls = ChooseAcls(url, options);
+  if (!acls.ok()) return acls.status();
+  Options writing = options;
+  writing.inherit_acls = std::max(options.inherit_acls, *acls);
+  absl::StatusOr<Store> store = internal::OpenDualStore(url, writing);
   if (!store.ok()) return store.status();
   Restorer restorer(*std::move(store), restore);
   absl::Status status;

@@ -39,6 +39,12 @@ struct RestoreOptions {
   Token above_token = 0;
   // `total` is 0 if the input cannot seek.
   std::function<void(std::uint64_t records, std::uint64_t total)> on_progress;
+
+  // Restore a sequence counter even if the store must count through more than ten million numbers
+  // to reach it, as ZooKeeper must.
+  bool large_counters = false;
+  // Told how many numbers have been counted through. False ends the restore with kCancelled.
+  std::function<bool(std::uint64_t numbers, std::uint64_t total)> on_counting;
 };
 
 // Writes a dump's records, and gives their number. Fencing tokens rise past those of the dumped
@@ -47,6 +53,7 @@ struct RestoreOptions {
 // failure. Input that can seek is checked whole, against the store too, before anything is written.
 //   kInvalidArgument: the dump is truncated or malformed, at the line that is named.
 //   kBadVersion:      a record exists with another value, and `overwrite` is not set.
+//   kUnsupported:     the store cannot reach a counter, or needs `large_counters` for it.
 absl::StatusOr<std::uint64_t> Restore(std::string_view url, std::istream& in,
                                       const RestoreOptions& restore = RestoreOptions(),
                                       const Options& options = Options());

@@ -87,7 +87,9 @@ struct MigrationReport {
   std::uint64_t records = 0;
   // From the request to pause until the commit.
   Duration pause{};
+  // As in the plan.
   std::vector<std::string> excluded = {};
+  std::vector<std::string> notes = {};
   // After the commit the source is read once more. These are the first 1,000 paths that turned out
   // to differ from what was copied, because a client that does not take part wrote them.
   std::vector<std::string> left_behind = {};
@@ -137,7 +139,8 @@ class Migrator {
   Future<MigrationPlan> Plan(std::string_view target,
                              const MigrationOptions& options = MigrationOptions()) const;
 
-  // Runs a migration to its end, first finishing or undoing one whose coordinator died.
+  // Runs a migration to its end, first finishing or undoing one whose coordinator died. Everything
+  // has arrived if the report's `audit` is OK and nothing is `left_behind`.
   //   kMigrationFailed: it was refused or undone, and writers go on with the source.
   //   kOutcomeUnknown:  the commit was not answered. Clients agree on the outcome; Status shows it.
   Future<MigrationReport> Start(std::string_view target,

@@ -1,0 +1,220 @@
+#include "migration/roots.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "core/path.h"
+#include "core/text.h"
+#include "migration/blockers.h"
+#include "migration/operator.h"
+#include "migration/selection.h"
+#include "migration/versions.h"
+
+namespace metastore::internal {
+namespace {
+
+constexpr const char* kNoticesPath = "/.metastore/inner";
+constexpr int kNoticeFormat = 1;
+
+// Innermost first.
+std::vector<Url> RootsAround(Url url) {
+  std::vector<Url> roots;
+  while (!url.path.empty()) {
+    url.path.erase(url.path.rfind('/'));
+    roots.push_back(url);
+  }
+  return roots;
+}
+
+// The control records of another root, by their paths from the top of the tree.
+struct OtherRoot {
+  OtherRoot() = default;
+
+  // Ours or Pulsar's, whichever pauses or has committed.
+  std::optional<Flag> flag;
+  std::int64_t flag_revision = 0;
+  std::optional<Record> marker;
+};
+
+Future<OtherRoot> ReadOtherRoot(std::shared_ptr<Session> session, Url root) {
+  std::vector<std::string> paths;
+  for (const char* path : {kMarkerPath, kFlagPath, kPulsarFlagPath}) {
+    paths.push_back(root.path + path);
+  }
+  const auto readings = co_await session->ReadFromTop(paths);
+  METASTORE_CO_CHECK(readings);
+  OtherRoot other;
+  for (std::size_t i = 0; i < paths.size(); ++i) {
+    const Result<std::optional<Record>>& record = (*readings)[i];
+    if (ErrorOf(record) == Error::kPermissionDenied) continue;
+    METASTORE_CO_CHECK(record);
+    if (i == 0) other.marker = *record;
+    if (i == 0 || !*record) continue;
+    const absl::StatusOr<Flag> flag = Flag::Parse((*record)->value);
+    if (!flag.ok()) co_return Annotate(flag.status(), "cannot read the flag " + Quote(paths[i]));
+    if (flag->phase != MigrationPhase::kCompleted && (other.flag || !flag->pauses())) continue;
+    other.flag = *flag;
+    other.flag_revision = (*record)->stat.revision;
+  }
+  co_return other;
+}
+
+// When a migration last claimed the store of this marker as its target; 0 if none has.
+std::int64_t FilledAt(const std::optional<Record>& record) {
+  if (!record) return 0;
+  const absl::StatusOr<Marker> marker = Marker::Parse(record->value);
+  return marker.ok() && !marker->source.empty() ? record->stat.revision : 0;
+}
+
+}  // namespace
+
+std::optional<std::string_view> InnerRootOf(std::string_view path) {
+  for (std::size_t at = path.find(kPrivateRoot, 1); at != std::string_view::npos;
+       at = path.find(kPrivateRoot, at + 1)) {
+    if (IsPrivate(path.substr(at))) return path.substr(0, at);
+  }
+  return std::nullopt;
+}
+
+struct MovedSubtrees::Subtree {
+  Url root;
+  Exclusions left_behind;
+  std::string news;
+};
+
+Future<MovedSubtrees> MovedSubtrees::Read(std::shared_ptr<Session> session, Control control) {
+  MovedSubtrees moved;
+  if (!session->traits().nested_roots) co_return moved;
+  moved.own_root_ = session->url().path;
+  std::vector<Future<void>> reads;
+  reads.push_back(moved.ReadOuter(session, std::move(control)));
+  reads.push_back(moved.ReadInner(session));
+  const absl::Status status = co_await AllOf(std::move(reads));
+  METASTORE_CO_CHECK(status);
+  co_return moved;
+}
+
+Future<void> MovedSubtrees::ReadOuter(std::shared_ptr<Session> session, Control control) {
+  const std::vector<Url> roots = RootsAround(session->url());
+  std::vector<Future<OtherRoot>> reads;
+  reads.reserve(roots.size());
+  for (const Url& root : roots) reads.push_back(ReadOtherRoot(session, root));
+  // The way back leads to a fresh root inside the store that has moved. Such a root is in service
+  // again, and can be told by a marker that is newer than the flag.
+  std::int64_t filled_at = FilledAt(control.marker_record);
+  for (std::size_t i = 0; i < roots.size(); ++i) {
+    Future<OtherRoot> reading = std::move(reads[i]);
+    const auto other = co_await reading;
+    METASTORE_CO_CHECK(other);
+    if (other->flag && other->flag_revision > filled_at) Add(roots[i], *other->flag);
+    filled_at = std::max(filled_at, FilledAt(other->marker));
+  }
+  co_return absl::OkStatus();
+}
+
+Future<void> MovedSubtrees::ReadInner(std::shared_ptr<Session> session) {
+  const std::string parent = kNoticesPath;
+  auto paths = co_await session->List(parent);
+  METASTORE_CO_CHECK(paths);
+  for (std::string& name : *paths) name = JoinPath(parent, name);
+  const auto notices = co_await session->ReadAll(*paths);
+  METASTORE_CO_CHECK(notices);
+  std::vector<std::pair<Url, Future<OtherRoot>>> reads;
+  for (std::size_t i = 0; i < paths->size(); ++i) {
+    if (!(*notices)[i]) continue;
+    const Json notice = Json::Parse((*notices)[i]->value).value_or(Json());
+    const std::string path = notice["path"].AsString().value_or("");
+    if (!ValidatePath(path).ok() || path == "/") {
+      co_return MakeError(Error::kCorrupt, Quote((*paths)[i]) + " names no path");
+    }
+    Url root = session->url();
+    root.path += path;
+    reads.emplace_back(root, ReadOtherRoot(session, root));
+  }
+  for (auto& read : reads) {
+    Future<OtherRoot> reading = std::move(read.second);
+    const auto other = co_await reading;
+    METASTORE_CO_CHECK(other);
+    if (other->flag) Add(read.first, *other->flag);
+  }
+  co_return absl::OkStatus();
+}
+
+void MovedSubtrees::Add(Url root, const Flag& flag) {
+  undecided_ = undecided_ || flag.pauses();
+  std::string news = fmt::format("{} {} to {}", root.ToString(),
+                                 flag.pauses() ? "is moving" : "has moved", flag.target);
+  subtrees_.push_back(std::make_shared<const Subtree>(
+      Subtree{std::move(root), Exclusions(flag.excluded), std::move(news)}));
+}
+
+absl::Status MovedSubtrees::Admit(std::string_view path) const {
+  if (subtrees_.empty()) return absl::OkStatus();
+  const std::string from_top = own_root_ + std::string(path);
+  for (const auto& subtree : subtrees_) {
+    const std::string& root = subtree->root.path;
+    if (!root.empty() && !IsWithin(from_top, root)) continue;
+    const std::string within = from_top == root ? "/" : from_top.substr(root.size());
+    if (within != "/" && subtree->left_behind.Find(within) != nullptr) continue;
+    return MakeError(Error::kReadOnly,
+                     fmt::format("cannot write {}: {}, where it is {}; open that store instead",
+                                 Quote(path), subtree->news, Quote(within)));
+  }
+  return absl::OkStatus();
+}
+
+Future<void> OuterRoots::Notify(std::shared_ptr<Operator> op) {
+  const std::vector<Url> roots = RootsAround(op->source());
+  for (const Url& root : roots) {
+    const auto session = co_await op->Dial(root, /*read_only=*/false);
+    METASTORE_CO_CHECK(session);
+    sessions_.push_back(*session);
+    const std::string path = op->source().path.substr(root.path.size());
+    Write write = Write::Put(fmt::format("{}/{:016x}", kNoticesPath, KeyOf(path)),
+                             Json::Object().Set("format", kNoticeFormat).Set("path", path).Dump());
+    // If it exists it has this value, which Swap takes for success.
+    const auto written = co_await Swap(*session, std::nullopt, write);
+    if (!written.ok()) co_return Annotate(written.status(), root.ToString());
+  }
+  co_return absl::OkStatus();
+}
+
+Future<std::string> OuterRoots::Blocker() const {
+  std::vector<std::string> clients;
+  for (const std::shared_ptr<Session>& session : sessions_) {
+    const auto members = co_await ReadMembers(session);
+    METASTORE_CO_CHECK(members);
+    for (const Member& member : *members) {
+      if (member.is_operator) continue;
+      clients.push_back(fmt::format("{} by {}", member.label, session->url().ToString()));
+    }
+  }
+  if (clients.empty()) co_return std::string();
+  co_return fmt::format(
+      "these clients reach the source by a root around it, and cannot follow: {}; stop them for "
+      "the move, or move that root instead",
+      Enumerate(clients, clients.size()));
+}
+
+Future<void> OuterRoots::Close() {
+  std::vector<Future<void>> closing;
+  closing.reserve(sessions_.size());
+  for (const std::shared_ptr<Session>& session : sessions_) closing.push_back(session->Close());
+  return AllOf(std::move(closing));
+}
+
+Future<void> RaiseInnerEpochs(std::shared_ptr<Session> target, InnerEpochs roots,
+                              std::uint32_t at_least, std::optional<Guard> guard) {
+  for (const auto& root : roots) {
+    Marker marker;
+    marker.epoch = std::max(root.second + 1, at_least);
+    Write write = Write::Put(root.first + kMarkerPath, marker.Serialize());
+    write.guard = guard;
+    const auto written = co_await Swap(target, std::nullopt, write);
+    METASTORE_CO_CHECK(written);
+  }
+  co_return absl::OkStatus();
+}
+
+}  // namespace metastore::internal
