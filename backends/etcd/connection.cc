@@ -20,28 +20,6 @@ constexpr Duration kProbeTimeout = 3s;
 constexpr Duration kLoginTimeout = 10s;
 constexpr Duration kFarewellTimeout = 2s;
 
-// etcd gives one code to unlike errors. Its own clients tell them apart by these words too.
-bool Says(const rpc::Status& status, std::string_view words) {
-  return status.message.find(words) != std::string::npos;
-}
-
-bool WantsLogin(const rpc::Status& status) {
-  return Says(status, "invalid auth token") || Says(status, "revision of auth store is old") ||
-         Says(status, "user name is empty");
-}
-
-// Whether another member may do better.
-bool BlamesMember(const rpc::Status& status) {
-  return (status.code == Code::kUnavailable && !Says(status, "leader changed")) ||
-         status.code == Code::kCancelled || status.code == Code::kDeadlineExceeded;
-}
-
-// Whether the request was turned away before it reached the cluster's log.
-bool WasNotProposed(const rpc::Status& status) {
-  return status.sent == 0 || Says(status, "etcdserver: no leader") ||
-         Says(status, "proposal dropped") || Says(status, "too many requests");
-}
-
 bool IsRefusal(const absl::Status& failure) {
   return !failure.ok() && ErrorOf(failure) != Error::kUnavailable;
 }
@@ -68,57 +46,45 @@ rpc::CallOptions CallWith(const std::string& token, std::optional<Duration> time
   return options;
 }
 
-absl::Status Unreadable(Effect effect) {
-  return MakeError(effect == Effect::kWrites ? Error::kOutcomeUnknown : Error::kInternal,
-                   "etcd sent a reply that cannot be read");
+// grpc-proxy drops a stream of renewals, unanswered, as soon as the client closes its half.
+bool IsDroppedByProxy(const rpc::Reply& reply) {
+  return reply.status.ok() ? reply.message.empty() : Says(reply.status, "context canceled");
+}
+
+// Sends one message and reads one, without closing the stream in between.
+Future<rpc::Reply> AskOnOpenStream(rpc::Stream stream, std::string request) {
+  stream.Write(std::move(request));
+  auto message = co_await stream.Read();
+  METASTORE_CO_CHECK(message);
+  rpc::Reply reply;
+  if (*message) {
+    reply.message = **std::move(message);
+  } else {
+    reply.status = stream.status();
+  }
+  co_return std::move(reply);
 }
 
 }  // namespace
 
-absl::Status Explain(const rpc::Status& status, const std::string& address, Effect effect,
-                     bool opened) {
-  if (status.ok()) return absl::OkStatus();
-  const auto error = [&](Error kind, std::string_view what) {
-    return MakeError(kind, fmt::format("etcd at {} {}", address, what));
-  };
-  if (Says(status, "authentication failed")) {
-    return error(Error::kUnauthenticated, "refused the username or password");
-  }
-  if (Says(status, "user name is empty")) {
-    return error(Error::kUnauthenticated, "asks for a username and password; none are set for it");
-  }
-  if (Says(status, "lease not found")) return error(Error::kSessionLost, "has expired the lease");
-  if (Says(status, "database space exceeded")) {
-    // etcd reports this both before and after it applies the write that crosses the quota.
-    return error(effect == Effect::kWrites ? Error::kOutcomeUnknown : Error::kOverloaded,
-                 "is over its storage quota; compact it, defragment it and disarm its alarm");
-  }
-
-  absl::Status plain = rpc::ToError(status, "etcd at " + address);
-  // A member that dies during a handshake looks like one that refuses it, and ours has passed one.
-  const bool broke_off = opened && status.code == Code::kUnavailable;
-  const bool passing = broke_off || ErrorOf(plain) == Error::kUnavailable ||
-                       status.code == Code::kUnknown || status.code == Code::kInternal ||
-                       Says(status, "too many requests") || Says(status, "has been compacted");
-  if (WantsLogin(status)) return MakeError(Error::kUnavailable, MessageOf(plain));
-  if (!passing) return plain;
-  const bool harmless = effect == Effect::kReads || WasNotProposed(status);
-  return MakeError(harmless ? Error::kUnavailable : Error::kOutcomeUnknown, MessageOf(plain));
-}
-
-bool IsWorthSplitting(const absl::Status& error) {
-  const Error kind = ErrorOf(error);
-  return kind == Error::kPermissionDenied || kind == Error::kInvalidArgument ||
-         kind == Error::kOverloaded;
-}
-
-absl::Status Parse(const std::string& bytes, google::protobuf::MessageLite& reply, Effect effect) {
-  return reply.ParseFromString(bytes) ? absl::OkStatus() : Unreadable(effect);
-}
-
 Connection::Connection(BackendContext context)
     : context_(std::move(context)), layout_(context_.url.path) {
-  for (const HostPort& host : context_.url.hosts) members_.emplace_back().address = host.ToString();
+  for (const HostPort& host : context_.url.hosts) {
+    Member& member = members_.emplace_back();
+    member.host = host;
+    member.address = host.ToString();
+  }
+}
+
+bool Connection::uses_tls() const {
+  const Credentials& given = context_.credentials;
+  return given.tls || context_.url.parameters.contains("tls") || !given.ca_file.empty() ||
+         !given.cert_file.empty();
+}
+
+bool Connection::has_role() const {
+  const Credentials& given = context_.credentials;
+  return current_->token.empty() ? !given.cert_file.empty() : given.username != "root";
 }
 
 Future<void> Connection::Open() {
@@ -161,6 +127,7 @@ Future<std::string> Connection::Call(std::string method, std::string request, Ef
 Future<pb::TxnReply> Connection::Transact(const pb::Txn& txn, Effect effect) {
   const auto self = shared_from_this();
   const int expected = txn.then_size();
+  const std::int64_t known = history_.revision();
   auto call = Call("KV/Txn", txn.SerializeAsString(), effect);
   const auto bytes = co_await call;
   METASTORE_CO_CHECK(bytes);
@@ -168,12 +135,46 @@ Future<pb::TxnReply> Connection::Transact(const pb::Txn& txn, Effect effect) {
   const absl::Status parsed = Parse(*bytes, reply, effect);
   METASTORE_CO_CHECK(parsed);
   if (reply.replies_size() != expected) co_return Unreadable(effect);
-  revision_ = std::max(revision_, reply.header().revision());
+  if (const auto change = history_.Follow(reply.header(), known)) {
+    const absl::Status lost = Expire(*change);
+    co_return effect == Effect::kWrites ? MakeError(Error::kOutcomeUnknown, *change) : lost;
+  }
   co_return std::move(reply);
 }
 
+// etcd gives one error for a put that it refuses and for the put that crosses the quota, which it
+// applies. Two things tell them apart: an unchanged revision, and asking before the put is sent.
+Future<pb::TxnReply> Connection::TransactPuts(pb::Txn txn) {
+  const auto self = shared_from_this();
+  absl::Status room = history_.CheckRevisionsLeft();
+  if (over_quota_) room = co_await CheckTakesPuts();
+  METASTORE_CO_CHECK(room);
+
+  const std::int64_t before = history_.revision();
+  auto reply = co_await Transact(txn, Effect::kWrites);
+  if (reply.ok() && reply->header().revision() >= kEndOfRevisions) {
+    co_return MakeError(Error::kOutcomeUnknown, MessageOf(history_.CheckRevisionsLeft()));
+  }
+  if (!IsOverQuota(reply.status())) co_return std::move(reply);
+  over_quota_ = true;
+  const absl::Status probed = co_await Probe();
+  if (!probed.ok() || history_.revision() != before) co_return reply.status();
+  co_return MakeError(Error::kOverloaded, MessageOf(reply.status()));
+}
+
+Future<void> Connection::CheckTakesPuts() {
+  const auto self = shared_from_this();
+  // A full etcd refuses a put even in the branch that never runs.
+  pb::Txn txn;
+  txn.add_otherwise()->mutable_put()->set_key(layout_.Key(kFlushPath));
+  const auto reply = co_await Transact(txn, Effect::kReads);
+  METASTORE_CO_CHECK(reply);
+  over_quota_ = false;
+  co_return history_.CheckRevisionsLeft();
+}
+
 Future<void> Connection::Probe() {
-  auto call = Call("KV/Txn", ProbeRequest(), Effect::kReads);
+  auto call = Transact(ProbeRequest(), Effect::kReads);
   const auto reply = co_await call;
   co_return reply.status();
 }
@@ -196,18 +197,31 @@ absl::Status Connection::Expire(const std::string& cause) {
   return ended_;
 }
 
-Future<void> Connection::Close(std::string farewell) {
+Future<void> Connection::Close(std::vector<std::string> farewells) {
   const auto self = shared_from_this();
   End(MakeError(Error::kSessionLost, "the session with etcd is closed"));
   if (!client_) co_return absl::OkStatus();
-  if (!farewell.empty()) {
-    auto revoke = WithDeadline(
-        loop(), Send(*current_, "Lease/LeaseRevoke", std::move(farewell), Effect::kWrites, {}),
-        loop().Now() + kFarewellTimeout, absl::CancelledError());
-    // If this fails the lease runs out by itself.
-    static_cast<void>(co_await revoke);
-  }
+  auto revoke = WithDeadline(loop(), Revoke(std::move(farewells)), loop().Now() + kFarewellTimeout,
+                             absl::CancelledError());
+  // If this fails the leases run out by themselves.
+  static_cast<void>(co_await revoke);
   client_->Close();
+  co_return absl::OkStatus();
+}
+
+// The first goes alone, so that the session can no longer write when its other records go.
+Future<void> Connection::Revoke(std::vector<std::string> leases) {
+  const auto self = shared_from_this();
+  std::vector<Future<rpc::Reply>> calls;
+  for (std::size_t i = 0; i < leases.size(); ++i) {
+    auto call = Send(*current_, "Lease/LeaseRevoke", leases[i], Effect::kWrites, std::nullopt);
+    if (i == 0) {
+      static_cast<void>(co_await call);
+    } else {
+      calls.push_back(std::move(call));
+    }
+  }
+  for (Future<rpc::Reply>& call : calls) static_cast<void>(co_await call);
   co_return absl::OkStatus();
 }
 
@@ -233,24 +247,50 @@ Future<void> Connection::Court(Member& member, std::uint64_t generation, Duratio
   while (true) {
     static_cast<void>(co_await Sleep(loop(), delay));
     if (generation != generation_) break;
-    auto probe = Send(member, "KV/Txn", ProbeRequest(), Effect::kReads, kProbeTimeout);
-    const auto reply = co_await probe;
+    const absl::Status examined = co_await Examine(member);
     if (generation != generation_) break;
-
-    member.failure = reply.ok() ? Explain(reply->status, member.address, Effect::kReads, opened_)
-                                : reply.status();
+    member.failure = examined;
     if (member.failure.ok()) {
       Adopt(member);
       break;
-    }
-    // The socket may lead nowhere by now.
-    if (reply.ok() && reply->status.code == Code::kDeadlineExceeded) {
-      client_->Disconnect(member.address);
     }
     GiveUpIfHopeless();
     if (generation != generation_) break;
     delay = backoff.Next(loop());
   }
+  co_return absl::OkStatus();
+}
+
+// Whether the member serves this session. It ends the session if the member has another history.
+Future<void> Connection::Examine(Member& member) {
+  const std::uint64_t generation = generation_;
+  const std::int64_t known = history_.revision();
+  auto probe =
+      Send(member, "KV/Txn", ProbeRequest().SerializeAsString(), Effect::kReads, kProbeTimeout);
+  auto reply = co_await probe;
+  METASTORE_CO_CHECK(reply);
+  // The socket may lead nowhere by now.
+  if (reply->status.code == Code::kDeadlineExceeded && generation == generation_) {
+    client_->Disconnect(member.address);
+  }
+  if (!reply->status.ok())
+    co_return Explain(reply->status, member.address, Effect::kReads, opened_);
+  pb::TxnReply answer;
+  const absl::Status parsed = Parse(reply->message, answer, Effect::kReads);
+  if (!parsed.ok() || generation != generation_) co_return parsed;
+  if (const auto change = history_.Follow(answer.header(), known)) co_return Expire(*change);
+
+  const History::Put witness = history_.last_put();
+  if (witness.revision == 0) co_return absl::OkStatus();
+  probe =
+      Send(member, "KV/Txn", witness.Query().SerializeAsString(), Effect::kReads, kProbeTimeout);
+  reply = co_await probe;
+  METASTORE_CO_CHECK(reply);
+  if (BlamesMember(reply->status))
+    co_return Explain(reply->status, member.address, Effect::kReads, opened_);
+  // A refusal shows nothing: the revision may have been compacted, or the role narrowed.
+  if (!reply->status.ok() || !answer.ParseFromString(reply->message)) co_return absl::OkStatus();
+  if (const auto change = witness.Check(answer)) co_return Expire(*change);
   co_return absl::OkStatus();
 }
 
@@ -299,12 +339,16 @@ Future<void> Connection::LogIn(Member& member) {
   const auto reply = co_await call;
   METASTORE_CO_CHECK(reply);
   // A cluster may turn passwords on later, and will ask for one then.
-  if (Says(reply->status, "authentication is not enabled")) co_return absl::OkStatus();
+  if (Says(reply->status, "authentication is not enabled")) {
+    member.token.clear();
+    co_return absl::OkStatus();
+  }
   if (!reply->status.ok())
     co_return Explain(reply->status, member.address, Effect::kReads, opened_);
   pb::LoginReply login;
   const absl::Status parsed = Parse(reply->message, login, Effect::kReads);
   member.token = login.token();
+  ++logins_;
   co_return parsed;
 }
 
@@ -322,9 +366,18 @@ Future<rpc::Reply> Connection::Send(Member& member, std::string method, std::str
     const std::string token = member.token;
     rpc::CallOptions options = CallWith(token, timeout);
     options.repeatable = effect == Effect::kReads;
-    auto call = client_->Call(member.address, FullName(method), request, options);
+    const bool keep_open = method == kKeepAliveMethod && member.is_proxy;
+    auto call = keep_open ? AskOnOpenStream(
+                                client_->Open(member.address, FullName(method), options), request)
+                          : client_->Call(member.address, FullName(method), request, options);
     auto reply = co_await call;
-    if (!has_password || !reply.ok() || !WantsLogin(reply->status) || renewals == 2) {
+    // Only a proxy is treated so, since a member counts each cancelled stream as a failed request.
+    if (method == kKeepAliveMethod && !keep_open && reply.ok() && IsDroppedByProxy(*reply)) {
+      member.is_proxy = true;
+      log_in = false;
+      continue;
+    }
+    if (!has_password || !reply.ok() || !WantsLogin(reply->status) || renewals >= 2) {
       co_return std::move(reply);
     }
     // Another call may have renewed it meanwhile.
@@ -333,10 +386,10 @@ Future<rpc::Reply> Connection::Send(Member& member, std::string method, std::str
 }
 
 // Reads are linearizable unless they ask otherwise, so any one needs a quorum.
-std::string Connection::ProbeRequest() const {
+pb::Txn Connection::ProbeRequest() const {
   pb::Txn txn;
   txn.add_then()->mutable_range()->set_key(layout_.Key(kFlushPath));
-  return txn.SerializeAsString();
+  return txn;
 }
 
 }  // namespace metastore::internal::etcd

@@ -12,20 +12,14 @@
 #include <string_view>
 #include <vector>
 
+#include "backends/etcd/errors.h"
+#include "backends/etcd/history.h"
 #include "backends/etcd/layout.h"
 #include "backends/grpc/client.h"
 
 namespace metastore::internal::etcd {
 
-namespace pb = wire::etcd;
-
-// Whether a request may have changed something when its reply is lost.
-enum class Effect { kReads, kWrites };
-
-// The error for a call to the member at `address`. `opened` says that the cluster has accepted the
-// session's credentials before.
-absl::Status Explain(const rpc::Status& status, const std::string& address, Effect effect,
-                     bool opened);
+inline constexpr std::string_view kKeepAliveMethod = "Lease/LeaseKeepAlive";
 
 // Belongs to the loop. Its calls fail with the errors that Backend describes.
 class Connection : public std::enable_shared_from_this<Connection> {
@@ -35,8 +29,15 @@ class Connection : public std::enable_shared_from_this<Connection> {
   EventLoop& loop() const { return *context_.loop; }
   const Log& log() const { return context_.log; }
   const Layout& layout() const { return layout_; }
-  // The highest that a transaction's reply has shown.
-  std::int64_t revision() const { return revision_; }
+  History& history() { return history_; }
+  // Of the member in use.
+  const HostPort& host() const { return current_->host; }
+  bool uses_tls() const;
+  // Whether etcd may be checking a role on each key, which it does for every user but root.
+  bool has_role() const;
+  bool logs_in_through_proxy() const { return current_->is_proxy && !current_->token.empty(); }
+  // How often it has been given a token.
+  std::uint64_t logins() const { return logins_; }
 
   // Finds a member that has a leader and accepts the credentials. It tries each once.
   Future<void> Open();
@@ -47,6 +48,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Future<std::string> Call(std::string method, std::string request, Effect effect);
   // `txn` has no compares of its own, so there is one reply for each of its operations.
   Future<pb::TxnReply> Transact(const pb::Txn& txn, Effect effect);
+  // As Transact, for a transaction with puts. A full store gives kOverloaded, unless this very
+  // transaction may be the one that filled it.
+  Future<pb::TxnReply> TransactPuts(pb::Txn txn);
   // Succeeds if a quorum answers. It also renews a stale token.
   Future<void> Probe();
   // Only while usable.
@@ -58,32 +62,38 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void Suspect(std::uint64_t generation, const std::string& cause);
   // Tells the listener, once, that the session is over. Returns the error for its calls.
   absl::Status Expire(const std::string& cause);
-  // Cancels every call. `farewell`, unless it is empty, is a LeaseRef to revoke first.
-  Future<void> Close(std::string farewell);
+  // Cancels every call. `farewells` are LeaseRefs to revoke first, the session's own in front.
+  Future<void> Close(std::vector<std::string> farewells);
 
   // Runs `call` on the listener, from a task of its own.
   void Tell(std::function<void(BackendListener&)> call);
 
  private:
   struct Member {
+    HostPort host;
     std::string address;
     std::string token;
+    bool is_proxy = false;
     // Of its latest attempt in this search.
     absl::Status failure;
   };
 
   void Search();
   Future<void> Court(Member& member, std::uint64_t generation, Duration delay);
+  Future<void> Examine(Member& member);
   void Adopt(Member& member);
   void GiveUpIfHopeless();
   void End(const absl::Status& why);
   void Release(const absl::Status& status);
 
+  // Fails as a put would fail for want of space or of revisions. It changes nothing.
+  Future<void> CheckTakesPuts();
+  Future<void> Revoke(std::vector<std::string> leases);
   Future<void> LogIn(Member& member);
   // Renews the member's token as needed.
   Future<rpc::Reply> Send(Member& member, std::string method, std::string request, Effect effect,
                           std::optional<Duration> timeout);
-  std::string ProbeRequest() const;
+  pb::Txn ProbeRequest() const;
 
   BackendContext context_;
   Layout layout_;
@@ -93,29 +103,31 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool opened_ = false;
   bool searching_ = true;
   std::uint64_t generation_ = 0;
-  std::int64_t revision_ = 0;
+  std::uint64_t logins_ = 0;
+  History history_;
+  // The last word on the quota was that it is exceeded.
+  bool over_quota_ = false;
   absl::Status ended_;
   std::vector<Promise<void>> waiting_;
 };
+
+class Leases;
 
 // What a request needs of its session. Coroutines take a copy, which keeps the connection alive.
 struct Session {
   Session() = default;
 
   std::shared_ptr<Connection> connection;
-  // 0 if the session is read-only.
+  std::shared_ptr<Leases> leases;
+  // The session's own. 0 if it is read-only, or began on a full store.
   std::int64_t lease = 0;
+  // If it began on a full store: the migration flag's revision then, or 0 if there was no flag.
+  std::optional<std::int64_t> flag_revision;
   // Its member record has been created, so the session is over once that is gone.
   bool registered = false;
 };
 
 // etcd's default for --max-txn-ops.
 inline constexpr std::size_t kMaxOperations = 128;
-
-// Whether a request for several keys may have failed over just one of them, or over their number.
-bool IsWorthSplitting(const absl::Status& error);
-
-// Reads a reply, and gives `effect`'s kind of error for one that is malformed.
-absl::Status Parse(const std::string& bytes, google::protobuf::MessageLite& reply, Effect effect);
 
 }  // namespace metastore::internal::etcd

@@ -3,11 +3,15 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <iterator>
 #include <memory>
 #include <utility>
 
 #include "backends/etcd/connection.h"
+#include "backends/etcd/leases.h"
 #include "backends/etcd/reads.h"
+#include "backends/etcd/room.h"
+#include "backends/etcd/scan.h"
 #include "backends/etcd/watches.h"
 #include "backends/etcd/writes.h"
 #include "backends/schemes.h"
@@ -26,22 +30,28 @@ class EtcdBackend : public Backend, public std::enable_shared_from_this<EtcdBack
         connection_(std::make_shared<Connection>(std::move(context))),
         watches_(std::make_shared<Watches>(connection_)) {
     session_.connection = connection_;
+    session_.leases = std::make_shared<Leases>(connection_);
   }
 
   Future<SessionInfo> Connect() override {
     const auto self = shared_from_this();
-    const absl::Status opened = co_await connection_->Open();
-    METASTORE_CO_CHECK(opened);
+    absl::Status status = co_await connection_->Open();
+    METASTORE_CO_CHECK(status);
+    if (!read_only_) status = co_await StartWriting();
+    METASTORE_CO_CHECK(status);
+    renewed_at_ = connection_->loop().Now();
+
     SessionInfo info;
-    if (read_only_) {
-      // Leases are positive, so no record can seem to be this session's.
-      info.id = connection_->loop().Random() | SessionId{1} << 63;
-    } else {
-      const absl::Status granted = co_await GrantLease();
-      METASTORE_CO_CHECK(granted);
-      info.id = static_cast<SessionId>(session_.lease);
-    }
+    // Leases are positive, so no record can seem to be of a session that has none.
+    info.id = session_.lease != 0 ? static_cast<SessionId>(session_.lease)
+                                  : connection_->loop().Random() | SessionId{1} << 63;
     info.timeout = timeout_;
+    info.cluster = connection_->history().ClusterName();
+    info.full = full_;
+    info.traits.nested_roots = true;
+    // A watch of "/" leaves out the root's own value, and keys that do not start with a slash.
+    info.traits.hides_changes = true;
+    info.traits.max_sequence = kEndOfSequence;
     co_return info;
   }
 
@@ -53,17 +63,24 @@ class EtcdBackend : public Backend, public std::enable_shared_from_this<EtcdBack
     // may be slow, and a late answer is better than none.
     const Duration patience = missed_heartbeat_ ? timeout_ / 2 : timeout_ / 4;
     const std::uint64_t generation = connection_->generation();
-    const std::string silence =
-        fmt::format("etcd answered no heartbeat within {}", FormatDuration(patience));
-    auto bounded = WithDeadline(connection_->loop(), Renew(), connection_->loop().Now() + patience,
-                                MakeError(Error::kTimeout, silence));
+    const Time sent = connection_->loop().Now();
+    auto bounded = WithDeadline(connection_->loop(), Renew(), sent + patience,
+                                MakeError(Error::kTimeout, "no heartbeat"));
     const absl::Status renewed = co_await bounded;
     missed_heartbeat_ = ErrorOf(renewed) == Error::kTimeout;
-    // The store's next session reads the credentials again.
-    if (ErrorOf(renewed) == Error::kUnauthenticated) {
-      co_return connection_->Expire(MessageOf(renewed));
+    if (renewed.ok()) {
+      renewed_at_ = sent;
+      watches_->CheckStream();
     }
+    if (IsRefusedForGood(renewed)) co_return connection_->Expire(MessageOf(renewed));
     if (!missed_heartbeat_) co_return renewed;
+
+    std::string silence =
+        fmt::format("etcd answered no heartbeat within {}", FormatDuration(patience));
+    if (connection_->logs_in_through_proxy()) {
+      silence += "; its grpc-proxy passes no login on when it renews a lease, so list the members";
+      if (IsHalfSpent()) co_return connection_->Expire(silence);
+    }
     connection_->Suspect(generation, silence);
     co_return MakeError(Error::kUnavailable, silence);
   }
@@ -79,7 +96,8 @@ class EtcdBackend : public Backend, public std::enable_shared_from_this<EtcdBack
 
   Future<std::vector<Result<Written>>> Apply(std::vector<Write> writes) override {
     const auto self = shared_from_this();
-    auto applying = etcd::Apply(session_, std::move(writes));
+    auto applying =
+        full_.ok() ? etcd::Apply(session_, std::move(writes)) : ApplyToFullStore(std::move(writes));
     auto results = co_await applying;
     if (results.ok() && !session_.registered) {
       session_.registered = std::ranges::any_of(*results, &Result<Written>::ok);
@@ -87,8 +105,22 @@ class EtcdBackend : public Backend, public std::enable_shared_from_this<EtcdBack
     co_return std::move(results);
   }
 
-  Future<void> Scan(std::string path, ScanOptions /*options*/, PageHandler handler) override {
-    return etcd::Scan(session_, std::move(path), std::move(handler));
+  Future<void> Scan(std::string path, ScanOptions options, PageHandler handler) override {
+    return etcd::Scan(session_, std::move(path), options, std::move(handler));
+  }
+
+  Future<std::vector<Result<std::optional<Record>>>> GetFromTop(
+      std::vector<std::string> paths) override {
+    return GetKeys(session_, std::move(paths));
+  }
+
+  Future<std::int64_t> Count(std::vector<std::string> skip) override {
+    return etcd::Count(session_, std::move(skip));
+  }
+
+  Future<void> CheckRoom(std::uint64_t records, std::uint64_t bytes) override {
+    if (!full_.ok()) return Future<void>::Ready(full_);
+    return etcd::CheckRoom(connection_, records, bytes);
   }
 
   Future<void> Watch(std::string path) override { return watches_->Watch(path); }
@@ -97,15 +129,13 @@ class EtcdBackend : public Backend, public std::enable_shared_from_this<EtcdBack
   Future<void> FlushWatches() override {
     const auto self = shared_from_this();
     if (watches_->empty()) co_return absl::OkStatus();
-    if (read_only_) {
-      watches_->ResyncAll();
-      co_return co_await Sleep(connection_->loop(), Duration::zero());
-    }
+    if (session_.lease == 0) co_return co_await ResyncWatches();
     const std::vector<Write> mark(1, Write::Put(std::string(kFlushPath), ""));
     auto marking = etcd::Apply(session_, mark);
     const auto marked = co_await marking;
     METASTORE_CO_CHECK(marked);
     const Result<Written>& written = marked->front();
+    if (ErrorOf(written) == Error::kOverloaded) co_return co_await ResyncWatches();
     // Whether the mark landed matters to no one.
     if (ErrorOf(written) == Error::kOutcomeUnknown) {
       co_return MakeError(Error::kUnavailable, MessageOf(written.status()));
@@ -122,52 +152,78 @@ class EtcdBackend : public Backend, public std::enable_shared_from_this<EtcdBack
   }
 
   Future<void> AdvanceSequence(std::string parent, std::int64_t next) override {
+    if (!full_.ok()) return Future<void>::Ready(full_);
     return etcd::AdvanceSequence(session_, std::move(parent), next);
   }
 
-  Future<void> Close() override { return connection_->Close(LeaseRef()); }
+  Future<void> Close() override { return connection_->Close(session_.leases->Refs()); }
 
  private:
-  // Empty if there is no lease.
-  std::string LeaseRef() const {
-    pb::LeaseRef lease;
-    lease.set_id(session_.lease);
-    return lease.SerializeAsString();
-  }
-
-  // Repeating either call is harmless: a lease that nobody learns of holds nothing, and runs out.
-  Future<pb::LeaseReply> CallLease(std::string method, std::string request) {
-    auto call = connection_->Call(std::move(method), std::move(request), Effect::kReads);
-    const auto bytes = co_await call;
-    METASTORE_CO_CHECK(bytes);
-    pb::LeaseReply reply;
-    const absl::Status parsed = Parse(*bytes, reply, Effect::kReads);
-    METASTORE_CO_CHECK(parsed);
-    if (reply.id() == 0) co_return MakeError(Error::kUnavailable, "etcd's reply named no lease");
-    co_return std::move(reply);
-  }
-
-  Future<void> GrantLease() {
-    pb::GrantRequest request;
-    request.set_seconds(std::chrono::ceil<std::chrono::seconds>(timeout_).count());
-    auto call = CallLease("Lease/LeaseGrant", request.SerializeAsString());
-    const auto lease = co_await call;
-    METASTORE_CO_CHECK(lease);
-    session_.lease = lease->id();
-    timeout_ = std::chrono::seconds(lease->seconds());
+  // Takes a lease, or prepares to delete without one if the store is full.
+  Future<void> StartWriting() {
+    full_ = connection_->history().CheckRevisionsLeft();
+    if (full_.ok()) {
+      const auto granted = co_await session_.leases->Open(timeout_);
+      if (granted.ok()) {
+        session_.lease = session_.leases->own();
+        timeout_ = *granted;
+      }
+      if (!IsOverQuota(granted.status())) co_return granted.status();
+      full_ = granted.status();
+    }
+    const std::vector<std::string> path(1, std::string(kMigrationFlagPath));
+    const auto flags = co_await etcd::Get(session_, path);
+    METASTORE_CO_CHECK(flags);
+    const auto& flag = flags->front();
+    METASTORE_CO_CHECK(flag);
+    session_.flag_revision = *flag ? (*flag)->stat.revision : 0;
     co_return absl::OkStatus();
   }
 
   Future<void> Renew() {
     const auto self = shared_from_this();
-    if (!read_only_) {
-      auto call = CallLease("Lease/LeaseKeepAlive", LeaseRef());
-      const auto lease = co_await call;
-      METASTORE_CO_CHECK(lease);
-      if (lease->seconds() <= 0) co_return connection_->Expire("etcd has expired the lease");
+    if (session_.lease != 0) {
+      const Time sent = connection_->loop().Now();
+      const auto granted = co_await session_.leases->Renew();
+      METASTORE_CO_CHECK(granted);
+      if (std::exchange(timeout_, *granted) != *granted) {
+        connection_->Tell([timeout = *granted, sent](BackendListener& listener) {
+          listener.OnTimeoutChanged(timeout, sent);
+        });
+      }
     }
     // A leader renews leases without asking its peers, even after they have deposed it.
     co_return co_await connection_->Probe();
+  }
+
+  bool IsHalfSpent() const { return connection_->loop().Now() - renewed_at_ > timeout_ / 2; }
+
+  // Ending the session names the cause, and the next one reads the credentials again. A role gets
+  // some time, since an operator edits it by taking a permission away and granting another.
+  bool IsRefusedForGood(const absl::Status& renewal) const {
+    return ErrorOf(renewal) == Error::kUnauthenticated ||
+           (ErrorOf(renewal) == Error::kPermissionDenied && IsHalfSpent());
+  }
+
+  // Puts fail with `full_`, and deletes go ahead.
+  Future<std::vector<Result<Written>>> ApplyToFullStore(std::vector<Write> writes) {
+    const auto self = shared_from_this();
+    std::vector<Write> deletes;
+    std::ranges::copy_if(writes, std::back_inserter(deletes), &Write::remove);
+    auto deleted = co_await etcd::Apply(session_, std::move(deletes));
+    METASTORE_CO_CHECK(deleted);
+    std::vector<Result<Written>> results(writes.size(), full_);
+    auto next = deleted->begin();
+    for (std::size_t i = 0; i < writes.size(); ++i) {
+      if (writes[i].remove) results[i] = std::move(*next++);
+    }
+    co_return std::move(results);
+  }
+
+  // Covers what a flush would have waited for, where nothing can be written to mark the place.
+  Future<void> ResyncWatches() {
+    watches_->ResyncAll();
+    return Sleep(connection_->loop(), Duration::zero());
   }
 
   Duration timeout_;
@@ -175,6 +231,10 @@ class EtcdBackend : public Backend, public std::enable_shared_from_this<EtcdBack
   const std::shared_ptr<Connection> connection_;
   const std::shared_ptr<Watches> watches_;
   Session session_;
+  // As SessionInfo::full.
+  absl::Status full_;
+  // When the last heartbeat that was answered was sent.
+  Time renewed_at_;
   bool missed_heartbeat_ = false;
 };
 

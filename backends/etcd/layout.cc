@@ -8,7 +8,25 @@ namespace {
 // etcd counts this many keys in a few milliseconds.
 constexpr std::int64_t kCrowdedKeys = 32'768;
 
+bool IsAllSlashes(std::string_view path) {
+  return path.find_first_not_of('/') == std::string_view::npos;
+}
+
 }  // namespace
+
+std::string Layout::RecordKey(std::string_view path) const {
+  return Key(!prefix_.empty() && IsAllSlashes(path) ? path.substr(1) : path);
+}
+
+std::string Layout::PathOf(std::string_view key) const {
+  std::string path(key.substr(prefix_.size()));
+  if (!prefix_.empty() && IsAllSlashes(path)) path += '/';
+  return path;
+}
+
+std::string Layout::OwnerKey(std::int64_t lease) const {
+  return Key(kOwnRoot) + "/leases-v1/" + std::to_string(lease);
+}
 
 std::string Layout::Below(std::string_view path) const {
   return path == "/" ? Key(path) : Key(path) + '/';
@@ -19,7 +37,8 @@ std::string Layout::CounterKey(std::string_view parent) const {
 }
 
 std::string EndOf(std::string prefix) {
-  while (prefix.back() == '\xff') prefix.pop_back();
+  while (prefix.ends_with('\xff')) prefix.pop_back();
+  if (prefix.empty()) return std::string(kZeroByte);
   prefix.back() = static_cast<char>(static_cast<unsigned char>(prefix.back()) + 1);
   return prefix;
 }
@@ -41,7 +60,7 @@ void KeyWalk::ResumeAt(std::string next, std::int64_t count) {
     // One page moved the byte at `stride`, so a window that fixes it would be under a page.
     const auto stride =
         static_cast<std::size_t>(std::ranges::mismatch(from_, next).in1 - from_.begin());
-    shared_ = std::max(shared_ + 1, stride - 1);
+    shared_ = std::max(shared_ + 2, stride) - 1;
   }
   from_ = std::move(next);
   shared_ = std::min(shared_, from_.size());
@@ -49,7 +68,7 @@ void KeyWalk::ResumeAt(std::string next, std::int64_t count) {
 
 void KeyWalk::FinishRange() {
   from_ = end();
-  done_ = !from_.starts_with(prefix_);
+  done_ = from_ == kZeroByte || !from_.starts_with(prefix_);
   shared_ = from_.size() - 1;
 }
 

@@ -17,6 +17,11 @@ namespace metastore::internal::etcd {
 inline constexpr std::string_view kOwnRoot = "/.metastore/etcd";
 // Written to find out how far a watch has come.
 inline constexpr std::string_view kFlushPath = "/.metastore/etcd/flush";
+// A migration's flag. Whoever starts one writes it first.
+inline constexpr std::string_view kMigrationFlagPath = "/.metastore/migration";
+
+// Numbers have ten digits. A longer one would sort before those that came earlier.
+inline constexpr std::int64_t kEndOfSequence = 10'000'000'000;
 
 class Layout {
  public:
@@ -24,20 +29,29 @@ class Layout {
   explicit Layout(std::string prefix) : prefix_(std::move(prefix)) {}
 
   std::string Key(std::string_view path) const { return prefix_ + std::string(path); }
+  // The key that a record's name stands for. It differs from Key only with a prefix, and for a name
+  // that is all slashes: "/" is the prefix itself, so "//" is the prefix and one slash, and so on.
+  std::string RecordKey(std::string_view path) const;
   // What every key below `path` starts with.
   std::string Below(std::string_view path) const;
   // Holds the number that the next sequential put below `parent` draws, in decimal.
   // Counters sort as their parents do.
   std::string CounterKey(std::string_view parent) const;
+  // Holds the id of the session that an extra lease belongs to, in decimal.
+  std::string OwnerKey(std::int64_t lease) const;
 
-  // For a key that starts with Below("/").
-  std::string_view PathOf(std::string_view key) const { return key.substr(prefix_.size()); }
+  // The inverse of RecordKey, for a key that starts with the prefix.
+  std::string PathOf(std::string_view key) const;
+  const std::string& prefix() const { return prefix_; }
 
  private:
   std::string prefix_;
 };
 
-// The lowest key above all that start with `prefix`, which must have a byte below 0xff.
+// As the end of a range, this is past every key. As a key, it is the lowest.
+inline constexpr std::string_view kZeroByte("\0", 1);
+
+// The lowest key above all that start with `prefix`, or kZeroByte if there is none.
 std::string EndOf(std::string prefix);
 
 // The stat of a key, as the session with the lease `own` sees it.
@@ -51,7 +65,7 @@ Stat StatOf(std::int64_t mod_revision, std::int64_t lease, std::int64_t own);
 class KeyWalk {
  public:
   explicit KeyWalk(const std::string& prefix)
-      : prefix_(prefix), from_(prefix), shared_(prefix.size()) {}
+      : prefix_(prefix), from_(prefix.empty() ? kZeroByte : prefix), shared_(prefix.size()) {}
 
   bool done() const { return done_; }
   const std::string& from() const { return from_; }

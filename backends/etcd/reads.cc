@@ -9,6 +9,7 @@
 #include <span>
 #include <utility>
 
+#include "backends/etcd/leases.h"
 #include "core/async.h"
 #include "core/path.h"
 #include "core/text.h"
@@ -22,14 +23,72 @@ using Found = Result<std::optional<Record>>;
 constexpr std::int64_t kFirstListing = 128;
 constexpr std::int64_t kLongestListing = 8192;
 
-// A request can limit only the number of keys, so a scan learns their size as it goes.
-constexpr std::int64_t kFirstPage = 8;
-constexpr std::int64_t kLongestPage = 4096;
-constexpr std::size_t kPageBytes = 2 << 20;
-
 pb::Range& AddRange(pb::Txn& txn, std::string key) {
   pb::Range& range = *txn.add_then()->mutable_range();
   range.set_key(std::move(key));
+  return range;
+}
+
+const pb::Pair& OnlyPair(const pb::OperationReply& reply) {
+  return reply.range().pairs().empty() ? pb::Pair::default_instance() : reply.range().pairs(0);
+}
+
+// Fills in `results`, one for each key.
+Future<void> GetSome(Session session, std::span<const std::string> keys, std::span<Found> results) {
+  pb::Txn txn;
+  for (const std::string& key : keys) AddRange(txn, key);
+  auto reply = co_await session.connection->Transact(txn, Effect::kReads);
+
+  if (keys.size() > 1 && IsWorthSplitting(reply.status())) {
+    const std::size_t half = keys.size() / 2;
+    std::vector<Future<void>> halves;
+    halves.push_back(GetSome(session, keys.first(half), results.first(half)));
+    halves.push_back(GetSome(session, keys.subspan(half), results.subspan(half)));
+    auto both = AllOf(std::move(halves));
+    co_return co_await both;
+  }
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    if (!reply.ok()) {
+      results[i] = AboutKey(reply.status(), "read", keys[i]);
+      continue;
+    }
+    auto& pairs = *reply->mutable_replies(static_cast<int>(i))->mutable_range()->mutable_pairs();
+    std::optional<Record> record;
+    if (!pairs.empty()) {
+      session.connection->history().NotePut(keys[i], pairs[0].mod_revision());
+      record = TakeRecord(pairs[0], session.lease);
+    }
+    results[i] = std::move(record);
+  }
+  co_return absl::OkStatus();
+}
+
+// Fills in `replies`, one for each range.
+Future<void> ReadSomeRanges(Session session, std::span<const pb::Range> ranges,
+                            std::span<pb::RangeReply> replies) {
+  pb::Txn txn;
+  for (const pb::Range& range : ranges) *txn.add_then()->mutable_range() = range;
+  auto reply = co_await session.connection->Transact(txn, Effect::kReads);
+  if (ranges.size() > 1 && ErrorOf(reply) == Error::kInvalidArgument) {
+    const std::size_t half = ranges.size() / 2;
+    std::vector<Future<void>> halves;
+    halves.push_back(ReadSomeRanges(session, ranges.first(half), replies.first(half)));
+    halves.push_back(ReadSomeRanges(session, ranges.subspan(half), replies.subspan(half)));
+    auto both = AllOf(std::move(halves));
+    co_return co_await both;
+  }
+  METASTORE_CO_CHECK(reply);
+  int index = 0;
+  for (pb::RangeReply& each : replies) each.Swap(reply->mutable_replies(index++)->mutable_range());
+  co_return absl::OkStatus();
+}
+
+}  // namespace
+
+pb::Range RangeOf(std::string key, std::string end) {
+  pb::Range range;
+  range.set_key(std::move(key));
+  range.set_end(std::move(end));
   return range;
 }
 
@@ -39,10 +98,6 @@ pb::Txn NextRangeOf(const KeyWalk& walk, std::int64_t limit) {
   range.set_end(walk.end());
   range.set_limit(limit);
   return txn;
-}
-
-const pb::Pair& OnlyPair(const pb::OperationReply& reply) {
-  return reply.range().pairs().empty() ? pb::Pair::default_instance() : reply.range().pairs(0);
 }
 
 Record TakeRecord(pb::Pair& pair, std::int64_t own_lease) {
@@ -66,111 +121,47 @@ absl::StatusOr<std::int64_t> CounterValue(const pb::Pair& counter) {
                                Quote(counter.key()), Quote(counter.value())));
 }
 
-// Fills in `results`, one for each path.
-Future<void> GetSome(Session session, std::span<const std::string> paths,
-                     std::span<Found> results) {
-  pb::Txn txn;
-  for (const std::string& path : paths) AddRange(txn, session.connection->layout().Key(path));
-  auto reply = co_await session.connection->Transact(txn, Effect::kReads);
-
-  if (paths.size() > 1 && IsWorthSplitting(reply.status())) {
-    const std::size_t half = paths.size() / 2;
-    std::vector<Future<void>> halves;
-    halves.push_back(GetSome(session, paths.first(half), results.first(half)));
-    halves.push_back(GetSome(session, paths.subspan(half), results.subspan(half)));
-    auto both = AllOf(std::move(halves));
-    co_return co_await both;
+Future<std::vector<pb::RangeReply>> ReadRanges(Session session, std::vector<pb::Range> ranges) {
+  std::vector<pb::RangeReply> replies(ranges.size());
+  std::vector<Future<void>> requests;
+  for (std::size_t first = 0; first < ranges.size(); first += kMaxOperations) {
+    const std::size_t count = std::min(kMaxOperations, ranges.size() - first);
+    requests.push_back(ReadSomeRanges(session, std::span(ranges).subspan(first, count),
+                                      std::span(replies).subspan(first, count)));
   }
-  for (std::size_t i = 0; i < paths.size(); ++i) {
-    if (!reply.ok()) {
-      results[i] = reply.status();
-      continue;
+  auto all = AllOf(std::move(requests));
+  const absl::Status done = co_await all;
+  METASTORE_CO_CHECK(done);
+  co_return std::move(replies);
+}
+
+Future<void> NameOwners(Session session, std::vector<Stat*> stats) {
+  std::map<std::int64_t, std::vector<Stat*>> by_lease;
+  for (Stat* stat : stats) {
+    const auto lease = static_cast<std::int64_t>(stat->session);
+    if (session.leases->Holds(lease)) {
+      *stat = StatOf(stat->revision, session.lease, session.lease);
+    } else {
+      by_lease[lease].push_back(stat);
     }
-    auto& pairs = *reply->mutable_replies(static_cast<int>(i))->mutable_range()->mutable_pairs();
-    std::optional<Record> record;
-    if (!pairs.empty()) record = TakeRecord(pairs[0], session.lease);
-    results[i] = std::move(record);
+  }
+  std::vector<pb::Range> ranges;
+  ranges.reserve(by_lease.size());
+  for (const auto& each : by_lease) {
+    ranges.push_back(RangeOf(session.connection->layout().OwnerKey(each.first)));
+  }
+  auto reading = ReadRanges(session, std::move(ranges));
+  const auto owners = co_await reading;
+  METASTORE_CO_CHECK(owners);
+  auto owner = owners->begin();
+  for (const auto& each : by_lease) {
+    const auto& pairs = (owner++)->pairs();
+    // Without one, the lease is some other client's own, or has just ended.
+    const auto id = pairs.empty() ? std::nullopt : ParseNumber<SessionId>(pairs[0].value());
+    for (Stat* stat : each.second) stat->session = id.value_or(stat->session);
   }
   co_return absl::OkStatus();
 }
-
-// A scan that started over would give records twice, so it waits out a change of member.
-Future<pb::RangeReply> ReadPatiently(Session session, pb::Txn txn) {
-  Connection& connection = *session.connection;
-  Backoff backoff(std::chrono::milliseconds(20), std::chrono::milliseconds(500));
-  while (true) {
-    const absl::Status usable = co_await connection.Usable();
-    METASTORE_CO_CHECK(usable);
-    auto reply = co_await connection.Transact(txn, Effect::kReads);
-    if (reply.ok()) co_return std::move(*reply->mutable_replies(0)->mutable_range());
-    if (ErrorOf(reply) != Error::kUnavailable) co_return reply.status();
-    static_cast<void>(co_await Sleep(connection.loop(), backoff.Next(connection.loop())));
-  }
-}
-
-// Gives `handler` the records among `range`'s keys, each with its counter.
-Future<void> Deliver(Session session, pb::RangeReply range, PageHandler handler) {
-  if (range.pairs().empty()) co_return absl::OkStatus();
-  const Layout& layout = session.connection->layout();
-  pb::Txn txn;
-  AddRange(txn, layout.CounterKey(layout.PathOf(range.pairs().begin()->key())))
-      .set_end(layout.CounterKey(layout.PathOf(range.pairs().rbegin()->key())) + '\0');
-  auto reading = ReadPatiently(session, std::move(txn));
-  const auto found = co_await reading;
-  METASTORE_CO_CHECK(found);
-  std::map<std::string, std::int64_t, std::less<>> counters;
-  for (const pb::Pair& counter : found->pairs()) {
-    const auto next = CounterValue(counter);
-    METASTORE_CO_CHECK(next);
-    counters[counter.key().substr(layout.CounterKey("").size())] = *next;
-  }
-
-  for (auto pair = range.mutable_pairs()->begin(); pair != range.mutable_pairs()->end();) {
-    std::vector<Entry> page;
-    for (std::size_t bytes = 0; bytes < 2 * kPageBytes && pair != range.mutable_pairs()->end();
-         ++pair) {
-      const std::string_view path = layout.PathOf(pair->key());
-      if (path == "/" || IsWithin(path, kOwnRoot)) continue;
-      bytes += path.size() + pair->value().size();
-      Entry& entry = page.emplace_back();
-      entry.path = path;
-      entry.next_sequence = PulsarsNextNumber(*pair);
-      if (const auto counter = counters.find(path); counter != counters.end()) {
-        entry.next_sequence = std::max(entry.next_sequence, counter->second);
-      }
-      entry.record = TakeRecord(*pair, session.lease);
-    }
-    if (page.empty()) break;
-    auto handling = handler(std::move(page));
-    const absl::Status handled = co_await handling;
-    METASTORE_CO_CHECK(handled);
-  }
-  co_return absl::OkStatus();
-}
-
-// The part of a scan that is `path` itself.
-Future<void> ScanTop(Session session, std::string path, PageHandler handler) {
-  if (path != "/") {
-    pb::Txn txn;
-    AddRange(txn, session.connection->layout().Key(path));
-    auto reading = ReadPatiently(session, std::move(txn));
-    auto range = co_await reading;
-    METASTORE_CO_CHECK(range);
-    auto delivery = Deliver(session, *std::move(range), handler);
-    co_return co_await delivery;
-  }
-  auto reading = ReadSequence(session, path);
-  const auto sequence = co_await reading;
-  if (!sequence.ok() || sequence->next == 0) co_return sequence.status();
-  std::vector<Entry> page(1);
-  page[0].path = path;
-  page[0].record.stat = StatOf(sequence->counter_revision, 0, session.lease);
-  page[0].next_sequence = sequence->next;
-  auto handling = handler(std::move(page));
-  co_return co_await handling;
-}
-
-}  // namespace
 
 Future<Sequence> ReadSequence(Session session, std::string parent) {
   const Layout& layout = session.connection->layout();
@@ -191,17 +182,42 @@ Future<Sequence> ReadSequence(Session session, std::string parent) {
   co_return sequence;
 }
 
-Future<std::vector<Found>> Get(Session session, std::vector<std::string> paths) {
-  std::vector<Found> results(paths.size());
+Future<std::vector<Found>> GetKeys(Session session, std::vector<std::string> keys) {
+  std::vector<Found> results(keys.size());
   std::vector<Future<void>> requests;
-  for (std::size_t first = 0; first < paths.size(); first += kMaxOperations) {
-    const std::size_t count = std::min(kMaxOperations, paths.size() - first);
-    requests.push_back(GetSome(session, std::span(paths).subspan(first, count),
+  for (std::size_t first = 0; first < keys.size(); first += kMaxOperations) {
+    const std::size_t count = std::min(kMaxOperations, keys.size() - first);
+    requests.push_back(GetSome(session, std::span(keys).subspan(first, count),
                                std::span(results).subspan(first, count)));
   }
   auto all = AllOf(std::move(requests));
-  const absl::Status done = co_await all;
+  absl::Status done = co_await all;
   METASTORE_CO_CHECK(done);
+
+  std::vector<Stat*> unnamed;
+  for (Found& found : results) {
+    if (found.ok() && *found && MayBeExtraLease((*found)->stat.session)) {
+      unnamed.push_back(&(*found)->stat);
+    }
+  }
+  if (!unnamed.empty()) done = co_await NameOwners(session, std::move(unnamed));
+  METASTORE_CO_CHECK(done);
+  co_return std::move(results);
+}
+
+Future<std::vector<Found>> Get(Session session, std::vector<std::string> paths) {
+  const Layout& layout = session.connection->layout();
+  std::vector<std::string> keys;
+  keys.reserve(paths.size());
+  for (const std::string& path : paths) keys.push_back(layout.RecordKey(path));
+  auto results = co_await GetKeys(session, std::move(keys));
+  METASTORE_CO_CHECK(results);
+  for (std::size_t i = 0; i < paths.size(); ++i) {
+    // The usual role covers "PREFIX/" and not "PREFIX". That key is then no part of the store.
+    if (paths[i] == "/" && ErrorOf((*results)[i]) == Error::kPermissionDenied) {
+      (*results)[i] = std::optional<Record>();
+    }
+  }
   co_return std::move(results);
 }
 
@@ -234,39 +250,6 @@ Future<std::vector<std::string>> Children(Session session, std::string path) {
   names.erase("");
   if (path == ParentOf(kOwnRoot)) names.erase(std::string(NameOf(kOwnRoot)));
   co_return std::vector<std::string>(names.begin(), names.end());
-}
-
-Future<void> Scan(Session session, std::string path, PageHandler handler) {
-  auto top = ScanTop(session, path, handler);
-  absl::Status handled = co_await top;
-  METASTORE_CO_CHECK(handled);
-
-  KeyWalk walk(session.connection->layout().Below(path));
-  std::int64_t limit = kFirstPage;
-  auto reading = ReadPatiently(session, NextRangeOf(walk, limit));
-  while (!walk.done()) {
-    auto range = co_await reading;
-    if (ErrorOf(range) == Error::kOverloaded && limit > kFirstPage) {
-      // Large values came after small ones, and the reply was too long to take.
-      limit = kFirstPage;
-      reading = ReadPatiently(session, NextRangeOf(walk, limit));
-      continue;
-    }
-    METASTORE_CO_CHECK(range);
-    if (range->more() && !range->pairs().empty()) {
-      walk.ResumeAt(range->pairs().rbegin()->key() + '\0', range->count());
-      const auto fitting = static_cast<std::int64_t>(limit * kPageBytes / range->ByteSizeLong());
-      limit = std::clamp<std::int64_t>(fitting, 2, std::min(limit * 4, kLongestPage));
-    } else {
-      walk.FinishRange();
-    }
-    // etcd reads the next page while the handler works on this one.
-    if (!walk.done()) reading = ReadPatiently(session, NextRangeOf(walk, limit));
-    auto delivery = Deliver(session, *std::move(range), handler);
-    handled = co_await delivery;
-    METASTORE_CO_CHECK(handled);
-  }
-  co_return absl::OkStatus();
 }
 
 }  // namespace metastore::internal::etcd

@@ -1,4 +1,4 @@
-// Gets, listings and scans. Every read is linearizable, so each is fresh.
+// Gets and listings. Every read is linearizable, so each is fresh.
 #pragma once
 
 #include <metastore/backend.h>
@@ -30,6 +30,22 @@ Future<Sequence> ReadSequence(Session session, std::string parent);
 Future<std::vector<Result<std::optional<Record>>>> Get(Session session,
                                                        std::vector<std::string> paths);
 Future<std::vector<std::string>> Children(Session session, std::string path);
-Future<void> Scan(Session session, std::string path, PageHandler handler);
+// As Get, by key.
+Future<std::vector<Result<std::optional<Record>>>> GetKeys(Session session,
+                                                           std::vector<std::string> keys);
+
+// The rest are the parts that a scan shares with those.
+
+pb::Range RangeOf(std::string key, std::string end = "");
+pb::Txn NextRangeOf(const KeyWalk& walk, std::int64_t limit);
+// One reply for each range, in as few transactions as etcd allows.
+Future<std::vector<pb::RangeReply>> ReadRanges(Session session, std::vector<pb::Range> ranges);
+
+Record TakeRecord(pb::Pair& pair, std::int64_t own_lease);
+// For stats whose session MayBeExtraLease: puts the lease's owner there.
+Future<void> NameOwners(Session session, std::vector<Stat*> stats);
+std::int64_t PulsarsNextNumber(const pb::Pair& parent);
+// 0 if the counter is absent.
+absl::StatusOr<std::int64_t> CounterValue(const pb::Pair& counter);
 
 }  // namespace metastore::internal::etcd

@@ -7,6 +7,8 @@
 #include <span>
 #include <utility>
 
+#include "backends/etcd/leases.h"
+#include "backends/etcd/plan.h"
 #include "backends/etcd/reads.h"
 #include "core/async.h"
 #include "core/path.h"
@@ -23,72 +25,6 @@ constexpr int kMaxAncestorsChecked = 64;
 constexpr std::size_t kMaxDrawsAtOnce = 28;
 constexpr std::size_t kMaxDrawBytes = 512 << 10;
 constexpr int kMaxDrawAttempts = 40;
-
-// What a write needs to be true.
-enum class Check {
-  kSessionLives,
-  kGuardHolds,
-  kAncestorsPersist,
-  kChildless,
-  kExists,
-  kAbsent,
-  kAtVersion,
-  kCounterUnmoved,
-};
-
-// A change behind a series of checks. Each check is a transaction nested in the one before, so the
-// depth of the reply tells which one failed.
-class Plan {
- public:
-  // Starts a check, and returns its first compare.
-  pb::Compare& Require(Check check, std::string key) {
-    innermost_ = innermost_ ? innermost_->add_then()->mutable_txn() : outermost_.get();
-    checks_.push_back(check);
-    return And(std::move(key));
-  }
-
-  // Adds a compare to the latest check. Unless it is changed, it says that `key` is absent.
-  pb::Compare& And(std::string key) {
-    ++cost_;
-    pb::Compare& compare = *innermost_->add_compares();
-    compare.set_key(std::move(key));
-    compare.set_version(0);
-    return compare;
-  }
-
-  void Put(std::string key, const std::string& value, std::int64_t lease) {
-    pb::Put& put = *AddChange().mutable_put();
-    put.set_key(std::move(key));
-    put.set_value(value);
-    put.set_lease(lease);
-  }
-
-  void Delete(std::string key) { AddChange().mutable_remove()->set_key(std::move(key)); }
-
-  const pb::Txn& txn() const { return *outermost_; }
-  // How much of kMaxOperations it takes. Nested transactions share what their parent leaves.
-  std::size_t cost() const { return cost_; }
-
-  std::optional<Check> Failed(const pb::OperationReply& reply) const {
-    const pb::TxnReply* level = &reply.txn();
-    for (const Check check : checks_) {
-      if (!level->held() || level->replies().empty()) return check;
-      level = &level->replies(0).txn();
-    }
-    return std::nullopt;
-  }
-
- private:
-  pb::Operation& AddChange() {
-    if (innermost_->then_size() >= innermost_->compares_size()) ++cost_;
-    return *innermost_->add_then();
-  }
-
-  std::unique_ptr<pb::Txn> outermost_ = std::make_unique<pb::Txn>();
-  pb::Txn* innermost_ = nullptr;
-  std::vector<Check> checks_;
-  std::size_t cost_ = 0;
-};
 
 void SaysPresent(pb::Compare& compare) { compare.set_relation(pb::Compare::NOT_EQUAL); }
 
@@ -109,8 +45,14 @@ void SaysVersion(pb::Compare& compare, Version version) {
 
 void RequireMayWrite(Plan& plan, const Session& session, const std::optional<Guard>& guard) {
   const Layout& layout = session.connection->layout();
-  SaysLease(plan.Require(Check::kSessionLives, layout.Key(MemberPath(session.lease))),
-            session.lease);
+  if (session.flag_revision) {
+    // A migration cannot see a session without a member record, so it must not outlast the flag.
+    SaysRevision(plan.Require(Check::kSessionLives, layout.Key(kMigrationFlagPath)),
+                 *session.flag_revision);
+  } else {
+    SaysLease(plan.Require(Check::kSessionLives, layout.Key(MemberPath(session.lease))),
+              session.lease);
+  }
   if (!guard) return;
   pb::Compare& compare = plan.Require(Check::kGuardHolds, layout.Key(guard->path));
   guard->version ? SaysVersion(compare, *guard->version) : SaysPresent(compare);
@@ -123,13 +65,17 @@ void RequirePersistent(Plan& plan, const Layout& layout, std::string_view parent
   }
 }
 
+// The member record, and others of the library's own, stay on the session's first lease.
+bool TakesAnyLease(const Write& write) { return write.ephemeral && !IsPrivate(write.path); }
+
 bool CreatesMemberRecord(const Session& session, const Write& write) {
   return !session.registered && write.ephemeral && write.path == MemberPath(session.lease);
 }
 
-Plan PlanWrite(const Session& session, const Write& write) {
+// `lease` is 0 unless the write is an ephemeral put.
+Plan PlanWrite(const Session& session, const Write& write, std::int64_t lease) {
   const Layout& layout = session.connection->layout();
-  const std::string key = layout.Key(write.path);
+  const std::string key = layout.RecordKey(write.path);
   Plan plan;
   // The member record's creation needs no check: etcd refuses a put with a lease that is gone.
   if (!CreatesMemberRecord(session, write)) RequireMayWrite(plan, session, write.guard);
@@ -139,14 +85,19 @@ Plan PlanWrite(const Session& session, const Write& write) {
     const std::string below = layout.Below(write.path);
     plan.Require(Check::kChildless, below).set_end(EndOf(below));
   }
-  if (write.remove) SaysPresent(plan.Require(Check::kExists, key));
+  if (write.remove) {
+    SaysPresent(plan.Require(Check::kExists, key));
+    // A scan gives a counter whose parent has no key as a record, so a delete takes it as one too.
+    pb::Compare& counter = plan.OrElseDelete(layout.CounterKey(write.path));
+    write.if_version ? SaysVersion(counter, *write.if_version) : SaysPresent(counter);
+  }
   if (write.if_version) SaysVersion(plan.Require(Check::kAtVersion, key), *write.if_version);
 
   if (write.remove) {
     plan.Delete(key);
     plan.Delete(layout.CounterKey(write.path));
   } else {
-    plan.Put(key, write.value, write.ephemeral ? session.lease : 0);
+    plan.Put(key, write.value, lease);
   }
   return plan;
 }
@@ -157,7 +108,9 @@ absl::Status Refusal(const Session& session, Check failed, const Write& write) {
   };
   switch (failed) {
     case Check::kSessionLives:
-      return session.connection->Expire("the session's member record is gone from etcd");
+      return session.connection->Expire(
+          session.flag_revision ? "the migration flag has changed since etcd was found full"
+                                : "the session's member record is gone from etcd");
     case Check::kGuardHolds:
       return error(Error::kFenced, fmt::format("is guarded by {}, which is gone or has changed",
                                                Quote(write.guard.value_or(Guard()).path)));
@@ -194,6 +147,9 @@ Written Outcome(const Session& session, const Write& write, std::string path,
   Written written;
   written.path = std::move(path);
   if (!write.remove) {
+    Connection& connection = *session.connection;
+    connection.history().NotePut(connection.layout().RecordKey(written.path),
+                                 reply.header().revision());
     written.stat =
         StatOf(reply.header().revision(), write.ephemeral ? session.lease : 0, session.lease);
   }
@@ -204,6 +160,7 @@ Written Outcome(const Session& session, const Write& write, std::string path,
 struct Job {
   const Write* write;
   Result<Written>* result;
+  std::int64_t lease;
   Plan plan;  // empty for a sequential put
 };
 
@@ -236,12 +193,15 @@ std::size_t CountSharing(std::span<const Job> jobs) {
 }
 
 Future<void> Commit(Session session, std::span<const Job> jobs) {
+  const Layout& layout = session.connection->layout();
   pb::Txn txn;
   for (const Job& job : jobs) {
     *txn.add_then()->mutable_txn() = job.plan.txn();
-    AskPermission(txn, *job.write, session.connection->layout().Key(job.write->path));
+    AskPermission(txn, *job.write, layout.RecordKey(job.write->path));
   }
-  const auto reply = co_await session.connection->Transact(txn, Effect::kWrites);
+  auto sent = jobs[0].write->remove ? session.connection->Transact(txn, Effect::kWrites)
+                                    : session.connection->TransactPuts(std::move(txn));
+  const auto reply = co_await sent;
 
   if (jobs.size() > 1 && IsWorthSplitting(reply.status())) {
     std::vector<Future<void>> halves;
@@ -253,7 +213,7 @@ Future<void> Commit(Session session, std::span<const Job> jobs) {
   int index = 0;
   for (const Job& job : jobs) {
     if (!reply.ok()) {
-      *job.result = reply.status();
+      *job.result = AboutKey(reply.status(), "write", layout.RecordKey(job.write->path));
     } else if (const auto failed = job.plan.Failed(reply->replies(index++))) {
       *job.result = Refusal(session, *failed, *job.write);
     } else {
@@ -305,7 +265,7 @@ Future<void> LookBeforeDeleting(Session session, std::vector<Job> jobs) {
 
 // Creates the records of `jobs`, numbered from `first`, and moves the counter past them.
 Plan PlanDraw(const Session& session, const std::string& parent, const Sequence& seen,
-              std::int64_t first, std::span<const Job> jobs) {
+              std::int64_t first, std::span<const Job> jobs, bool create_parent) {
   const Layout& layout = session.connection->layout();
   Plan plan;
   RequireMayWrite(plan, session, jobs.empty() ? std::nullopt : jobs[0].write->guard);
@@ -320,12 +280,18 @@ Plan PlanDraw(const Session& session, const std::string& parent, const Sequence&
     keys.size() == 1 ? plan.Require(Check::kAbsent, keys.back()) : plan.And(keys.back());
   }
   for (std::size_t i = 0; i < jobs.size(); ++i) {
-    plan.Put(keys[i], jobs[i].write->value, jobs[i].write->ephemeral ? session.lease : 0);
+    plan.Put(keys[i], jobs[i].write->value, jobs[i].lease);
   }
   plan.Put(layout.CounterKey(parent), std::to_string(first + std::ssize(jobs)), 0);
-  // The counter goes when its parent is deleted, so there has to be one.
-  if (seen.parent_version == 0 && parent != "/") plan.Put(layout.Key(parent), "", 0);
+  if (create_parent) plan.Put(layout.Key(parent), "", 0);
   return plan;
+}
+
+absl::Status SequenceUsedUp(std::string_view parent) {
+  return MakeError(Error::kUnsupported,
+                   fmt::format("the sequence of {} is used up: numbers end at {}; use another "
+                               "path, or delete this one once it has no children",
+                               Quote(parent), FormatCount(kEndOfSequence - 1)));
 }
 
 // Numbers `jobs`, which share a parent and a guard, from `floor` at least, and sets their results
@@ -336,6 +302,7 @@ Future<void> Draw(Session session, std::string parent, std::int64_t floor,
   const Write about = Write::Put(jobs.empty() ? parent : jobs[0].write->path, "");
   Backoff backoff(std::chrono::milliseconds(1), std::chrono::milliseconds(30));
   std::int64_t skip = 1;
+  bool may_create_parent = parent != "/";
   for (int attempt = 0; attempt < kMaxDrawAttempts; ++attempt) {
     auto reading = ReadSequence(session, parent);
     const auto seen = co_await reading;
@@ -345,15 +312,25 @@ Future<void> Draw(Session session, std::string parent, std::int64_t floor,
     }
     // The version is past Pulsar's numbers even if the parent has since been given a value.
     const std::int64_t first = std::max({floor, seen->next, seen->parent_version});
-    const Plan plan = PlanDraw(session, parent, *seen, first, jobs);
+    if (first > kEndOfSequence - std::ssize(jobs)) co_return SequenceUsedUp(parent);
+    // Whoever tidies up finds a counter by its parent, so there should be one.
+    const bool create_parent = may_create_parent && seen->parent_version == 0;
+    const Plan plan = PlanDraw(session, parent, *seen, first, jobs, create_parent);
     pb::Txn txn;
     *txn.add_then()->mutable_txn() = plan.txn();
     for (std::int64_t i = 0; i < std::ssize(jobs); ++i) {
       AskPermission(txn, *jobs[i].write,
                     connection.layout().Key(SequentialPath(jobs[i].write->path, first + i)));
     }
-    const auto reply = co_await connection.Transact(txn, Effect::kWrites);
-    METASTORE_CO_CHECK(reply);
+    if (create_parent) AskPermission(txn, about, connection.layout().Key(parent));
+    const auto reply = co_await connection.TransactPuts(std::move(txn));
+    if (create_parent && ErrorOf(reply) == Error::kPermissionDenied) {
+      // A role on "/jobs/" does not cover "/jobs".
+      may_create_parent = false;
+      continue;
+    }
+    if (!reply.ok())
+      co_return AboutKey(reply.status(), "write", connection.layout().Key(about.path));
 
     const std::optional<Check> failed = plan.Failed(reply->replies(0));
     if (!failed) {
@@ -410,6 +387,11 @@ Future<void> DrawAll(Session session, std::string parent, std::span<const Job> j
 }  // namespace
 
 Future<std::vector<Result<Written>>> Apply(Session session, std::vector<Write> writes) {
+  const auto spread = static_cast<std::size_t>(std::ranges::count_if(writes, TakesAnyLease));
+  const auto leases = co_await session.leases->Reserve(spread);
+  METASTORE_CO_CHECK(leases);
+  auto next_lease = leases->begin();
+
   std::vector<Result<Written>> results(writes.size());
   std::vector<Future<void>> requests;
   std::vector<Job> plain;
@@ -417,12 +399,16 @@ Future<std::vector<Result<Written>>> Apply(Session session, std::vector<Write> w
   std::map<std::string, std::vector<Job>> sequential;
   for (std::size_t i = 0; i < writes.size(); ++i) {
     const Write& write = writes[i];
+    std::int64_t lease = write.ephemeral ? session.lease : 0;
+    if (TakesAnyLease(write)) lease = *next_lease++;
     if (write.sequential) {
-      sequential[std::string(ParentOf(write.path))].push_back({&write, &results[i], Plan()});
+      sequential[std::string(ParentOf(write.path))].push_back({&write, &results[i], lease, Plan()});
       continue;
     }
-    const bool blind = write.remove && !write.if_version && !write.guard;
-    (blind ? blind_deletes : plain).push_back({&write, &results[i], PlanWrite(session, write)});
+    // On a full store every delete has a guard, which stands in for the member record.
+    const bool blind = write.remove && !write.if_version && (!write.guard || session.flag_revision);
+    (blind ? blind_deletes : plain)
+        .push_back({&write, &results[i], lease, PlanWrite(session, write, lease)});
     if (blind_deletes.size() == kMaxOperations) {
       requests.push_back(LookBeforeDeleting(session, std::exchange(blind_deletes, {})));
     }
@@ -434,6 +420,7 @@ Future<std::vector<Result<Written>>> Apply(Session session, std::vector<Write> w
   for (const auto& [parent, jobs] : sequential) requests.push_back(DrawAll(session, parent, jobs));
   auto all = AllOf(std::move(requests));
   const absl::Status done = co_await all;
+  session.leases->Finish(*leases);
   if (!done.ok()) co_return MakeError(Error::kOutcomeUnknown, MessageOf(done));
   co_return std::move(results);
 }

@@ -10,8 +10,10 @@
 namespace metastore::testing {
 namespace {
 
+using ::testing::Each;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
+using ::testing::IsEmpty;
 
 class EtcdCredentialsTest : public ::testing::Test {
  protected:
@@ -24,6 +26,11 @@ class EtcdCredentialsTest : public ::testing::Test {
     Start();
     Must(server->Call("add_user", {"app", "secret", "readwrite", "/app/"}));
     Must(server->Call("require_passwords"));
+  }
+
+  void Grant(const char* role, const char* prefix) {
+    Must(server->Call("etcdctl",
+                      {"role", "grant-permission", role, "readwrite", prefix, "--prefix"}));
   }
 
   Options With(const Credentials& credentials) const {
@@ -82,10 +89,7 @@ TEST_F(EtcdCredentialsTest, OnlyTheRightPasswordGetsIn) {
 TEST_F(EtcdCredentialsTest, ARoleLimitsEachWriteOfABatch) {
   StartWithPasswords();
   Must(server->Call("add_user", {"narrow", "secret", "read", "/app/"}));
-  for (const char* prefix : {"/app/.metastore/", "/app/mine/"}) {
-    Must(server->Call("etcdctl",
-                      {"role", "grant-permission", "narrow", "readwrite", prefix, "--prefix"}));
-  }
+  for (const char* prefix : {"/app/.metastore/", "/app/mine/"}) Grant("narrow", prefix);
   BareSession(url, With(Login("app", "secret"))).Put("/theirs/kept");
   BareSession session(url, With(Login("narrow", "secret")));
   Write sequential = Write::Put("/theirs/", "");
@@ -136,6 +140,124 @@ TEST_F(EtcdCredentialsTest, AClientWithAPasswordCarriesOnWhenPasswordsAreTurnedO
 
   Must(server->Call("require_passwords"));
   EXPECT_EQ(ErrorOf(session.Apply(Write::Put("/a", ""))), Error::kNone);
+}
+
+TEST_F(EtcdCredentialsTest, AClientWithAPasswordCarriesOnWhenPasswordsAreTurnedOff) {
+  StartWithPasswords();
+  BareSession session(url, With(Login("app", "secret")));
+
+  Must(server->Call("allow_anyone"));
+  Must(session.Call(&Backend::Watch, "/a"));
+  EXPECT_EQ(ErrorOf(session.Apply(Write::Put("/a", ""))), Error::kNone);
+  EXPECT_EQ(Outcome(session.Call(&Backend::Heartbeat)), Error::kNone);
+  EXPECT_TRUE(session.events().Awaits({EventType::kCreated, "/a"}));
+}
+
+TEST_F(EtcdCredentialsTest, AClientWithoutAPasswordIsToldWhenPasswordsAreTurnedOn) {
+  Start();
+  BareSession session(url, Options());
+
+  Must(server->Call("require_passwords"));
+  const absl::Status end = session.Call(&Backend::Heartbeat).Get();
+  EXPECT_EQ(ErrorOf(end), Error::kSessionLost);
+  EXPECT_THAT(MessageOf(end), HasSubstr("password"));
+}
+
+TEST_F(EtcdCredentialsTest, ASessionThatHasLostItsRoleEndsWithThatCause) {
+  StartWithPasswords();
+  Options options = With(Login("app", "secret"));
+  options.session_timeout = std::chrono::seconds(6);
+  BareSession session(url, options);
+
+  Must(server->Call("etcdctl", {"user", "revoke-role", "app", "app"}));
+  absl::Status end;
+  ASSERT_TRUE(Eventually([&] {
+    end = session.Call(&Backend::Heartbeat).Get();
+    return ErrorOf(end) == Error::kSessionLost;
+  }));
+  EXPECT_THAT(MessageOf(end), HasSubstr("role"));
+}
+
+TEST_F(EtcdCredentialsTest, AWatchThatIsNoLongerAllowedLeavesThoseBelowItWorking) {
+  StartWithPasswords();
+  BareSession session(url, With(Login("app", "secret")));
+  Must(session.Call(&Backend::Watch, "/"));
+  Must(session.Call(&Backend::Watch, "/mine"));
+  for (const char* prefix : {"/app/.metastore/", "/app/mine"}) Grant("app", prefix);
+  Must(server->Call("etcdctl", {"role", "revoke-permission", "app", "/app/", "--prefix"}));
+
+  // etcd checks a watch only when it is set.
+  Must(server->Kill());
+  Must(server->Restart());
+  Must(server->Call("etcdctl", {"put", "/app/mine", ""}));
+  EXPECT_TRUE(session.events().Awaits({EventType::kCreated, "/mine"}));
+
+  Grant("app", "/app/");
+  EXPECT_TRUE(session.events().Awaits({EventType::kResync, "/"}));
+}
+
+TEST_F(EtcdCredentialsTest, ARoleBelowAParentDrawsNumbersWithoutWritingThatParent) {
+  StartWithPasswords();
+  Must(server->Call("add_user", {"narrow", "secret", "read", "/app/"}));
+  for (const char* prefix : {"/app/.metastore/", "/app/jobs/"}) Grant("narrow", prefix);
+  const Store store = Must(Connect(url, With(Login("narrow", "secret"))));
+
+  const Written first = Must(store.Put("/jobs/j-", "", {.sequential = true}));
+  Must(store.Delete(first.path));
+  EXPECT_GT(Must(store.Put("/jobs/j-", "", {.sequential = true})).path, first.path);
+  EXPECT_FALSE(Must(store.Get("/jobs")));
+  EXPECT_THAT(MessageOf(store.Put("/other", "").Get().status()), HasSubstr("/app/other"));
+}
+
+TEST_F(EtcdCredentialsTest, ARoleSpreadsEphemeralRecordsOverLeasesThatActAsOneSession) {
+  StartWithPasswords();
+  Options options = With(Login("app", "secret"));
+  BareSession reader(url, options);
+  BareSession owner(url, options);
+  std::vector<Write> writes;
+  for (int i = 0; i < 1000; ++i) {
+    writes.push_back(Write::Put("/e/" + std::to_string(i), ""));
+    writes.back().ephemeral = true;
+  }
+  const auto leases = [&] { return std::stoi(Must(server->Call("count_leases"))); };
+
+  ASSERT_THAT(owner.Apply(writes), Each(Error::kNone));
+  // The reader's, and one for each 256 records.
+  EXPECT_EQ(leases(), 5);
+  const auto scanned = reader.Scan("/e");
+  EXPECT_EQ(scanned.size(), writes.size());
+  for (const auto& [path, entry] : scanned) EXPECT_EQ(entry.record.stat.session, owner.info().id);
+  EXPECT_EQ(reader.Get("/e/999").value().stat.session, owner.info().id);
+  EXPECT_FALSE(reader.Get("/e/999").value().stat.in_this_session);
+  EXPECT_TRUE(owner.Get("/e/999").value().stat.in_this_session);
+
+  const auto renewals = [&] {
+    return std::stoi(Must(server->Call("metric", {"etcd_debugging_lease_renewed_total"})));
+  };
+  const int before = renewals();
+  Must(owner.Call(&Backend::Heartbeat));
+  EXPECT_EQ(renewals() - before, 4);
+
+  owner.Close();
+  EXPECT_THAT(Must(reader.Call(&Backend::Children, "/e", true)), IsEmpty());
+}
+
+TEST_F(EtcdCredentialsTest, EphemeralRecordsThatComeAndGoNeedNoMoreLeases) {
+  StartWithPasswords();
+  BareSession session(url, With(Login("app", "secret")));
+  std::vector<Write> puts;
+  std::vector<Write> deletes;
+  for (int i = 0; i < 64; ++i) {
+    puts.push_back(Write::Put("/" + std::to_string(i), ""));
+    puts.back().ephemeral = true;
+    deletes.push_back(Write::Delete(puts.back().path));
+  }
+
+  for (int round = 0; round < 10; ++round) {
+    ASSERT_THAT(session.Apply(puts), Each(Error::kNone));
+    ASSERT_THAT(session.Apply(deletes), Each(Error::kNone));
+  }
+  EXPECT_EQ(Must(server->Call("count_leases")), "1");
 }
 
 TEST_F(EtcdCredentialsTest, TlsChecksTheServer) {

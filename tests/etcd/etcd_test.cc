@@ -1,4 +1,4 @@
-// The suites on etcd, and what is particular to it.
+// What is particular to etcd.
 
 #include <fmt/core.h>
 
@@ -14,17 +14,10 @@
 
 namespace metastore::testing {
 
-std::vector<Subject> Subjects() {
-  return {{"Etcd", []() -> absl::StatusOr<std::unique_ptr<TestServer>> {
-             return LaunchedServer::Start("etcd");
-           }}};
-}
-
 namespace {
 
 using ::testing::Each;
 using ::testing::ElementsAre;
-using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 
 Write Ephemeral(std::string path) {
@@ -223,31 +216,6 @@ std::vector<std::string> Walk(const std::vector<std::string>& keys, std::int64_t
     count > page ? walk.ResumeAt(visited.back() + '\0', count) : walk.FinishRange();
   }
   return visited;
-}
-
-TEST(EtcdLimitsTest, AFullServerTakesDeletesAndSaysWhyItRefusesTheRest) {
-  const auto server = Must(LaunchedServer::Start("etcd", 1, {{"quota_backend_bytes", "500000"}}));
-  const std::string url = server->NewUrl();
-  BareSession session(url, Options());
-  session.Put("/a");
-  Write beside_a_put = Write::Delete("/b");
-  beside_a_put.if_version = session.Put("/b").stat.version;
-  // etcd sees the size of its file only once it has flushed it.
-  absl::Status full;
-  ASSERT_TRUE(Eventually([&] {
-    full = session.Apply(Write::Put("/big", std::string(50'000, 'v'))).status();
-    return !full.ok();
-  }));
-  EXPECT_THAT(MessageOf(full), HasSubstr("quota"));
-
-  EXPECT_EQ(ErrorOf(session.Apply(Write::Delete("/a"))), Error::kNone);
-  EXPECT_THAT(session.Apply({Write::Put("/c", ""), beside_a_put}),
-              ElementsAre(Error::kOutcomeUnknown, Error::kNone));
-  EXPECT_FALSE(session.Get("/c"));
-
-  const absl::Status refusal = Connect(url, Options()).Get().status();
-  EXPECT_EQ(ErrorOf(refusal), Error::kOverloaded);
-  EXPECT_THAT(MessageOf(refusal), HasSubstr("quota"));
 }
 
 TEST(EtcdErrorsTest, AMemberThatDiesInAHandshakeHasRefusedNoCredentials) {

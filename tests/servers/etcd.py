@@ -1,10 +1,14 @@
 """etcd, alone or as a cluster.
 
-The setting tls="server" serves TLS, and tls="mutual" also asks clients for a certificate. Any
-other setting becomes an option: max_txn_ops="16" gives --max-txn-ops=16.
+The setting tls="server" serves TLS, and tls="mutual" also asks clients for a certificate. With
+proxy="grpc", URLs lead to etcd's own proxy, which faults leave alone. Any other setting becomes an
+option: max_txn_ops="16" gives --max-txn-ops=16. $ETCD_BIN names another program than Debian's.
 """
 
 import http.client
+import os
+import shutil
+import socket
 import subprocess
 
 from . import base
@@ -15,8 +19,26 @@ ROOT_LOGIN = "root:root-password"
 class Server(base.Server):
     def __init__(self, nodes: int, settings: dict[str, str]) -> None:
         self.tls = settings.pop("tls", "")
+        self.proxied = settings.pop("proxy", "") == "grpc"
+        self.program = os.environ.get("ETCD_BIN", "etcd")
         self.passwords = False
+        self._client_port = "client"
+        self._proxy: subprocess.Popen[bytes] | None = None
         super().__init__(nodes, settings)
+
+    def start(self) -> None:
+        super().start()
+        if self.proxied:
+            self._start_proxy()
+
+    def stop(self) -> None:
+        if self._proxy:
+            self._proxy.kill()
+            self._proxy.wait()
+        super().stop()
+
+    def addresses(self) -> str:
+        return self.address(0, "proxy") if self.proxied else super().addresses()
 
     def command_line(self, node: int) -> list[str]:
         peers = [f"http://{self.front(each, 'peer')}" for each in range(self.nodes)]
@@ -39,13 +61,17 @@ class Server(base.Server):
         if self.tls == "mutual":
             options |= {"client_cert_auth": "true", "trusted_ca_file": self.pem("trusted")}
         options |= self.settings
-        return ["etcd", *(f"--{name.replace('_', '-')}={value}" for name, value in options.items())]
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+        return [self.program, *flags]
 
     def url(self, name: str) -> str:
         return f"etcd://{self.addresses()}/{name}"
 
     def serves(self, node: int) -> bool:
-        return '"true"' in self._page(node, "/health") and super().serves(node)
+        # A member with an alarm is unhealthy, and serves all the same.
+        healthy = '"true"' in self._page(node, "/health") or self._may_be_full(node)
+        with socket.create_connection((base.HOST, self.port(node, self._client_port)), timeout=2):
+            return healthy
 
     def leads(self, node: int) -> bool:
         return self.metric("etcd_server_is_leader", node) == 1
@@ -95,6 +121,10 @@ class Server(base.Server):
         self.etcdctl("auth", "enable")
         self.passwords = True
 
+    def allow_anyone(self) -> None:
+        self.etcdctl("auth", "disable")
+        self.passwords = False
+
     def add_user(self, name: str, password: str, access: str, prefix: str) -> None:
         """Gives the user a role of the same name, with `access` ("read" or "readwrite")."""
         self.etcdctl("user", "add", f"{name}:{password}")
@@ -105,8 +135,55 @@ class Server(base.Server):
     def change_password(self, name: str, password: str) -> None:
         self.etcdctl("user", "passwd", name, "--interactive=false", stdin=f"{password}\n".encode())
 
+    def put_hex(self, key: str) -> None:
+        """Puts "v" at a key that no line of text can carry, given as "0x" and its bytes."""
+        self.etcdctl("put", os.fsdecode(bytes.fromhex(key.removeprefix("0x"))), "v")
+
+    def count_leases(self) -> int:
+        return len(self.etcdctl("lease", "list").splitlines()) - 1
+
+    def set_option(self, name: str, value: object) -> None:
+        """Takes effect at the next restart."""
+        self.settings[name] = str(value)
+
+    def serve_at(self, purpose: str) -> None:
+        """From the next restart, clients are served on the port for `purpose`."""
+        self._client_port = purpose
+
+    def back_up(self) -> None:
+        """Copies the files of a lone member, leases and all. It must not be running."""
+        shutil.copytree(self.node_folder() / "data", self.folder / "backup")
+
+    def wipe(self) -> None:
+        shutil.rmtree(self.node_folder() / "data")
+
+    def restore(self) -> None:
+        self.wipe()
+        shutil.copytree(self.folder / "backup", self.node_folder() / "data")
+
+    def _may_be_full(self, node: int) -> bool:
+        return (
+            "quota_backend_bytes" in self.settings
+            and self.metric("etcd_server_has_leader", node) == 1
+        )
+
+    def _start_proxy(self) -> None:
+        line = ["setpriv", "--pdeathsig", "KILL", self.program, "grpc-proxy", "start"]
+        line += [f"--endpoints={super().addresses()}", f"--listen-addr={self.addresses()}"]
+        line += [f"--advertise-client-url={self.addresses()}", "--data-dir=proxy"]
+        with (self.folder / "proxy.log").open("ab") as log:
+            self._proxy = subprocess.Popen(
+                line, cwd=self.folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+
+        def listens() -> bool:
+            with socket.socket() as probe:
+                return probe.connect_ex((base.HOST, self.port(0, "proxy"))) == 0
+
+        self.wait_until(listens, "the proxy")
+
     def _endpoint(self, node: int) -> str:
-        return f"{'https' if self.tls else 'http'}://{self.address(node)}"
+        return f"{'https' if self.tls else 'http'}://{self.address(node, self._client_port)}"
 
     def _page(self, node: int, path: str) -> str:
         connection = http.client.HTTPConnection(self.address(node, "metrics"), timeout=5)

@@ -1,0 +1,20 @@
+// Scans and counts of whole subtrees.
+//
+// A counter whose parent has no key is an entry too: an empty record at the counter's revision.
+#pragma once
+
+#include <metastore/backend.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "backends/etcd/connection.h"
+
+namespace metastore::internal::etcd {
+
+// As on Backend.
+Future<void> Scan(Session session, std::string path, ScanOptions options, PageHandler handler);
+Future<std::int64_t> Count(Session session, std::vector<std::string> skip);
+
+}  // namespace metastore::internal::etcd
