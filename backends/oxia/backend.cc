@@ -8,7 +8,9 @@
 
 #include "backends/oxia/feed.h"
 #include "backends/oxia/keyspace.h"
+#include "backends/oxia/locator.h"
 #include "backends/oxia/router.h"
+#include "backends/oxia/scanner.h"
 #include "backends/oxia/session.h"
 #include "backends/oxia/tree.h"
 #include "backends/oxia/writer.h"
@@ -23,16 +25,6 @@ namespace {
 // Oxia has no call to raise a shard's version counter, so we spend one put on each number.
 constexpr std::int64_t kMaxVersionsToSkip = 100'000'000;
 constexpr std::int64_t kVersionsPerRequest = 5'000;
-// Other clients may leave out parents, so a scan ends only after this many empty levels in a row.
-constexpr int kEmptyLevelsToStop = 8;
-
-// A scan gives even keys that are no valid path, so that a migration can say what it would lose.
-// It leaves out only Pulsar's canaries and our own markers.
-bool BelongsInScan(std::string_view key, std::string_view root) {
-  if (key.starts_with('/')) return IsWithin(key, root);
-  return root == "/" && !key.starts_with(".pulsar-oxia-session-canary-") &&
-         !key.starts_with(MarkerKey("/"));
-}
 
 absl::Status CheckCredentials(const Credentials& credentials) {
   if (credentials.username.empty() && credentials.password.empty() && credentials.acl.empty()) {
@@ -47,11 +39,11 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
   explicit OxiaBackend(BackendContext context)
       : router_(std::make_shared<Router>(std::move(context))),
         keys_(*router_),
+        locator_(keys_),
         session_(keys_),
-        tree_(keys_),
-        writer_(keys_, tree_, session_),
-        feed_(keys_,
-              [this](const std::string& key, bool deleted) { writer_.OnChange(key, deleted); }) {}
+        tree_(locator_),
+        writer_(locator_, tree_, session_),
+        feed_(keys_, std::bind_front(&Writer::OnChange, &writer_)) {}
 
   Future<SessionInfo> Connect() override {
     absl::Status status = CheckCredentials(router_->context().credentials);
@@ -70,6 +62,9 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
     info.traits.guarded_writes = false;
     info.traits.atomic_sequences = false;
     info.traits.imports_versions = !router_->legacy();
+    info.traits.places_records = true;
+    info.traits.ordered_revisions = false;
+    info.traits.max_sequence = kEndOfSequence;
     co_return info;
   }
 
@@ -77,7 +72,7 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
 
   Future<std::vector<Result<std::optional<Record>>>> Get(std::vector<std::string> paths,
                                                          bool fresh) override {
-    auto found = co_await keys_.Read(std::move(paths), {.fresh = fresh});
+    auto found = co_await locator_.Find(std::move(paths), {.fresh = fresh});
     std::vector<Result<std::optional<Record>>> records;
     records.reserve(found->size());
     for (Found& item : *found) {
@@ -98,6 +93,9 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
       if (key != path && ValidatePath(key).ok() && ParentOf(key) == path)
         names.emplace_back(NameOf(key));
     }
+    // Several shards may have one key.
+    std::ranges::sort(names);
+    names.erase(std::unique(names.begin(), names.end()), names.end());
     co_return std::move(names);
   }
 
@@ -105,28 +103,9 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
     return writer_.Apply(std::move(writes));
   }
 
-  Future<void> Scan(std::string path, ScanOptions /*options*/, PageHandler handler) override {
-    std::vector<Future<void>> barriers;
-    for (const ShardPtr& shard : router_->shards()) barriers.push_back(router_->Barrier(shard));
-    const absl::Status fresh = co_await AllOf(std::move(barriers));
-    METASTORE_CO_CHECK(fresh);
-
-    bool any = false;
-    const Keyspace::ItemHandler deliver = [&](std::vector<Item> items) {
-      std::erase_if(items, [&](const Item& item) { return !BelongsInScan(item.key, path); });
-      any |= !items.empty();
-      return Deliver(std::move(items), &handler);
-    };
-    // Servers before 0.15 order deeper levels in another way.
-    if (path == "/" || router_->legacy()) co_return co_await keys_.Scan(KeyRange(), deliver);
-
-    absl::Status status = co_await keys_.Scan(KeyRange(path, path + '\x01'), deliver);
-    for (int depth = 1, empty = 0; status.ok() && empty < kEmptyLevelsToStop; ++depth) {
-      any = false;
-      status = co_await keys_.Scan(LevelBelow(path, depth), deliver);
-      empty = any ? 0 : empty + 1;
-    }
-    co_return status;
+  Future<void> Scan(std::string path, ScanOptions options, PageHandler handler) override {
+    Scanner scanner(locator_, session_, std::move(path), options.census, std::move(handler));
+    co_return co_await scanner.Run();
   }
 
   Future<void> Watch(std::string path) override { return feed_.Watch(std::move(path)); }
@@ -159,49 +138,9 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
     return {std::move(item.value), session_.StatOf(item.meta)};
   }
 
-  // Hands on a page of a scan, with its sequences.
-  Future<void> Deliver(std::vector<Item> items, const PageHandler* handler) {
-    const auto counted = [](const Item& item) {
-      return item.meta.modifications > 0 || item.key == "/";
-    };
-    std::vector<std::string> marker_keys;
-    for (const Item& item : items) {
-      if (counted(item)) marker_keys.push_back(MarkerKey(item.key));
-    }
-    const auto markers = co_await ReadPatiently(std::move(marker_keys));
-    METASTORE_CO_CHECK(markers);
-
-    std::vector<Entry> page;
-    auto marker = markers->begin();
-    for (Item& item : items) {
-      const std::int64_t next = counted(item) ? NextSequenceOf(item, **marker++) : 0;
-      if (item.key == "/" && next == 0) continue;
-      Entry& entry = page.emplace_back();
-      entry.record = TakeRecord(item);
-      entry.path = std::move(item.key);
-      entry.next_sequence = next;
-    }
-    if (page.empty()) co_return absl::OkStatus();
-    co_return co_await (*handler)(std::move(page));
-  }
-
-  // Waits out elections, since a scan that started over would give records twice.
-  Future<std::vector<Found>> ReadPatiently(std::vector<std::string> keys) {
-    Backoff backoff(std::chrono::milliseconds(20), std::chrono::milliseconds(500));
-    while (true) {
-      auto found = co_await keys_.Read(keys, GetOptions());
-      absl::Status status;
-      for (const Found& each : *found) status.Update(each.status());
-      if (status.ok()) co_return std::move(found);
-      if (ErrorOf(status) != Error::kUnavailable) co_return status;
-      status = co_await router_->Pause(backoff.Next(router_->loop()));
-      METASTORE_CO_CHECK(status);
-    }
-  }
-
   Future<void> RaiseOn(ShardPtr shard, std::int64_t floor) {
     Mutation put;
-    put.key = ".metastore-raise";
+    put.key = fmt::format("{}raise", kScratchPrefix);
     put.version = floor;
     auto last = co_await keys_.Scribble(shard, put);
     if (last.ok() && last->version != floor) {
@@ -225,6 +164,7 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
 
   const std::shared_ptr<Router> router_;
   Keyspace keys_;
+  Locator locator_;
   Session session_;
   Tree tree_;
   Writer writer_;

@@ -81,7 +81,13 @@ Future<void> Feed::Follow(ShardPtr shard) {
     absl::Status status = co_await Position(shard, &tap);
     if (status.ok()) status = co_await Drain(shard, &tap, before.has_value());
     tap.stream.reset();
-    if (ErrorOf(status) != Error::kUnavailable) Arm(status);
+    const Error error = ErrorOf(status);
+    if (error != Error::kUnavailable) Arm(status);
+    // Notifications have been turned off or forbidden, and the watchers would be deaf.
+    if (armed_ && armed_->ok() &&
+        (error == Error::kUnsupported || error == Error::kPermissionDenied)) {
+      router_.End(MessageOf(status)).IgnoreError();
+    }
     if (tap.offset != before) backoff.Reset();
     (co_await router_.Pause(backoff.Next(router_.loop()))).IgnoreError();
   }
@@ -140,6 +146,7 @@ Future<void> Feed::Drain(ShardPtr shard, Tap* tap, bool resumed) {
       Emit(EventType::kResync, "/");
     }
     tap->offset = batch.offset();
+    shard->heard = {batch.offset(), batch.timestamp_ms()};
     Dispatch(*shard, batch);
     if (count % kBatchesPerTurn == 0) (co_await router_.Pause(0ms)).IgnoreError();
   }
@@ -150,10 +157,12 @@ void Feed::Dispatch(const Shard& shard, const pb::NotificationBatch& batch) {
   for (const auto& entry : batch.entries()) {
     const std::string& key = entry.key();
     const EventType type = TypeOf(entry.change().kind());
+    if (type == EventType::kCreated || type == EventType::kModified) ReportIfStray(shard, key);
     if (type == EventType::kResync) {
       Emit(type, "/");
     } else if (key.starts_with('/')) {
-      observer_(key, type == EventType::kDeleted);
+      const bool deleted = type == EventType::kDeleted;
+      observer_(key, deleted ? std::nullopt : std::optional(entry.change().version()));
       if (key != "/" && IsWatched(key) && ValidatePath(key).ok()) Emit(type, key);
     } else if (const auto sentinel = sentinels_.find(key); sentinel != sentinels_.end()) {
       heard = &sentinel->second;
@@ -163,6 +172,13 @@ void Feed::Dispatch(const Shard& shard, const pb::NotificationBatch& batch) {
     heard->heard.insert(shard.id);
     heard->progress.Notify();
   }
+}
+
+void Feed::ReportIfStray(const Shard& shard, const std::string& key) {
+  if (!watched_.contains("/") || IsBookkeeping(key)) return;
+  if (shard.hashes.Contains(HashOf(key)) && ValidatePath(key).ok()) return;
+  const auto listener = router_.context().listener.lock();
+  if (listener && !router_.stopped()) listener->OnStrayKey(key);
 }
 
 bool Feed::IsWatched(std::string_view path) const {
@@ -180,7 +196,7 @@ void Feed::Emit(EventType type, std::string path) {
 Future<void> Feed::Flush() {
   const absl::Status armed = co_await Armed();
   METASTORE_CO_CHECK(armed);
-  const std::string key = fmt::format(".metastore-flush-{:016x}", router_.loop().Random());
+  const std::string key = fmt::format("{}flush-{:016x}", kScratchPrefix, router_.loop().Random());
   Sentinel& sentinel = sentinels_.try_emplace(key, router_.loop()).first->second;
   const absl::Status status = co_await AwaitSentinel(key, &sentinel);
   sentinels_.erase(key);

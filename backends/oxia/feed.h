@@ -24,8 +24,8 @@ namespace metastore::internal::oxia {
 // owner keeps the feed until then.
 class Feed {
  public:
-  // `observer` hears of every changed key, watched or not.
-  using Observer = std::function<void(const std::string& key, bool deleted)>;
+  // `observer` hears of every changed key, watched or not, with its version unless it is deleted.
+  using Observer = std::function<void(const std::string& key, std::optional<std::int64_t> version)>;
   Feed(Keyspace& keys, Observer observer);
 
   // As on Backend.
@@ -60,6 +60,7 @@ class Feed {
   Future<void> Drain(ShardPtr shard, Tap* tap, bool resumed);
   void MarkReady(Tap& tap);
   void Dispatch(const Shard& shard, const wire::oxia::NotificationBatch& batch);
+  void ReportIfStray(const Shard& shard, const std::string& key);
   bool IsWatched(std::string_view path) const;
   void Emit(EventType type, std::string path);
   Future<void> AwaitSentinel(std::string key, Sentinel* sentinel);

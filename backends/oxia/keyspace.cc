@@ -26,6 +26,7 @@ struct Share {
   std::vector<std::size_t> places;
   std::vector<std::size_t> delete_places;
   std::optional<Future<std::string>> reply;
+  HashRange hashes;
 };
 
 Meta TakeMeta(pb::Version& version) {
@@ -52,7 +53,15 @@ void FillPut(Mutation& mutation, const Shard& shard, pb::Put& put) {
   if (mutation.expected_version) put.set_expected_version(*mutation.expected_version);
   // No session has a negative id, so the server refuses the put if we have none there.
   if (mutation.ephemeral) put.set_session(shard.session.value_or(-1));
-  if (!mutation.label.empty()) put.set_identity(mutation.label.data(), mutation.label.size());
+  if (!mutation.label.empty()) put.set_identity(mutation.label);
+  if (const Placement* placement = mutation.placement.get()) {
+    if (placement->partition_key) put.set_partition_key(*placement->partition_key);
+    for (const Placement::IndexEntry& entry : placement->indexes) {
+      pb::IndexEntry& added = *put.add_indexes();
+      added.set_index(entry.index);
+      added.set_key(entry.key);
+    }
+  }
   if (mutation.version) put.set_override_version(*mutation.version);
   if (mutation.modifications) put.set_override_modifications(*mutation.modifications);
 }
@@ -69,7 +78,9 @@ absl::Status StatusOfOutcome(pb::Outcome outcome, const Mutation& mutation) {
                                                   ? " already exists"
                                                   : " is not at the expected version"));
     case pb::OUTCOME_NO_SESSION:
-      return MakeError(Error::kSessionLost, "Oxia has ended the session");
+      return MakeError(
+          Error::kSessionLost,
+          "Oxia no longer has the session: it expired, or the namespace was wiped or replaced");
     default:
       return MakeError(Error::kInternal, fmt::format("Oxia refused the write of {} with status {}",
                                                      Quote(mutation.key), int{outcome}));
@@ -100,10 +111,32 @@ void TakeResults(const Share& share, const Result<std::string>& bytes,
   }
 }
 
-Found TakeFound(pb::GetResult& result) {
+void NoteShard(Item& item, std::string_view key, const HashRange& shard) {
+  item.shard = shard;
+  item.placed = !shard.Contains(HashOf(key));
+}
+
+Found TakeFound(pb::GetResult& result, std::string_view key, const HashRange& shard) {
   if (result.outcome() == pb::OUTCOME_NO_KEY) return std::optional<Item>();
   if (result.outcome() != pb::OUTCOME_OK) return MalformedReply("Read");
-  return std::optional<Item>(TakeItem(result));
+  Item item = TakeItem(result);
+  NoteShard(item, key, shard);
+  return std::optional<Item>(std::move(item));
+}
+
+// A message of a RangeScan, or without `values` of a List.
+absl::StatusOr<std::vector<Item>> ParsePage(const std::string& bytes, bool values) {
+  std::vector<Item> items;
+  if (values) {
+    pb::ReadReply reply;
+    if (!reply.ParseFromString(bytes)) return MalformedReply("RangeScan");
+    for (pb::GetResult& result : *reply.mutable_results()) items.push_back(TakeItem(result));
+  } else {
+    pb::ListReply reply;
+    if (!reply.ParseFromString(bytes)) return MalformedReply("List");
+    for (std::string& key : *reply.mutable_keys()) items.emplace_back().key = std::move(key);
+  }
+  return items;
 }
 
 pb::RangeRequest RangeOf(const Shard& shard, const KeyRange& range) {
@@ -139,26 +172,35 @@ Future<std::vector<std::string>> ParseKeys(Future<std::string> call) {
 
 }  // namespace
 
-Future<std::vector<Found>> Keyspace::Read(std::vector<std::string> keys, GetOptions options) {
+Mutation Mutation::Delete(const Item& item) {
+  Mutation mutation;
+  mutation.key = item.key;
+  mutation.remove = true;
+  mutation.expected_version = item.meta.version;
+  if (item.placed) mutation.route = item.shard.first;
+  return mutation;
+}
+
+Future<std::vector<Found>> Keyspace::Read(std::vector<Lookup> lookups, GetOptions options) {
   std::vector<Share> shares(router_.shards().size());
-  for (std::size_t i = 0; i < keys.size(); ++i)
-    shares[router_.IndexOf(keys[i])].places.push_back(i);
+  for (std::size_t i = 0; i < lookups.size(); ++i) shares[lookups[i].shard].places.push_back(i);
   for (std::size_t index = 0; index < shares.size(); ++index) {
     Share& share = shares[index];
     if (share.places.empty()) continue;
     const ShardPtr& shard = router_.shards()[index];
+    share.hashes = shard->hashes;
     pb::ReadRequest request;
     request.set_shard(shard->id);
     for (const std::size_t place : share.places) {
       pb::Get& get = *request.add_gets();
-      get.set_key(std::move(keys[place]));
+      get.set_key(lookups[place].key.data(), lookups[place].key.size());
       get.set_with_value(options.values);
     }
     share.reply = router_.Ask(shard, "Read", request.SerializeAsString(),
                               {.prove_leadership = options.fresh});
   }
 
-  std::vector<Found> results(keys.size());
+  std::vector<Found> results(lookups.size());
   pb::ReadReply reply;
   for (Share& share : shares) {
     if (!share.reply) continue;
@@ -169,7 +211,9 @@ Future<std::vector<Found>> Keyspace::Read(std::vector<std::string> keys, GetOpti
       status = MalformedReply("Read");
     }
     for (int i = 0; const std::size_t place : share.places) {
-      results[place] = status.ok() ? TakeFound(*reply.mutable_results(i++)) : status;
+      results[place] =
+          status.ok() ? TakeFound(*reply.mutable_results(i++), lookups[place].key, share.hashes)
+                      : status;
     }
   }
   co_return std::move(results);
@@ -178,7 +222,8 @@ Future<std::vector<Found>> Keyspace::Read(std::vector<std::string> keys, GetOpti
 Future<std::vector<Result<Meta>>> Keyspace::Write(std::vector<Mutation> mutations) {
   std::vector<Share> shares(router_.shards().size());
   for (std::size_t i = 0; i < mutations.size(); ++i) {
-    Share& share = shares[router_.IndexOf(mutations[i].key)];
+    const std::optional<std::uint32_t> route = mutations[i].route;
+    Share& share = shares[route ? router_.IndexOf(*route) : router_.IndexOf(mutations[i].key)];
     (mutations[i].remove ? share.delete_places : share.places).push_back(i);
   }
   pb::WriteRequest request;
@@ -213,14 +258,14 @@ Future<Meta> Keyspace::WriteOne(Mutation mutation) {
   co_return std::move(results->front());
 }
 
-Future<Meta> Keyspace::Scribble(ShardPtr shard, Mutation put, std::int64_t times) {
+Future<Meta> Keyspace::Scribble(ShardPtr shard, Mutation put, std::int64_t times,
+                                AskOptions options) {
   pb::WriteRequest request;
   request.set_shard(shard->id);
   FillPut(put, *shard, *request.add_puts());
   for (std::int64_t i = 1; i < times; ++i) *request.add_puts() = request.puts(0);
   request.add_deletes()->set_key(put.key);
-  const auto bytes =
-      co_await router_.Ask(shard, "Write", request.SerializeAsString(), AskOptions());
+  const auto bytes = co_await router_.Ask(shard, "Write", request.SerializeAsString(), options);
   METASTORE_CO_CHECK(bytes);
   pb::WriteReply reply;
   if (!reply.ParseFromString(*bytes) || reply.puts_size() != request.puts_size()) {
@@ -236,6 +281,47 @@ Future<std::vector<std::string>> Keyspace::List(KeyRange range, bool fresh) {
                                           {.prove_leadership = fresh})));
   }
   return Join(std::move(parts));
+}
+
+Future<std::vector<std::string>> Keyspace::ListInternal(std::vector<KeyRange> ranges,
+                                                        HashRange hashes) {
+  std::vector<Future<std::vector<std::string>>> parts;
+  for (const ShardPtr& shard : router_.shards()) {
+    if (!shard->hashes.Overlaps(hashes)) continue;
+    for (const KeyRange& range : ranges) {
+      pb::RangeRequest request = RangeOf(*shard, range);
+      request.set_with_internal_keys(true);
+      parts.push_back(
+          ParseKeys(router_.Ask(shard, "List", request.SerializeAsString(), AskOptions())));
+    }
+  }
+  return Join(std::move(parts));
+}
+
+// The deepest keys come last, just before the server's own.
+Future<int> Keyspace::GreatestDepth() {
+  pb::ReadRequest request;
+  pb::Get& get = *request.add_gets();
+  get.set_key("__oxia/");
+  get.set_match(pb::Get::MATCH_LOWER);
+  std::vector<Future<std::string>> calls;
+  for (const ShardPtr& shard : router_.shards()) {
+    request.set_shard(shard->id);
+    calls.push_back(router_.Ask(shard, "Read", request.SerializeAsString(), AskOptions()));
+  }
+  int depth = 0;
+  absl::Status status;
+  for (Future<std::string>& call : calls) {
+    const auto bytes = co_await call;
+    pb::ReadReply reply;
+    if (bytes.ok() && reply.ParseFromString(*bytes) && reply.results_size() == 1) {
+      depth = std::max(depth, DepthOf(reply.results(0).key()));
+    } else {
+      status.Update(bytes.ok() ? MalformedReply("Read") : bytes.status());
+    }
+  }
+  METASTORE_CO_CHECK(status);
+  co_return depth;
 }
 
 Future<std::vector<std::string>> Keyspace::WithChildren(std::vector<std::string> paths,
@@ -292,14 +378,14 @@ struct Keyspace::Cursor {
   bool handler_failed = false;
 };
 
-Future<void> Keyspace::Scan(KeyRange range, ItemHandler handler) {
+Future<void> Keyspace::Scan(KeyRange range, bool values, ItemHandler handler) {
   std::vector<Cursor> cursors;
   for (const ShardPtr& shard : router_.shards()) cursors.push_back({shard, range});
   Backoff backoff(20ms, 500ms);
   while (!cursors.empty()) {
     Cursor cursor = std::move(cursors.back());
     cursors.pop_back();
-    const absl::Status status = co_await ScanShard(&cursor, &handler);
+    const absl::Status status = co_await ScanShard(&cursor, values, &handler);
     if (status.ok()) continue;
     if (cursor.handler_failed || ErrorOf(status) != Error::kUnavailable) co_return status;
     const absl::Status paused = co_await router_.Pause(backoff.Next(router_.loop()));
@@ -313,29 +399,28 @@ Future<void> Keyspace::Scan(KeyRange range, ItemHandler handler) {
   co_return absl::OkStatus();
 }
 
-Future<void> Keyspace::ScanShard(Cursor* cursor, const ItemHandler* handler) {
+Future<void> Keyspace::ScanShard(Cursor* cursor, bool values, const ItemHandler* handler) {
   const absl::Status proven = co_await router_.Prove(cursor->shard, false);
   METASTORE_CO_CHECK(proven);
   Shard& shard = *cursor->shard;
   const std::string address = shard.leader;
-  auto stream =
-      router_.Listen(shard, "RangeScan", RangeOf(shard, cursor->range).SerializeAsString());
+  auto stream = router_.Listen(shard, values ? "RangeScan" : "List",
+                               RangeOf(shard, cursor->range).SerializeAsString());
   METASTORE_CO_CHECK(stream);
-  pb::ReadReply reply;
   while (true) {
     const auto page = co_await stream->Read();
     if (!*page && stream->status().ok()) co_return absl::OkStatus();
     if (!*page) co_return router_.Explain(shard, address, stream->status());
-    if (!reply.ParseFromString(**page)) co_return MalformedReply("RangeScan");
-    std::vector<Item> items;
-    for (pb::GetResult& result : *reply.mutable_results()) {
-      if (!cursor->resumed || result.key() != cursor->range.start)
-        items.push_back(TakeItem(result));
-    }
-    if (items.empty()) continue;
-    cursor->range.start = items.back().key;
+    auto items = ParsePage(**page, values);
+    METASTORE_CO_CHECK(items);
+    std::erase_if(*items, [&](const Item& item) {
+      return cursor->resumed && item.key == cursor->range.start;
+    });
+    if (items->empty()) continue;
+    for (Item& item : *items) NoteShard(item, item.key, shard.hashes);
+    cursor->range.start = items->back().key;
     cursor->resumed = true;
-    const absl::Status handled = co_await (*handler)(std::move(items));
+    const absl::Status handled = co_await (*handler)(*std::move(items));
     cursor->handler_failed = !handled.ok();
     METASTORE_CO_CHECK(handled);
     // Pages may be ready faster than we take them, and heartbeats need the loop too.
@@ -348,11 +433,8 @@ Future<void> Keyspace::ScanShard(Cursor* cursor, const ItemHandler* handler) {
 // in this range only in the "natural" order, where listings of children would come back empty.
 Future<void> Keyspace::CheckKeyOrder() {
   if (router_.legacy()) co_return absl::OkStatus();
-  const ShardPtr shard = router_.shards().front();
-  pb::RangeRequest request = RangeOf(*shard, KeyRange("__oxia/t/", "__oxia/u"));
-  request.set_with_internal_keys(true);
-  auto listing = ParseKeys(router_.Ask(shard, "List", request.SerializeAsString(), AskOptions()));
-  const auto keys = co_await listing;
+  std::vector<KeyRange> ranges(1, KeyRange("__oxia/t/", "__oxia/u"));
+  const auto keys = co_await ListInternal(std::move(ranges), router_.shards().front()->hashes);
   METASTORE_CO_CHECK(keys);
   if (keys->empty()) co_return absl::OkStatus();
   co_return MakeError(Error::kUnsupported,

@@ -27,9 +27,12 @@ struct Meta {
 struct Item {
   Item() = default;
 
-  std::string key;  // only from Scan
+  std::string key;  // not from Read
   std::string value;
   Meta meta;
+  // The shard that has it, and whether that is another than its key hashes to.
+  HashRange shard;
+  bool placed = false;
 };
 
 // As Mutation::expected_version: there must be no such key.
@@ -38,13 +41,18 @@ inline constexpr std::int64_t kAbsent = -1;
 // A put or a delete.
 struct Mutation {
   Mutation() = default;
+  // Of that very copy, at that version.
+  static Mutation Delete(const Item& item);
 
   std::string key;
   std::string value;
   bool remove = false;
   std::optional<std::int64_t> expected_version;
   bool ephemeral = false;
-  std::string_view label;
+  std::string label;
+  std::shared_ptr<const Placement> placement;
+  // A hash that chooses the shard, in place of the key's.
+  std::optional<std::uint32_t> route;
   // Stored in place of the numbers that the server would choose.
   std::optional<std::int64_t> version;
   std::optional<std::int64_t> modifications;
@@ -53,6 +61,11 @@ struct Mutation {
 struct GetOptions {
   bool values = true;
   bool fresh = false;
+};
+
+struct Lookup {
+  std::size_t shard = 0;  // its place in Router::shards()
+  std::string_view key;
 };
 
 using Found = absl::StatusOr<std::optional<Item>>;
@@ -66,7 +79,7 @@ class Keyspace {
 
   Router& router() const { return router_; }
 
-  Future<std::vector<Found>> Read(std::vector<std::string> keys, GetOptions options);
+  Future<std::vector<Found>> Read(std::vector<Lookup> lookups, GetOptions options);
 
   // One request to each shard concerned.
   //   kBadVersion: also for a delete of a missing key that expects a version.
@@ -76,13 +89,19 @@ class Keyspace {
 
   // Applies `put` to `shard` `times` over and deletes its key, in one commit, and gives the last
   // result. As nothing remains, the key need not belong to that shard, and no outcome is unknown.
-  Future<Meta> Scribble(ShardPtr shard, Mutation put, std::int64_t times = 1);
+  Future<Meta> Scribble(ShardPtr shard, Mutation put, std::int64_t times = 1,
+                        AskOptions options = AskOptions());
 
   Future<std::vector<std::string>> List(KeyRange range, bool fresh);
+  // The server's own keys, on the shards that overlap `hashes`.
+  Future<std::vector<std::string>> ListInternal(std::vector<KeyRange> ranges, HashRange hashes);
+  // The most slashes that any key has.
+  Future<int> GreatestDepth();
   // Those of `paths` that have a key one level below them.
   Future<std::vector<std::string>> WithChildren(std::vector<std::string> paths, bool fresh = false);
-  // Gives each item once, and waits out elections and splits.
-  Future<void> Scan(KeyRange range, ItemHandler handler);
+  // Gives each item once, and waits out elections and splits while the session lasts. Without
+  // `values`, the items have no Meta either.
+  Future<void> Scan(KeyRange range, bool values, ItemHandler handler);
 
   // Fails unless the namespace orders its keys as LevelBelow needs.
   Future<void> CheckKeyOrder();
@@ -91,7 +110,7 @@ class Keyspace {
   Future<std::vector<std::string>> WithChildrenAt(ShardPtr shard, std::vector<std::string> siblings,
                                                   bool fresh);
   struct Cursor;
-  Future<void> ScanShard(Cursor* cursor, const ItemHandler* handler);
+  Future<void> ScanShard(Cursor* cursor, bool values, const ItemHandler* handler);
 
   Router& router_;
 };

@@ -85,6 +85,10 @@ bool CoversEveryHash(const std::vector<Assignment>& sorted) {
 
 }  // namespace
 
+bool IsBookkeeping(std::string_view key) {
+  return key.starts_with(kScratchPrefix) || key.starts_with(".pulsar-oxia-session-canary-");
+}
+
 std::uint32_t HashOf(std::string_view key) {
   return static_cast<std::uint32_t>(XXH3_64bits(key.data(), key.size()));
 }
@@ -155,6 +159,13 @@ KeyRange LevelBelow(std::string_view path, int depth) {
     range.end += '/';
   }
   return range;
+}
+
+int DepthOf(std::string_view key) { return static_cast<int>(std::ranges::count(key, '/')); }
+
+// Those with three slashes share their level with the keys of sessions. Deeper ones are alone.
+std::vector<KeyRange> IndexRanges() {
+  return {{"__oxia/idx/\x01/", "__oxia/idy/\x01/"}, {"__oxia/idx/\x01/\x01/", ""}};
 }
 
 bool ChildrenComeFirst(std::string_view left, std::string_view right) {

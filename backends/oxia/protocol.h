@@ -9,8 +9,17 @@
 #include <vector>
 
 #include "backends/grpc/client.h"
+#include "backends/oxia/index_key.h"
 
 namespace metastore::internal::oxia {
+
+// The keys that we write beside the records start with this. They are no paths.
+inline constexpr std::string_view kScratchPrefix = ".metastore-";
+// Whether `key` is one of those or a canary of Pulsar's, and so nobody's data.
+bool IsBookkeeping(std::string_view key);
+
+// Stat::revision is one more than the version, and must stay below 2^52.
+inline constexpr std::int64_t kHighestVersion = (std::int64_t{1} << 52) - 2;
 
 // Decides which shard holds `key`.
 std::uint32_t HashOf(std::string_view key);
@@ -21,7 +30,10 @@ struct HashRange {
   std::uint32_t last = 0;
 
   bool Overlaps(const HashRange& other) const { return first <= other.last && other.first <= last; }
+  bool Contains(std::uint32_t hash) const { return first <= hash && hash <= last; }
 };
+
+inline constexpr HashRange kAllHashes = {0, 0xFFFFFFFF};
 
 struct Assignment {
   std::int64_t shard = 0;
@@ -64,6 +76,11 @@ struct KeyRange {
 // number of slashes and then by their bytes, with the slash last of all. A key that ends in two
 // slashes counts as having one less, and so comes at the very end of its level.
 KeyRange LevelBelow(std::string_view path, int depth);
+// The number of its slashes.
+int DepthOf(std::string_view key);
+
+// The internal keys among which a shard's index entries are.
+std::vector<KeyRange> IndexRanges();
 
 // Whether the children of `left` come before those of its sibling `right`.
 bool ChildrenComeFirst(std::string_view left, std::string_view right);

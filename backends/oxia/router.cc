@@ -24,6 +24,10 @@ constexpr Duration kDrainTime = 500ms;
 
 absl::Status Stopped() { return MakeError(Error::kSessionLost, "the session is closed"); }
 
+absl::Status ChangingLeaders(const Shard& shard) {
+  return MakeError(Error::kUnavailable, fmt::format("shard {} is changing leaders", shard.id));
+}
+
 std::string EmptyWrite(const Shard& shard) {
   pb::WriteRequest request;
   request.set_shard(shard.id);
@@ -32,6 +36,7 @@ std::string EmptyWrite(const Shard& shard) {
 
 void DoubtLeader(Shard& shard) {
   shard.proven = false;
+  shard.confirmed = false;
   ++shard.doubts;
 }
 
@@ -130,6 +135,10 @@ Future<void> Router::FollowAt(std::string address) {
       Report([](BackendListener& listener) { listener.OnReconnected(); });
     }
   }
+  // The whole cluster may have been stopped, and an idle connection would not show it.
+  if (served && table_stream_->status().code != rpc::Code::kCancelled) {
+    for (const ShardPtr& shard : shards_) DoubtLeader(*shard);
+  }
   co_return served ? absl::OkStatus() : Diagnose(table_stream_->status(), address).error;
 }
 
@@ -192,9 +201,9 @@ void Router::DropIfUnused(std::string address) {
   });
 }
 
-std::size_t Router::IndexOf(std::string_view key) const {
+std::size_t Router::IndexOf(std::uint32_t hash) const {
   const auto found = std::ranges::lower_bound(
-      shards_, HashOf(key), {}, [](const ShardPtr& shard) { return shard->hashes.last; });
+      shards_, hash, {}, [](const ShardPtr& shard) { return shard->hashes.last; });
   return static_cast<std::size_t>(found - shards_.begin());
 }
 
@@ -205,10 +214,30 @@ std::string Router::Method(std::string_view name) const {
 
 absl::Status Router::CheckUsable(const Shard& shard, bool closing) const {
   if (stopped_ && !closing) return Stopped();
+  if (!ended_.ok() && !closing) return ended_;
   if (!shard.leader.empty()) return absl::OkStatus();
   return MakeError(Error::kUnavailable,
                    fmt::format("shard {} of namespace {} {}", shard.id, Quote(namespace_),
                                shard.retired ? "was split" : "has no leader"));
+}
+
+absl::Status Router::End(std::string_view cause) {
+  if (!ended_.ok()) return ended_;
+  ended_ = MakeError(Error::kSessionLost, cause);
+  for (const ShardPtr& shard : shards_) DoubtLeader(*shard);
+  Report([cause = std::string(cause)](BackendListener& listener) { listener.OnExpired(cause); });
+  return ended_;
+}
+
+Future<void> Router::Confirm(ShardPtr shard) {
+  for (int attempt = 0; check_ && !shard->confirmed; ++attempt) {
+    if (attempt > kMaxRedirects) co_return ChangingLeaders(*shard);
+    const std::uint64_t doubts = shard->doubts;
+    const absl::Status checked = co_await check_(shard);
+    METASTORE_CO_CHECK(checked);
+    if (doubts == shard->doubts) shard->confirmed = true;
+  }
+  co_return absl::OkStatus();
 }
 
 Failure Router::Learn(Shard& shard, const std::string& address, const rpc::Status& status) {
@@ -217,8 +246,13 @@ Failure Router::Learn(Shard& shard, const std::string& address, const rpc::Statu
   if (status.code == rpc::Code::kUnavailable) {
     failure.error = MakeError(Error::kUnavailable, MessageOf(failure.error));
   }
-  // A hint may be older than the table, so it is trusted only until it fails.
+  // A token that is no longer accepted ends the session, because the next one reads it anew.
+  if (check_ && status.code == rpc::Code::kUnauthenticated) {
+    failure.error = End(MessageOf(failure.error));
+  }
   if (shard.leader == address) {
+    if (ErrorOf(failure.error) == Error::kUnavailable) DoubtLeader(shard);
+    // A hint may be older than the table, so it is trusted only until it fails.
     SetLeader(shard, failure.leader.empty() ? shard.assigned : failure.leader);
   }
   return failure;
@@ -236,13 +270,17 @@ Future<std::string> Router::Ask(ShardPtr shard, std::string_view method, std::st
   call.timeout = options.timeout;
   const bool reads = method == "Read" || method == "List";
   for (int redirects = 0;; ++redirects) {
+    if (!shard->confirmed && !options.closing && !options.confirming) {
+      const absl::Status confirmed = co_await Confirm(shard);
+      METASTORE_CO_CHECK(confirmed);
+    }
     const absl::Status usable = CheckUsable(*shard, options.closing);
     METASTORE_CO_CHECK(usable);
     const std::string address = shard->leader;
     const std::uint64_t doubts = shard->doubts;
     Future<rpc::Reply> answer = client_->Call(address, Method(method), request, call);
     std::optional<Future<rpc::Reply>> proof;
-    if (options.prove_leadership || (reads && !shard->proven)) {
+    if (options.prove_leadership || (reads && !shard->proven && !options.closing)) {
       proof = client_->Call(address, Method("Write"), EmptyWrite(*shard), call);
     }
     auto reply = co_await answer;
@@ -275,6 +313,10 @@ rpc::Stream Router::TakeWriteStream(Shard& shard) {
 Future<std::string> Router::Write(ShardPtr shard, std::string request) {
   const auto self = shared_from_this();
   for (int redirects = 0;; ++redirects) {
+    if (!shard->confirmed) {
+      const absl::Status confirmed = co_await Confirm(shard);
+      METASTORE_CO_CHECK(confirmed);
+    }
     const absl::Status usable = CheckUsable(*shard);
     METASTORE_CO_CHECK(usable);
     const std::string address = shard->leader;
@@ -308,10 +350,10 @@ Future<void> Router::Barrier(ShardPtr shard) {
 }
 
 Future<void> Router::Prove(ShardPtr shard, bool fresh) {
-  if (shard->proven && !fresh) co_return absl::OkStatus();
+  if (shard->proven && shard->confirmed && !fresh) co_return absl::OkStatus();
   const absl::Status committed = co_await Barrier(shard);
   if (!committed.ok() || shard->proven) co_return committed;
-  co_return MakeError(Error::kUnavailable, fmt::format("shard {} is changing leaders", shard->id));
+  co_return ChangingLeaders(*shard);
 }
 
 absl::StatusOr<rpc::Stream> Router::Listen(const Shard& shard, std::string_view method,

@@ -30,6 +30,15 @@ struct Shard {
   std::uint64_t doubts = 0;
   // Our session there. The halves of a split inherit it.
   std::optional<std::int64_t> session;
+  // Since the last doubt, `leader` was found to have that session and all that we heard of. A
+  // server that was wiped or replaced has the same shard ids, and gives out the same session ids.
+  bool confirmed = false;
+  // The last batch of notifications from it.
+  struct Heard {
+    std::int64_t offset = 0;
+    std::uint64_t timestamp_ms = 0;
+  };
+  std::optional<Heard> heard;
   // A split has replaced it.
   bool retired = false;
   // Write streams to `leader` that have no request in flight.
@@ -42,8 +51,10 @@ struct AskOptions {
   // Succeed only if the server also commits an empty write. A leader that is cut off and deposed
   // does not know it, and goes on answering reads and heartbeats; it cannot commit.
   bool prove_leadership = false;
-  // Go ahead even after Stop.
+  // Go ahead even after Stop or End, and unconfirmed.
   bool closing = false;
+  // Go ahead unconfirmed: this call is part of the confirmation.
+  bool confirming = false;
   std::optional<Duration> timeout = std::nullopt;
 };
 
@@ -62,9 +73,15 @@ class Router : public std::enable_shared_from_this<Router> {
   // In the order of their hashes, which they cover.
   const std::vector<ShardPtr>& shards() const { return shards_; }
   // The place in shards() of the one that holds `key`.
-  std::size_t IndexOf(std::string_view key) const;
+  std::size_t IndexOf(std::string_view key) const { return IndexOf(HashOf(key)); }
+  std::size_t IndexOf(std::uint32_t hash) const;
   // Whether the server predates Oxia 0.15.
   bool legacy() const { return legacy_; }
+
+  // The session is open. From now on, a call to a shard that is not confirmed waits for `check`.
+  void ConfirmWith(std::function<Future<void>(ShardPtr)> check) { check_ = std::move(check); }
+  // Ends the session and tells the store why. Gives the kSessionLost that calls now fail with.
+  absl::Status End(std::string_view cause);
 
   // A call that is safe to repeat. The messages of a streamed reply come as one. A "Read" or
   // "List" proves leadership, whatever `options` say, while the shard is not proven.
@@ -117,6 +134,7 @@ class Router : public std::enable_shared_from_this<Router> {
   void WakeSleepers();
 
   absl::Status CheckUsable(const Shard& shard, bool closing = false) const;
+  Future<void> Confirm(ShardPtr shard);
   Failure Learn(Shard& shard, const std::string& address, const rpc::Status& status);
   rpc::Stream TakeWriteStream(Shard& shard);
   std::string Method(std::string_view name) const;
@@ -127,6 +145,8 @@ class Router : public std::enable_shared_from_this<Router> {
   std::vector<ShardPtr> shards_;
   std::optional<rpc::Stream> table_stream_;
   Promise<void> connected_;
+  std::function<Future<void>(ShardPtr)> check_;
+  absl::Status ended_;
   bool legacy_ = false;
   bool disconnected_ = false;
   bool stopped_ = false;

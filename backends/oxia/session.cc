@@ -9,6 +9,8 @@
 #include <chrono>
 #include <set>
 
+#include "core/text.h"
+
 namespace metastore::internal::oxia {
 namespace {
 
@@ -35,6 +37,12 @@ std::optional<SessionId> SessionIn(std::string_view label) {
   return id;
 }
 
+absl::Status Replaced(const Shard& shard, std::string_view sign) {
+  return MakeError(Error::kSessionLost,
+                   fmt::format("shard {} at {} {}: the namespace was wiped, restored or replaced",
+                               shard.id, Printable(shard.leader), sign));
+}
+
 std::string RefTo(const Shard& shard) {
   pb::SessionRef ref;
   ref.set_shard(shard.id);
@@ -55,7 +63,8 @@ Session::Session(Keyspace& keys)
 Stat Session::StatOf(const Meta& meta) const {
   Stat stat;
   stat.version = Version(meta.version);
-  stat.revision = std::max<std::int64_t>(meta.version, 0) + 1;
+  // Another client may have overridden the version with any number.
+  stat.revision = std::clamp<std::int64_t>(meta.version, 0, kHighestVersion) + 1;
   if (!meta.ephemeral) return stat;
 
   const std::string_view label = meta.label;
@@ -71,15 +80,17 @@ Stat Session::StatOf(const Meta& meta) const {
 
 Future<void> Session::Open() {
   // A split meanwhile brings shards that have nothing to inherit.
-  while (true) {
+  const auto lacking = [](const ShardPtr& shard) { return !shard->session; };
+  while (std::ranges::any_of(router_.shards(), lacking)) {
     std::vector<Future<void>> opening;
     for (const ShardPtr& shard : router_.shards()) {
-      if (!shard->session) opening.push_back(OpenOn(shard));
+      if (lacking(shard)) opening.push_back(OpenOn(shard));
     }
-    if (opening.empty()) co_return absl::OkStatus();
     const absl::Status status = co_await AllOf(std::move(opening));
     METASTORE_CO_CHECK(status);
   }
+  router_.ConfirmWith(std::bind_front(&Session::Confirm, this));
+  co_return absl::OkStatus();
 }
 
 Future<void> Session::OpenOn(ShardPtr shard) {
@@ -93,7 +104,77 @@ Future<void> Session::OpenOn(ShardPtr shard) {
   pb::CreateSessionReply reply;
   if (!reply.ParseFromString(*bytes)) co_return MalformedReply("CreateSession");
   shard->session = reply.session();
+  shard->confirmed = true;
   co_return absl::OkStatus();
+}
+
+// The probe commits, so the reads after it are not those of a deposed leader.
+Future<void> Session::Confirm(ShardPtr shard) {
+  absl::Status status = co_await Probe(shard);
+  if (status.ok()) status = co_await CheckOwner(shard, {.confirming = true});
+  if (status.ok()) status = co_await CheckHistory(shard);
+  co_return ErrorOf(status) == Error::kSessionLost ? router_.End(MessageOf(status)) : status;
+}
+
+// Whether the shard's log has a session with our id.
+Future<void> Session::Probe(ShardPtr shard) {
+  Mutation probe;
+  probe.key = fmt::format("{}session-probe", kScratchPrefix);
+  probe.ephemeral = true;
+  const AskOptions options = {.confirming = true, .timeout = timeout_ / 2};
+  const auto written = co_await keys_.Scribble(shard, std::move(probe), 1, options);
+  co_return written.status();
+}
+
+// Oxia keeps the label that a session was opened with.
+Future<void> Session::CheckOwner(ShardPtr shard, AskOptions options) {
+  std::string key = fmt::format("__oxia/session/{:016x}", shard->session.value_or(-1));
+  const auto opened = co_await ReadInternal(shard, std::move(key), options);
+  METASTORE_CO_CHECK(opened);
+  if (opened->empty() || opened->find(label_) != std::string::npos) co_return absl::OkStatus();
+  co_return Replaced(*shard, "has given our session's id to another client");
+}
+
+// A backup has our session too, but not what came after it. Its log is shorter than the one that we
+// heard of, or has grown again with other entries.
+Future<void> Session::CheckHistory(ShardPtr shard) {
+  if (!shard->heard) co_return absl::OkStatus();
+  const Shard::Heard heard = *shard->heard;
+  const AskOptions options = {.confirming = true};
+  const auto committed = co_await ReadInternal(shard, "__oxia/commit-offset", options);
+  METASTORE_CO_CHECK(committed);
+  if (ParseNumber<std::int64_t>(*committed).value_or(heard.offset) < heard.offset) {
+    co_return Replaced(*shard,
+                       fmt::format("is back at offset {}, from {}", *committed, heard.offset));
+  }
+
+  pb::RangeRequest request;
+  request.set_shard(shard->id);
+  request.set_start(fmt::format("__oxia/notifications/{:016x}", heard.offset));
+  request.set_end(request.start() + '\x01');
+  request.set_with_internal_keys(true);
+  const auto bytes = co_await router_.Ask(shard, "RangeScan", request.SerializeAsString(), options);
+  METASTORE_CO_CHECK(bytes);
+  pb::ReadReply reply;
+  pb::NotificationBatch batch;
+  const bool kept = reply.ParseFromString(*bytes) && reply.results_size() == 1 &&
+                    batch.ParseFromString(reply.results(0).value());
+  if (!kept || batch.timestamp_ms() == heard.timestamp_ms) co_return absl::OkStatus();
+  co_return Replaced(*shard, fmt::format("has another entry at offset {}", heard.offset));
+}
+
+// Empty if there is no such key.
+Future<std::string> Session::ReadInternal(ShardPtr shard, std::string key, AskOptions options) {
+  pb::ReadRequest request;
+  request.set_shard(shard->id);
+  pb::Get& get = *request.add_gets();
+  get.set_key(std::move(key));
+  get.set_with_value(true);
+  const auto bytes = co_await router_.Ask(shard, "Read", request.SerializeAsString(), options);
+  METASTORE_CO_CHECK(bytes);
+  pb::ReadReply reply;
+  if (!reply.ParseFromString(*bytes) || reply.results_size() != 1) co_return MalformedReply("Read");
+  co_return reply.results(0).value();
 }
 
 Future<void> Session::Heartbeat() {
@@ -120,10 +201,8 @@ Future<void> Session::Heartbeat() {
         fatal.Update(status);
       }
     }
-    // A token that is no longer accepted ends the session too: the next one reads it anew.
-    if (ErrorOf(fatal) == Error::kSessionLost || ErrorOf(fatal) == Error::kUnauthenticated) {
-      router_.Report([cause = MessageOf(fatal)](auto& listener) { listener.OnExpired(cause); });
-      co_return MakeError(Error::kSessionLost, MessageOf(fatal));
+    if (ErrorOf(fatal) == Error::kSessionLost || ErrorOf(fatal) == Error::kPermissionDenied) {
+      co_return router_.End(MessageOf(fatal));
     }
     METASTORE_CO_CHECK(fatal);
     if (retry) {
@@ -139,11 +218,8 @@ Future<void> Session::KeepAliveOn(ShardPtr shard) {
   if (ErrorOf(reply) != Error::kSessionLost) co_return reply.status();
 
   // A server forgets its sessions during an election, and says so. Only the log knows for sure.
-  Mutation probe;
-  probe.key = ".metastore-session-probe";
-  probe.ephemeral = true;
-  const auto written = co_await keys_.Scribble(shard, std::move(probe));
-  METASTORE_CO_CHECK(written);
+  const absl::Status logged = co_await Probe(shard);
+  METASTORE_CO_CHECK(logged);
   co_return MakeError(Error::kUnavailable, MessageOf(reply.status()));
 }
 
@@ -156,11 +232,18 @@ Future<void> Session::Close() {
 }
 
 Future<void> Session::CloseOn(ShardPtr shard) {
-  const AskOptions options = {.closing = true, .timeout = kCloseTimeout};
-  const auto reply = co_await router_.Ask(shard, "CloseSession", RefTo(*shard), options);
-  if (!reply.ok()) {
-    router_.context().log.Debug(fmt::format("the session on shard {} is left to expire: {}",
-                                            shard->id, MessageOf(reply.status())));
+  // Where the id may now be another client's, half the time goes to finding out.
+  const bool ours = shard->confirmed;
+  const AskOptions options = {.closing = true, .timeout = ours ? kCloseTimeout : kCloseTimeout / 2};
+  absl::Status status;
+  if (!ours) status = co_await CheckOwner(shard, options);
+  if (status.ok()) {
+    const auto reply = co_await router_.Ask(shard, "CloseSession", RefTo(*shard), options);
+    status = reply.status();
+  }
+  if (!status.ok()) {
+    router_.context().log.Debug(
+        fmt::format("the session on shard {} is left to expire: {}", shard->id, MessageOf(status)));
   }
   co_return absl::OkStatus();
 }

@@ -29,6 +29,11 @@ class Session {
 
  private:
   Future<void> OpenOn(ShardPtr shard);
+  Future<void> Confirm(ShardPtr shard);
+  Future<void> Probe(ShardPtr shard);
+  Future<void> CheckOwner(ShardPtr shard, AskOptions options);
+  Future<void> CheckHistory(ShardPtr shard);
+  Future<std::string> ReadInternal(ShardPtr shard, std::string key, AskOptions options);
   Future<void> KeepAliveOn(ShardPtr shard);
   Future<void> CloseOn(ShardPtr shard);
 

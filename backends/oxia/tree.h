@@ -11,19 +11,21 @@
 #include <unordered_set>
 #include <vector>
 
-#include "backends/oxia/keyspace.h"
+#include "backends/oxia/locator.h"
 
 namespace metastore::internal::oxia {
 
-// Labels a record that was given its version by an import.
-inline constexpr std::string_view kImportedLabel = "metastore-import";
-
-// The label of a persistent record. It tells our empty records from Pulsar's sequence parents.
-std::string_view PersistentLabel(std::string_view value);
+// No number is drawn from here on, which leaves other clients room before the count wraps around.
+inline constexpr std::int64_t kEndOfSequence = std::int64_t{1} << 62;
 
 // The key that marks `parent` as a sequence parent. It is no path, so no listing shows it. Its
 // value is the parent's time of creation, so that a marker left behind means nothing.
 std::string MarkerKey(std::string_view parent);
+// The put of that key.
+Mutation MarkerOf(std::string_view parent, const Meta& meta);
+
+// For a write that is harmless to repeat: kUnavailable in place of an unknown outcome.
+absl::Status Repeatable(const absl::Status& status);
 
 // As Backend::NextSequence.
 //
@@ -38,7 +40,7 @@ using Problems = std::map<std::string, absl::Status, std::less<>>;
 // All that it writes is harmless to repeat, so it gives kUnavailable for an unknown outcome.
 class Tree {
  public:
-  explicit Tree(Keyspace& keys) : keys_(keys) {}
+  explicit Tree(Locator& locator) : locator_(locator), keys_(locator.keys()) {}
 
   // Makes each of `paths` exist, with its ancestors, as an empty record if need be. The future
   // itself never fails.
@@ -65,10 +67,13 @@ class Tree {
   };
 
   Future<void> Create(std::vector<std::string> paths, Problems* problems);
+  Future<void> YieldToPlaced(std::vector<std::string> paths);
   void Remember(const std::string& path);
   Future<Span> Raise(std::string parent, std::int64_t by, std::int64_t at_least);
+  Future<Mutation> Rewrite(Item parent, bool keep_version);
   Future<Item> MarkedParent(std::string parent);
 
+  Locator& locator_;
   Keyspace& keys_;
   std::unordered_set<std::string, TextHash, std::equal_to<>> known_;
 };

@@ -1,7 +1,8 @@
 #include "backends/oxia/writer.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
-#include <chrono>
 #include <map>
 #include <utility>
 
@@ -9,28 +10,7 @@
 #include "core/text.h"
 
 namespace metastore::internal::oxia {
-
-struct Writer::Job {
-  explicit Job(Write what) : write(std::move(what)) {}
-
-  // With its number, if the put is sequential.
-  const std::string& path() const { return write.sequential ? numbered : write.path; }
-  bool done() const { return result.has_value(); }
-  bool succeeded() const { return result && result->ok(); }
-
-  Write write;
-  std::string numbered;
-  std::int64_t number = 0;
-  // What Inspect saw at the path. The write applies only if that is still so.
-  std::optional<std::int64_t> seen_version;
-  bool seen_persistent = false;
-  std::optional<std::int64_t> marker_version;
-  std::optional<Result<Meta>> result;
-};
-
 namespace {
-
-using namespace std::chrono_literals;
 
 // A write goes round again if its record changed after the inspection, or its number was taken.
 constexpr int kMaxRounds = 5;
@@ -39,13 +19,35 @@ absl::Status WrongVersion(const Write& write) {
   return MakeError(Error::kBadVersion, Quote(write.path) + " is not at the expected version");
 }
 
+// Oxia stores any index entry, but stops at the first listing of one that it cannot parse.
+absl::Status CheckPlacement(const Write& write) {
+  const auto fits = [](const Placement::IndexEntry& entry) {
+    return !entry.index.empty() && entry.index.find('/') == std::string::npos &&
+           !entry.key.empty() && entry.key.find(kIndexSeparator) == std::string::npos &&
+           IsUtf8(entry.index) && IsUtf8(entry.key);
+  };
+  const Placement& placement = *write.placement;
+  if (IsUtf8(placement.partition_key.value_or("")) &&
+      std::ranges::all_of(placement.indexes, fits) && !IsPrivate(write.path)) {
+    return absl::OkStatus();
+  }
+  return MakeError(Error::kInvalidArgument,
+                   fmt::format("cannot place {}: keys must be UTF-8, an index needs a name without "
+                               "a slash, and its keys must not be empty or hold the byte 1",
+                               Quote(write.path)));
+}
+
 absl::Status CheckSupported(const Write& write) {
   if (write.guard) return MakeError(Error::kUnsupported, "Oxia cannot guard a write");
   // To Oxia, -1 would mean "absent".
   if (write.if_version && write.if_version->number() < 0 && !write.remove) {
     return WrongVersion(write);
   }
-  return absl::OkStatus();
+  if (write.import_version > kHighestVersion) {
+    return MakeError(Error::kUnsupported, fmt::format("the version of {} is too high to keep: {}",
+                                                      Quote(write.path), *write.import_version));
+  }
+  return write.placement ? CheckPlacement(write) : absl::OkStatus();
 }
 
 // Whether the write must not apply to a record that has children.
@@ -53,35 +55,64 @@ bool NeedsLeaf(const Write& write) {
   return write.remove || (write.ephemeral && !write.if_absent && !write.sequential);
 }
 
-absl::Status CheckCondition(const Write& write, const std::optional<Item>& found) {
-  if (write.remove && !found) {
+absl::Status CheckCondition(const Job& job, const Item* found) {
+  const Write& write = job.write;
+  if (write.remove && found == nullptr) {
     return MakeError(Error::kNotFound, Quote(write.path) + " does not exist");
   }
-  if (write.if_version && (!found || found->meta.version != write.if_version->number())) {
+  if ((write.if_absent || write.sequential) && found != nullptr) {
+    return MakeError(Error::kBadVersion, Quote(job.path()) + " already exists");
+  }
+  if (write.if_version && (found == nullptr || found->meta.version != write.if_version->number())) {
     return WrongVersion(write);
   }
   return absl::OkStatus();
 }
 
-template <typename Job, typename Predicate>
-std::vector<Job*> Select(const std::vector<Job*>& jobs, Predicate wanted) {
-  std::vector<Job*> selected;
-  for (Job* job : jobs) {
-    if (wanted(*job)) selected.push_back(job);
+// Whether a put can go to the path's own shard as it is, which then checks its condition.
+bool GoesHome(const Write& write, const Item& record) {
+  if (NeedsLeaf(write) || write.placement || record.placed) return false;
+  return write.if_absent || write.sequential || IsPlain(record);
+}
+
+// Notes what the copies of its path mean for a write. True if it must keep the first's placement.
+bool NoteCopies(Job& job, const std::vector<Item>& copies) {
+  const Write& write = job.write;
+  Inspection& seen = job.seen;
+  const Item* record = copies.empty() ? nullptr : &copies.front();
+  seen.exists = record != nullptr;
+  if (record != nullptr && GoesHome(write, *record)) return false;
+  if (absl::Status status = CheckCondition(job, record); !status.ok()) {
+    job.result = std::move(status);
+    return false;
   }
-  return selected;
+  if (record == nullptr) return false;
+
+  seen.persistent = !record->meta.ephemeral;
+  seen.version = record->meta.version;
+  seen.shadowed.assign(copies.begin() + 1, copies.end());
+  if (write.remove) {
+    seen.route = Mutation::Delete(*record).route;
+    return false;
+  }
+  if (!write.placement) return !IsPlain(*record) && !IsPrivate(write.path);
+
+  const std::uint32_t target = seen.route.value_or(HashOf(job.path()));
+  if (record->shard.Contains(target)) return false;
+  seen.source = *record;
+  seen.version = kAbsent;
+  for (const Item& copy : seen.shadowed) {
+    if (copy.shard.Contains(target)) seen.version = copy.meta.version;
+  }
+  return false;
 }
 
-template <typename Job>
-std::vector<std::string> PathsOf(const std::vector<Job*>& jobs) {
-  std::vector<std::string> paths;
-  paths.reserve(jobs.size());
-  for (const Job* job : jobs) paths.push_back(job->path());
-  return paths;
-}
-
-void AddParent(std::string_view path, Paths& parents) {
-  if (!parents.contains(ParentOf(path))) parents.emplace(ParentOf(path));
+void RedrawIfTaken(Job& job, bool last_round) {
+  if (!job.write.sequential || !job.done() || ErrorOf(*job.result) != Error::kBadVersion) return;
+  job.result.reset();
+  if (!last_round) return;
+  job.result = MakeError(Error::kUnavailable,
+                         "records already have the numbers drawn for " + Quote(job.write.path));
 }
 
 }  // namespace
@@ -98,9 +129,11 @@ Future<std::vector<Result<Written>>> Writer::Apply(std::vector<Write> writes) {
 
   const auto open = [](const Job& job) { return !job.done(); };
   for (int round = 1; std::ranges::any_of(all, open); ++round) {
+    (co_await Number(Select(jobs, open))).IgnoreError();
     (co_await Inspect(Select(jobs, open))).IgnoreError();
     (co_await Prepare(Select(jobs, open))).IgnoreError();
     (co_await Commit(Select(jobs, open), round == kMaxRounds)).IgnoreError();
+    for (Job& job : all) RedrawIfTaken(job, round == kMaxRounds);
   }
   (co_await Mend(std::move(jobs))).IgnoreError();
 
@@ -119,9 +152,63 @@ Future<std::vector<Result<Written>>> Writer::Apply(std::vector<Write> writes) {
   co_return std::move(results);
 }
 
-void Writer::OnChange(const std::string& path, bool deleted) {
+void Writer::OnChange(const std::string& path, std::optional<std::int64_t> version) {
   tree_.Forget(path);
-  if (deleted) ephemerals_.erase(path);
+  if (!version) ephemerals_.erase(path);
+  // We hear of our own writes too.
+  if (!version || version > locator_.PlainVersion(path)) locator_.Forget(path);
+}
+
+Future<void> Writer::Number(Jobs jobs) {
+  std::map<std::string_view, Jobs> families;
+  for (Job* job : jobs) {
+    if (job->write.sequential) families[ParentOf(job->write.path)].push_back(job);
+  }
+  std::vector<Future<void>> draws;
+  for (auto& [parent, siblings] : families) {
+    draws.push_back(NumberSiblings(std::string(parent), std::move(siblings)));
+  }
+  return AllOf(std::move(draws));
+}
+
+Future<void> Writer::NumberSiblings(std::string parent, Jobs jobs) {
+  const auto numbers = co_await tree_.Draw(std::move(parent), jobs.size());
+  for (std::size_t i = 0; i < jobs.size(); ++i) {
+    if (!numbers.ok()) {
+      jobs[i]->result = numbers.status();
+      continue;
+    }
+    jobs[i]->number = (*numbers)[i];
+    jobs[i]->numbered = SequentialPath(jobs[i]->write.path, jobs[i]->number);
+  }
+  co_return absl::OkStatus();
+}
+
+// Starts the job's inspection, and says whether what we remember is enough for it.
+bool Writer::Recall(Job& job) const {
+  const Write& write = job.write;
+  job.seen = Inspection();
+  if (write.placement && !write.remove) {
+    job.seen.placement = write.placement;
+    job.seen.route = RouteOf(write.placement.get());
+    return false;
+  }
+  std::optional<std::int64_t> known;
+  if (NeedsLeaf(write)) {
+    const auto own = ephemerals_.find(write.path);
+    if (own != ephemerals_.end()) known = own->second;
+  } else if (IsPrivate(write.path)) {
+    return true;
+  } else if (write.if_absent || write.sequential) {
+    return keys_.router().shards().size() == 1;
+  } else {
+    known = locator_.PlainVersion(write.path);
+  }
+  if (!known || (write.if_version && write.if_version->number() != known)) return false;
+  job.seen.exists = true;
+  // A put that names this version itself has nothing to go round again for.
+  if (NeedsLeaf(write) || !write.if_version) job.seen.version = known;
+  return true;
 }
 
 // A refusal is final, so it must not rest on what a deposed leader says.
@@ -136,44 +223,62 @@ Future<void> Writer::Inspect(Jobs jobs) {
 }
 
 Future<void> Writer::InspectOnce(Jobs jobs, bool fresh) {
-  Jobs unknown;
-  std::vector<std::string> keys;
-  for (Job* job : jobs) {
-    const Write& write = job->write;
-    if (!NeedsLeaf(write)) continue;
-    job->seen_version.reset();
-    job->seen_persistent = false;
-    const auto own = ephemerals_.find(write.path);
-    if (own != ephemerals_.end() &&
-        (!write.if_version || write.if_version->number() == own->second)) {
-      job->seen_version = own->second;
+  const Jobs unknown = Select(jobs, [this](Job& job) { return !Recall(job); });
+  if (unknown.empty()) co_return absl::OkStatus();
+  // A marker goes with its record, whether that is deleted or moved.
+  const Jobs marked =
+      Select(unknown, [](const Job& job) { return job.write.remove || job.write.placement; });
+  std::vector<std::string> keys = PathsOf(unknown);
+  for (const Job* job : marked) keys.push_back(MarkerKey(job->path()));
+  const auto found = co_await locator_.FindAll(std::move(keys), {.values = false, .fresh = fresh});
+
+  Jobs rewrites;
+  std::vector<const Item*> records;
+  auto copies = found->begin();
+  for (Job* job : unknown) {
+    if (!copies->ok()) {
+      job->result = copies->status();
+    } else if (NoteCopies(*job, **copies)) {
+      rewrites.push_back(job);
+      records.push_back(&(*copies)->front());
+    }
+    ++copies;
+  }
+  for (Job* job : marked) {
+    if (!copies->ok()) {
+      job->result = copies->status();
+    } else if (!(*copies)->empty()) {
+      job->seen.marker_version = (*copies)->front().meta.version;
+    }
+    ++copies;
+  }
+
+  const auto may_be_parent = [](const Job& job) {
+    return !job.done() && NeedsLeaf(job.write) && job.seen.persistent;
+  };
+  std::vector<Future<void>> steps;
+  steps.push_back(RefuseParents(Select(unknown, may_be_parent), fresh));
+  steps.push_back(KeepPlacements(std::move(rewrites), std::move(records)));
+  co_return co_await AllOf(std::move(steps));
+}
+
+Future<void> Writer::KeepPlacements(Jobs jobs, std::vector<const Item*> records) {
+  const auto placements = co_await locator_.PlacementsOf(std::move(records));
+  for (std::size_t i = 0; i < jobs.size(); ++i) {
+    if (!placements.ok()) {
+      jobs[i]->result = placements.status();
       continue;
     }
-    unknown.push_back(job);
-    keys.push_back(write.path);
-    keys.push_back(MarkerKey(write.path));
+    jobs[i]->seen.placement = (*placements)[i];
+    jobs[i]->seen.route = RouteOf((*placements)[i].get());
   }
-  if (unknown.empty()) co_return absl::OkStatus();
+  co_return absl::OkStatus();
+}
 
-  const auto found = co_await keys_.Read(std::move(keys), {.values = false, .fresh = fresh});
-  for (std::size_t i = 0; i < unknown.size(); ++i) {
-    Job& job = *unknown[i];
-    const Found& item = (*found)[2 * i];
-    const Found& marker = (*found)[2 * i + 1];
-    if (absl::Status status = item.ok() ? CheckCondition(job.write, *item) : item.status();
-        !status.ok()) {
-      job.result = std::move(status);
-    } else if (*item) {
-      job.seen_version = (*item)->meta.version;
-      job.seen_persistent = !(*item)->meta.ephemeral;
-      if (marker.ok() && *marker) job.marker_version = (*marker)->meta.version;
-    }
-  }
-
-  const Jobs parents = Select(unknown, [](const Job& job) { return job.seen_persistent; });
-  const auto full = co_await keys_.WithChildren(PathsOf(parents), fresh);
+Future<void> Writer::RefuseParents(Jobs jobs, bool fresh) {
+  const auto full = co_await keys_.WithChildren(PathsOf(jobs), fresh);
   const Paths with_children = full.ok() ? Paths(full->begin(), full->end()) : Paths();
-  for (Job* job : parents) {
+  for (Job* job : jobs) {
     if (!full.ok()) {
       job->result = full.status();
     } else if (with_children.contains(job->path())) {
@@ -184,42 +289,16 @@ Future<void> Writer::InspectOnce(Jobs jobs, bool fresh) {
 }
 
 Future<void> Writer::Prepare(Jobs jobs) {
-  std::map<std::string_view, Jobs> sequential;
-  Jobs homeless;
-  Paths parents;
-  for (Job* job : jobs) {
-    const Write& write = job->write;
-    // A write that only applies to an existing record has its parent.
-    const bool may_create = !write.remove && !write.if_version && !job->seen_version;
-    if (write.sequential) {
-      sequential[ParentOf(write.path)].push_back(job);
-    } else if (may_create && !tree_.Remembers(ParentOf(write.path))) {
-      homeless.push_back(job);
-      AddParent(write.path, parents);
-    }
-  }
-
-  std::vector<Future<void>> draws;
-  for (auto& [parent, siblings] : sequential) {
-    draws.push_back(Number(std::string(parent), std::move(siblings)));
-  }
-  const auto problems = co_await tree_.Ensure(std::move(parents));
+  // A record that exists has its parent, and a draw has made that of a sequential one.
+  const Jobs homeless = Select(jobs, [this](const Job& job) {
+    const Write& write = job.write;
+    return !write.remove && !write.if_version && !write.sequential && !job.seen.exists &&
+           !tree_.Remembers(ParentOf(write.path));
+  });
+  const auto problems = co_await tree_.Ensure(ParentsOf(homeless));
   for (Job* job : homeless) {
     const auto problem = problems->find(ParentOf(job->path()));
     if (problem != problems->end()) job->result = problem->second;
-  }
-  co_return co_await AllOf(std::move(draws));
-}
-
-Future<void> Writer::Number(std::string parent, Jobs jobs) {
-  const auto numbers = co_await tree_.Draw(std::move(parent), jobs.size());
-  for (std::size_t i = 0; i < jobs.size(); ++i) {
-    if (!numbers.ok()) {
-      jobs[i]->result = numbers.status();
-      continue;
-    }
-    jobs[i]->number = (*numbers)[i];
-    jobs[i]->numbered = SequentialPath(jobs[i]->write.path, jobs[i]->number);
   }
   co_return absl::OkStatus();
 }
@@ -237,24 +316,34 @@ Future<void> Writer::Commit(Jobs jobs, bool last_round) {
 
 Mutation Writer::MutationOf(Job& job, bool last_round) const {
   Write& write = job.write;
+  const Inspection& seen = job.seen;
   Mutation mutation;
   mutation.key = job.path();
   mutation.remove = write.remove;
-  if (write.if_version) {
+  mutation.route = seen.route;
+  // The last round insists on no version, or a busy record could never be deleted. But away from
+  // home, a put that found the record gone would make one that a create at home does not exclude.
+  const bool insists = !last_round || seen.route;
+  if (write.if_version && !seen.source) {
     mutation.expected_version = write.if_version->number();
   } else if (write.if_absent || write.sequential) {
     mutation.expected_version = kAbsent;
-  } else if (!last_round) {  // or a busy record could never be deleted
-    mutation.expected_version = job.seen_version;
+  } else if (insists) {
+    mutation.expected_version = seen.version;
   }
+  if (write.remove) return mutation;
+
   mutation.ephemeral = write.ephemeral;
   mutation.version = write.import_version;
-  if (write.ephemeral) {
-    mutation.label = session_.label();
-  } else {
-    mutation.label = write.import_version ? kImportedLabel : PersistentLabel(write.value);
+  mutation.placement = seen.placement;
+  // The count is the record's sequence, so it moves with it.
+  if (seen.source) {
+    mutation.modifications = std::min(seen.source->meta.modifications, kEndOfSequence) + 1;
   }
-  if (job.seen_version || write.sequential) {
+  mutation.label = write.ephemeral ? session_.label()
+                                   : LabelOf(write.import_version ? kImportedLabel : kOurLabel,
+                                             seen.placement.get());
+  if (seen.version || write.sequential) {
     mutation.value = write.value;  // it may go round again
   } else {
     mutation.value = std::move(write.value);
@@ -265,113 +354,29 @@ Mutation Writer::MutationOf(Job& job, bool last_round) const {
 // Gives the job its result, or leaves it open for another round.
 void Writer::Settle(Job& job, Result<Meta> result, bool last_round) {
   const Write& write = job.write;
-  if (result.ok() && write.ephemeral) {
+  const bool plain = result.ok() && !write.remove && !job.seen.placement;
+  if (plain && write.ephemeral) {
     ephemerals_[job.path()] = result->version;
-  } else if (job.seen_version || result.ok()) {
+  } else if (job.seen.version || result.ok()) {
     ephemerals_.erase(job.path());
+  }
+  if (plain && !write.ephemeral) {
+    locator_.NotePlain(job.path(), result->version);
+  } else {
+    locator_.Forget(job.path());
   }
   if (write.remove || write.ephemeral) tree_.Forget(job.path());
 
   const Error error = ErrorOf(result);
   // It will not be mended, so let the next write below that parent check.
   if (error == Error::kOutcomeUnknown) tree_.Forget(std::string(ParentOf(job.path())));
-  if (error == Error::kBadVersion && (job.seen_version || write.sequential)) {
+  if (error == Error::kBadVersion && job.seen.version) {
     if (!last_round) return;
-    if (write.sequential) {
-      result = MakeError(Error::kUnavailable,
-                         "records already have the numbers drawn for " + Quote(write.path));
+    if (!write.if_version) {
+      result = MakeError(Error::kUnavailable, "other clients keep changing " + Quote(write.path));
     }
   }
   job.result = std::move(result);
-}
-
-// The writes have been applied, so their results stand, and this goes on while the session does.
-Future<void> Writer::Mend(Jobs jobs) {
-  Router& router = keys_.router();
-  Backoff backoff(20ms, 500ms);
-  const auto created = [](const Job& job) {
-    return job.succeeded() && !job.write.remove && (*job.result)->modifications == 0;
-  };
-  const auto deleted = [](const Job& job) {
-    return job.succeeded() && job.write.remove && job.seen_persistent;
-  };
-  while (true) {
-    Future<void> creates = MendCreates(Select(jobs, created));
-    absl::Status status = co_await MendDeletes(Select(jobs, deleted));
-    const absl::Status mended = co_await creates;
-    status.Update(mended);
-    if (ErrorOf(status) != Error::kUnavailable) co_return status;
-    const absl::Status paused = co_await router.Pause(backoff.Next(router.loop()));
-    METASTORE_CO_CHECK(paused);
-  }
-}
-
-Future<void> Writer::MendCreates(Jobs jobs) {
-  Paths parents;
-  std::map<std::string, std::int64_t> next_numbers;
-  for (const Job* job : jobs) {
-    if (job->write.sequential) {
-      std::int64_t& next = next_numbers[std::string(ParentOf(job->path()))];
-      next = std::max(next, job->number + 1);
-    } else {
-      AddParent(job->path(), parents);
-    }
-  }
-  // A sequence parent that is put back must not start over.
-  std::vector<std::pair<std::string, Future<void>>> sequences;
-  for (const auto& [parent, next] : next_numbers) {
-    sequences.emplace_back(parent, tree_.AdvanceSequence(parent, next));
-  }
-  auto problems = co_await tree_.Ensure(std::move(parents));
-  for (auto& [parent, advanced] : sequences) {
-    const absl::Status status = co_await advanced;
-    if (!status.ok()) (*problems)[parent] = status;
-  }
-
-  absl::Status unmended;
-  std::vector<Future<void>> withdrawals;
-  for (Job* job : jobs) {
-    const auto problem = problems->find(ParentOf(job->path()));
-    if (problem == problems->end()) continue;
-    if (ErrorOf(problem->second) == Error::kInvalidArgument) {
-      withdrawals.push_back(Withdraw(job, problem->second));
-    } else {
-      unmended.Update(problem->second);
-    }
-  }
-  (co_await AllOf(std::move(withdrawals))).IgnoreError();
-  co_return unmended;
-}
-
-// Takes back a record whose parent turned out to have become ephemeral.
-Future<void> Writer::Withdraw(Job* job, absl::Status why) {
-  Mutation undo;
-  undo.key = job->path();
-  undo.remove = true;
-  undo.expected_version = (*job->result)->version;
-  const auto undone = co_await keys_.WriteOne(std::move(undo));
-  ephemerals_.erase(job->path());
-  job->result = undone.ok() ? why : MakeError(Error::kOutcomeUnknown, MessageOf(why));
-  co_return absl::OkStatus();
-}
-
-Future<void> Writer::MendDeletes(Jobs jobs) {
-  if (jobs.empty()) co_return absl::OkStatus();
-  std::vector<Mutation> markers;
-  for (Job* job : jobs) {
-    if (!job->marker_version) continue;
-    Mutation& marker = markers.emplace_back();
-    marker.key = MarkerKey(job->path());
-    marker.remove = true;
-    marker.expected_version = std::exchange(job->marker_version, std::nullopt);
-  }
-  (co_await keys_.Write(std::move(markers))).IgnoreError();
-
-  const auto needed = co_await keys_.WithChildren(PathsOf(jobs));
-  METASTORE_CO_CHECK(needed);
-  Paths parents(needed->begin(), needed->end());
-  const auto problems = co_await tree_.Ensure(std::move(parents));
-  co_return problems->empty() ? absl::OkStatus() : problems->begin()->second;
 }
 
 }  // namespace metastore::internal::oxia

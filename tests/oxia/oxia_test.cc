@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "testing/suites/bare_session.h"
+#include "tests/oxia/other_client.h"
 #include "tests/support/failover.h"
 #include "tests/support/launched_server.h"
 
@@ -219,6 +220,28 @@ TEST_F(RealOxiaTest, ASplitUnderLoadLosesNoWriteSessionOrChange) {
   EXPECT_FALSE(session_events.Saw(SessionEventType::kSessionLost));
   Must(store.Close());
   EXPECT_THAT(Must(Must(Connect(url_)).Children("/mine")), ElementsAre());
+}
+
+// A split keeps each record in the half that its stored partition key leads to, and else in none.
+TEST_F(RealOxiaTest, PlacedRecordsThatWeHaveRewrittenOutlastASplit) {
+  if (!Start(1, {{"cluster", "true"}, {"shards", "2"}})) return;
+  const Store store = Must(Connect(url_));
+  std::vector<std::string> paths;
+  {
+    OtherClient other(server_->Address());
+    for (int i = 0; paths.size() < 4; ++i) {
+      const std::string path = "/" + std::to_string(i);
+      if (other.ShardOf(path) == 0) continue;
+      other.Put(path, "theirs", other.Away(path));
+      paths.push_back(Must(store.Put(path, "ours")).path);
+    }
+  }
+  Must(store.Put(paths[0] + "/", "", {.sequential = true}));
+  const Recorder<Event> events;
+  const Subscription watch = Must(store.Watch("/", events));
+  Ask("split");
+  ASSERT_TRUE(events.Awaits({EventType::kResync, "/"}));
+  for (const std::string& path : paths) EXPECT_EQ(ValueAt(store, path), "ours") << path;
 }
 
 TEST_F(RealOxiaTest, KillingEachServerInTurnLosesNothing) {

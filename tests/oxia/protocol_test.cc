@@ -112,8 +112,9 @@ TEST_P(OxiaErrorTest, ARefusedWriteFollowsTheLeaderHint) {
   server_.On("WriteStream", NotLeader(other_.address()));
   session_.Put("/a");
   EXPECT_EQ(other_.Count("WriteStream"), 1);
+  const int reads = other_.Count("Read");
   EXPECT_FALSE(session_.Get("/a"));
-  EXPECT_EQ(other_.Count("Read"), 1);
+  EXPECT_EQ(other_.Count("Read"), reads + 1);
 }
 
 TEST_P(OxiaErrorTest, AWriteRefusedWithoutAHintChangedNothing) {
@@ -179,8 +180,9 @@ TEST_P(OxiaErrorTest, ALeaderThatCannotCommitGivesNoHeartbeatAndNoFreshRead) {
   EXPECT_TRUE(Must(session_.Call(&Backend::Get, paths, false))[0].ok());
   EXPECT_EQ(ErrorOf(Must(session_.Call(&Backend::Get, paths, true))[0]), Error::kUnavailable);
 
+  const int writes = server_.Count("Write");
   Future<void> beat = session_.Call(&Backend::Heartbeat);
-  ASSERT_TRUE(Eventually([&] { return server_.Count("KeepAlive") >= 3 || beat.ready(); }));
+  ASSERT_TRUE(Eventually([&] { return server_.Count("Write") >= writes + 3 || beat.ready(); }));
   EXPECT_FALSE(beat.ready());
   server_.LastCall("GetShardAssignments")->Send(ShardTable(other_.address()));
   EXPECT_EQ(Outcome(std::move(beat)), Error::kNone);
@@ -193,11 +195,11 @@ TEST_P(OxiaErrorTest, AnOldTableDoesNotHideOurOwnWriteBehindADeposedLeader) {
   server_.LastCall("GetShardAssignments")->Send(ShardTable(server_.address()));
 
   const std::vector<std::string> paths = {"/a"};
-  const int before = server_.Count("Read");
+  const int before = server_.Count("Write");
   Error outcome = Error::kNone;
   ASSERT_TRUE(Eventually([&] {
     outcome = ErrorOf(Must(session_.Call(&Backend::Get, paths, false))[0]);
-    return server_.Count("Read") > before;
+    return server_.Count("Write") > before;
   }));
   EXPECT_EQ(outcome, Error::kUnavailable);
   EXPECT_EQ(Outcome(session_.Call(&Backend::Children, "/", false)), Error::kUnavailable);
@@ -331,11 +333,65 @@ TEST_F(OxiaScriptTest, AnOverwriteIsOneRequest) {
     reply.add_puts()->mutable_version()->set_modifications(1);
     call->Send(reply);
   });
+  session_.Put("/known");
   const int reads = server_.Count("Read");
   const int writes = server_.Count("WriteStream");
-  session_.Put("/.metastore/members/known-parent");
+  session_.Put("/known");
   EXPECT_EQ(server_.Count("Read"), reads);
   EXPECT_EQ(server_.Count("WriteStream"), writes + 1);
+}
+
+TEST_F(OxiaScriptTest, ALogThatHasGrownAgainWithOtherEntriesEndsTheSession) {
+  Must(session_.Call(&Backend::Watch, "/"));
+  pb::NotificationBatch batch = Created(1, "/a");
+  batch.set_timestamp_ms(1000);
+  server_.LastCall("GetNotifications")->Send(batch);
+  ASSERT_TRUE(session_.events().Awaits({EventType::kCreated, "/a"}));
+
+  batch.set_timestamp_ms(2000);
+  server_.On("RangeScan", [batch](const CallPtr& call, const std::string&) {
+    pb::ReadReply reply;
+    reply.add_results()->set_value(batch.SerializeAsString());
+    call->Send(reply);
+    call->Finish();
+  });
+  BreakNotifications();
+  EXPECT_EQ(Outcome(session_.Call(&Backend::Heartbeat)), Error::kSessionLost);
+}
+
+TEST_F(OxiaScriptTest, ATableOfAnotherClusterGetsNoWriteAndLosesNoSession) {
+  ScriptedServer stranger;
+  stranger.On("Read", [](const CallPtr& call, const std::string&) {
+    pb::ReadReply reply;
+    reply.add_results()->set_value("the label of another client");
+    call->Send(reply);
+    call->Finish();
+  });
+  server_.LastCall("GetShardAssignments")->Send(ShardTable(stranger.address()));
+  EXPECT_TRUE(Eventually(
+      [&] { return ErrorOf(session_.Apply(Write::Put("/a", ""))) == Error::kSessionLost; }));
+  session_.Close();
+  for (const char* method : {"WriteStream", "KeepAlive", "CloseSession"}) {
+    EXPECT_EQ(stranger.Count(method), 0) << method;
+  }
+}
+
+TEST_F(OxiaScriptTest, NotificationsThatAreTurnedOffEndTheSessionAndAreNamed) {
+  Must(session_.Call(&Backend::Watch, "/"));
+  server_.On("GetNotifications",
+             [](const CallPtr& call, const std::string&) { call->Finish(111); });
+  BreakNotifications();
+  absl::Status beat;
+  ASSERT_TRUE(Eventually([&] { return !(beat = session_.Call(&Backend::Heartbeat).Get()).ok(); }));
+  EXPECT_EQ(ErrorOf(beat), Error::kSessionLost);
+  EXPECT_THAT(MessageOf(beat), HasSubstr("notificationsEnabled"));
+}
+
+TEST_F(OxiaScriptTest, AWriteWhoseTokenHasExpiredIsLeftToTheNextSession) {
+  server_.On("WriteStream", [](const CallPtr& call, const std::string&) { call->Finish(16); });
+  const absl::Status status = session_.Apply(Write::Put("/a", "")).status();
+  EXPECT_EQ(ErrorOf(status), Error::kSessionLost);
+  EXPECT_THAT(MessageOf(status), HasSubstr("credentials"));
 }
 
 // A bare session watches nothing, so what it remembers of parents goes stale.

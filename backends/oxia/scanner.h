@@ -1,0 +1,43 @@
+// Backend::Scan, for one call.
+#pragma once
+
+#include <metastore/backend.h>
+
+#include <string>
+#include <vector>
+
+#include "backends/oxia/locator.h"
+#include "backends/oxia/session.h"
+#include "backends/oxia/tree.h"
+
+namespace metastore::internal::oxia {
+
+// It gives even keys that are no valid path, so that a migration can say what it would lose. Of a
+// key that several shards have, it gives the copy that Get does.
+class Scanner {
+ public:
+  Scanner(Locator& locator, const Session& session, std::string root, bool census,
+          PageHandler handler);
+
+  Future<void> Run();
+
+ private:
+  Future<void> Survey();
+  Future<void> Walk(bool values, Keyspace::ItemHandler handler);
+  Future<void> Deliver(std::vector<Item> items);
+  Future<Paths> DropShadowed(std::vector<Item>* items);
+  Future<std::vector<std::int64_t>> SequencesOf(const std::vector<Item>* items);
+  Future<std::vector<Copies>> FindPatiently(std::vector<std::string> keys, GetOptions options);
+
+  Locator& locator_;
+  Router& router_;
+  const Session& session_;
+  const std::string root_;
+  const bool census_;
+  const PageHandler handler_;
+  // What a census learns before it reads the records.
+  Paths placed_;
+  Paths indexed_;
+};
+
+}  // namespace metastore::internal::oxia
