@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "backends/memory/local_backend.h"
+#include "backends/oxia/index_key.h"
 #include "backends/rocksdb/folder.h"
 #include "backends/schemes.h"
 #include "core/async.h"
@@ -15,6 +16,35 @@
 
 namespace metastore::internal {
 namespace {
+
+// Refuses what only `metastore serve` can show and keep right: a record that its client put on
+// another shard than the key's own, or in an index. Ephemeral ones go when the folder is loaded.
+absl::Status CheckPlain(const std::string& path, const Folder& folder) {
+  constexpr std::int64_t kEndOfVersions = (std::int64_t{1} << 52) - 1;  // as Stat::revision needs
+  for (const Commit& commit : folder.contents) {
+    if (commit.space != kDefaultNamespace) continue;
+    for (const Edit& edit : commit.edits) {
+      std::string what;
+      if (edit.key.starts_with(oxia::kIndexPrefix)) {
+        what = "secondary indexes";
+      } else if (edit.row->session || Key(edit.key).internal()) {
+        continue;
+      } else if (edit.shard != kAnyShard) {
+        what =
+            fmt::format("the record {}, which a client placed on another shard", Quote(edit.key));
+      } else if (edit.row->version >= kEndOfVersions) {
+        what = fmt::format("the record {} at version {}", Quote(edit.key), edit.row->version);
+      } else {
+        continue;
+      }
+      return MakeError(Error::kUnsupported,
+                       fmt::format("the folder \"{}\" has {}, so rocksdb: cannot open it; run "
+                                   "`metastore serve --data` on it, and use its oxia:// URL",
+                                   Printable(path), what));
+    }
+  }
+  return absl::OkStatus();
+}
 
 std::shared_ptr<LocalStore> Load(Folder folder) {
   Tree tree;
@@ -72,6 +102,7 @@ class OpenFolders {
     if (entry == entries_.end()) {
       absl::StatusOr<Folder> folder = OpenFolder(path, sync);
       if (!folder.ok()) return folder.status();
+      if (absl::Status plain = CheckPlain(path, *folder); !plain.ok()) return plain;
       entry = entries_.emplace(path, Entry{Load(*std::move(folder)), sync}).first;
     }
     if (sync && !entry->second.sync) {

@@ -129,7 +129,10 @@ absl::Status Node::Load(std::vector<Commit> contents) {
   for (const auto& [space, tables] : spaces) loaded.Update(LoadNamespace(space, tables));
   if (unserved) loaded.Update(LoadNamespace(unserved.key(), unserved.mapped()));
   if (!loaded.ok()) return loaded;
-  for (auto& [id, leader] : leaders_) leader.RestoreSessions();
+  for (auto& [id, leader] : leaders_) {
+    leader.shard_.FinishLoading();
+    leader.RestoreSessions();
+  }
   return absl::OkStatus();
 }
 

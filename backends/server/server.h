@@ -1,7 +1,7 @@
 // A single-node server of Oxia's protocol, for development and tests: `metastore serve`.
 //
 // It behaves as Oxia does, awkward parts included, so that it hides no fault of a client. It
-// differs in that any namespace exists, and that it has no secondary indexes, TLS or tokens.
+// differs in that any namespace exists, and that it has no TLS or tokens.
 #pragma once
 
 #include <metastore/executor.h>

@@ -116,14 +116,18 @@ Future<void> OnShard(Context context) {
   if constexpr (requires { request.has_shard(); }) {
     if (!request.has_shard()) co_return absl::InvalidArgumentError("the request names no shard");
   }
+  // Oxia's Go client leaves the shard out of this request, which gets it the very first one.
+  if constexpr (std::is_same_v<Request, pb::SequenceRequest>) {
+    if (request.shard() == 0 && context.node->Find(0) == nullptr) {
+      const absl::StatusOr<Layout> layout = context.node->Open(std::string(kDefaultNamespace));
+      METASTORE_CO_CHECK(layout);
+      request.set_shard(layout->first_id);
+    }
+  }
   const absl::StatusOr<Leader*> leader = LeaderOf(*context.node, request.shard());
   METASTORE_CO_CHECK(leader);
   Future<void> answering = Method(context, *leader, std::move(request));
   co_return co_await answering;
-}
-
-absl::Status NoIndexes() {
-  return absl::UnimplementedError("this server has no secondary indexes");
 }
 
 // Routing.
@@ -275,9 +279,6 @@ std::string ReadChunk(const Shard& shard, const pb::ReadRequest& request, int& n
 }
 
 Future<void> Read(Context context, Leader* leader, pb::ReadRequest request) {
-  for (const pb::Get& get : request.gets()) {
-    if (get.has_index()) co_return NoIndexes();
-  }
   const Time arrived = context.node->loop().Now();
   context.node->counts().read_batch_sizes.Add(request.gets_size());
   for (int next = 0; next < request.gets_size();) {
@@ -292,7 +293,10 @@ Future<void> Read(Context context, Leader* leader, pb::ReadRequest request) {
 
 template <typename Reply, bool (Shard::*Fill)(pb::RangeRequest&, Reply&) const>
 Future<void> ReadRange(Context context, Leader* leader, pb::RangeRequest range) {
-  if (range.has_index()) co_return NoIndexes();
+  if (range.has_index()) {
+    range.set_start(oxia::IndexBound(range.index(), range.start()));
+    range.set_end(oxia::IndexBound(range.index(), range.end()));
+  }
   const Time arrived = context.node->loop().Now();
   for (bool more = true; more;) {
     std::string chunk;
@@ -348,15 +352,21 @@ Future<void> GetNotifications(Context context, Leader* leader, pb::Notifications
 
 Future<void> GetSequenceUpdates(Context context, Leader* leader, pb::SequenceRequest request) {
   const Subscription following = leader->Follow(context.call->wakeup());
-  pb::SequenceUpdate update;
+  // A key is news if it was written after the last one sent. Its name does not tell, since deleting
+  // the highest key makes the sequence repeat it.
+  std::optional<std::int64_t> sent_version;
   absl::Status status;
   while (status.ok() && !context.call->ended()) {
-    const std::string last = leader->shard().LastInSequence(request.key());
-    if (last.empty() || last == update.highest_key()) {
+    pb::Get last;
+    last.set_key(leader->shard().LastInSequence(request.key()));
+    const std::int64_t version = leader->shard().Get(last).version().id();
+    if (last.key().empty() || version <= sent_version) {
       status = co_await context.call->wakeup().Wait();
       continue;
     }
-    update.set_highest_key(last);
+    sent_version = version;
+    pb::SequenceUpdate update;
+    update.set_highest_key(last.key());
     Future<void> sending = Send(context, update.SerializeAsString(), /*last=*/false);
     status = co_await sending;
   }

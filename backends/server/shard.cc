@@ -7,6 +7,7 @@
 #include <limits>
 #include <utility>
 
+#include "backends/oxia/protocol.h"
 #include "core/text.h"
 
 namespace metastore::internal::server {
@@ -37,9 +38,7 @@ absl::Status Validate(const pb::WriteRequest& request) {
   absl::Status status;
   for (const pb::Put& put : request.puts()) {
     status.Update(RefuseInternal(put.key()));
-    if (!put.indexes().empty()) {
-      return absl::UnimplementedError("this server has no secondary indexes");
-    }
+    for (const pb::IndexEntry& entry : put.indexes()) status.Update(ValidateIndexEntry(entry));
   }
   for (const pb::Delete& removal : request.deletes()) status.Update(RefuseInternal(removal.key()));
   return status;
@@ -80,6 +79,18 @@ std::int64_t Successor(std::int64_t count) {
   return count == std::numeric_limits<std::int64_t>::max() ? count : count + 1;
 }
 
+// Oxia wraps around instead, and so gives out numbers again.
+absl::Status CheckNumbersLeft(const pb::Put& put, const RowPtr& old, std::int64_t next_version) {
+  if (old && !put.has_override_modifications() &&
+      Successor(old->modifications) == old->modifications) {
+    return absl::InvalidArgumentError(fmt::format(
+        "{} has the highest count of modifications; delete it first", Quote(put.key())));
+  }
+  if (next_version <= oxia::kHighestVersion) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      "the shard's versions are used up; dump the namespace, and restore it into a new one");
+}
+
 }  // namespace
 
 HashRange RangeOf(int shard, int shards) {
@@ -106,6 +117,7 @@ void Shard::Restore(const std::string& key, RowPtr row) {
     counted.modifications = row->next_sequence - 1;
     row = std::make_shared<const Row>(std::move(counted));
   }
+  indexes_.Restore(key);
   table_.Restore(key, row);
 }
 
@@ -130,6 +142,10 @@ absl::StatusOr<pb::WriteReply> Shard::Write(pb::WriteRequest request, std::uint6
       table_.UndoChanges();
       return done;
     }
+  }
+  // Only now, since an entry cannot be undone.
+  for (int i = 0; i < request.puts_size(); ++i) {
+    if (reply.puts(i).outcome() == pb::OUTCOME_OK) Index(request.puts(i));
   }
   for (const pb::Delete& removal : request.deletes()) {
     reply.add_deletes()->set_outcome(Delete(removal, notices));
@@ -159,6 +175,8 @@ absl::Status Shard::Put(pb::Put& put, std::uint64_t now_ms, Notices& notices,
     result.set_outcome(pb::OUTCOME_NO_SESSION);
     return absl::OkStatus();
   }
+  if (absl::Status left = CheckNumbersLeft(put, old, table_.next_version()); !left.ok())
+    return left;
 
   Row row;
   row.value = std::move(*put.mutable_value());
@@ -179,6 +197,19 @@ absl::Status Shard::Put(pb::Put& put, std::uint64_t now_ms, Notices& notices,
   change.set_version(row.version);
   table_.Put(put.key(), std::move(row));
   return absl::OkStatus();
+}
+
+void Shard::Index(const pb::Put& put) {
+  std::vector<std::string> entries;
+  for (const pb::IndexEntry& entry : put.indexes()) {
+    entries.push_back(oxia::FormatIndexKey(entry.index(), entry.key(), put.key()));
+  }
+  indexes_.Set(table_, put.key(), std::move(entries));
+}
+
+void Shard::Erase(std::string key) {
+  table_.Erase(key);
+  indexes_.Erase(table_, key);
 }
 
 std::string Shard::LastInSequence(std::string_view prefix) const {
@@ -206,6 +237,9 @@ absl::StatusOr<std::string> Shard::NextInSequence(const pb::Put& put) const {
       rest.remove_prefix(part.size());
     }
     if (!before) return absl::UnknownError(fmt::format("{} is not a sequence's key", Quote(last)));
+    if (delta >= std::numeric_limits<std::uint64_t>::max() - *before) {
+      return absl::InvalidArgumentError(fmt::format("the sequence ends at {}", Quote(last)));
+    }
     key += fmt::format("-{:020}", *before + delta);
   }
   if (!rest.empty()) return absl::UnknownError("the sequence has more parts than there are deltas");
@@ -216,15 +250,17 @@ pb::Outcome Shard::Delete(const pb::Delete& request, Notices& notices) {
   const RowPtr row = table_.Find(request.key());
   if (!IsAsExpected(request, row)) return pb::OUTCOME_WRONG_VERSION;
   if (!row) return pb::OUTCOME_NO_KEY;
-  table_.Erase(request.key());
+  Erase(request.key());
   notices[request.key()] = ChangeOf(pb::Change::KIND_DELETED);
   return pb::OUTCOME_OK;
 }
 
 void Shard::DeleteRange(const pb::DeleteRange& range, Notices& notices) {
   const Key end = std::min(Key(range.end()), Key::FirstInternal());
+  std::vector<std::string> keys;
   auto row = table_.rows().lower_bound(Key(range.start()));
-  while (row != table_.rows().end() && row->first < end) table_.Erase((row++)->first.text());
+  for (; row != table_.rows().end() && row->first < end; ++row) keys.push_back(row->first.text());
+  for (std::string& key : keys) Erase(std::move(key));
   if (IsInternal(range.start())) return;
   pb::Change& change = notices[range.start()];
   change = ChangeOf(pb::Change::KIND_RANGE_DELETED);
@@ -244,6 +280,7 @@ std::int64_t Shard::CreateSession(const pb::CreateSessionRequest& request, std::
 void Shard::EndSession(std::int64_t session, std::uint64_t now_ms) {
   Notices notices;
   for (std::string& key : table_.EraseSession(session)) {
+    indexes_.Erase(table_, key);
     if (!IsInternal(key)) notices[std::move(key)] = ChangeOf(pb::Change::KIND_DELETED);
   }
   EndEntry(std::move(notices), now_ms);
@@ -313,7 +350,13 @@ Table::Rows::const_iterator Shard::Nearest(const pb::Get& get) const {
 
 pb::GetResult Shard::Get(const pb::Get& get) const {
   pb::GetResult result;
-  const auto found = Nearest(get);
+  auto found = table_.rows().end();
+  if (!get.has_index()) {
+    found = Nearest(get);
+  } else if (const std::optional<oxia::IndexKey> entry = Indexes::Find(table_, get)) {
+    found = table_.rows().find(Key(entry->record));
+    result.set_index_key(entry->key);
+  }
   if (found == table_.rows().end()) {
     result.set_outcome(pb::OUTCOME_NO_KEY);
     return result;
@@ -321,7 +364,7 @@ pb::GetResult Shard::Get(const pb::Get& get) const {
   Describe(*found->second, *result.mutable_version());
   // Like Oxia, it leaves out a value that is empty.
   if (get.with_value() && !found->second->value.empty()) result.set_value(found->second->value);
-  if (get.match() != pb::Get::MATCH_EQUAL) result.set_key(found->first.text());
+  if (get.match() != pb::Get::MATCH_EQUAL || get.has_index()) result.set_key(found->first.text());
   return result;
 }
 
@@ -333,13 +376,22 @@ bool Shard::Walk(pb::RangeRequest& range, Add add) const {
   for (auto row = table_.rows().lower_bound(Key(range.start())); row != table_.rows().end();
        ++row) {
     const Key& key = row->first;
-    if (key.internal() && !range.with_internal_keys()) break;
+    if (key.internal() && !range.with_internal_keys() && !range.has_index()) break;
     if (!range.end().empty() && !(key < end)) break;
     if (bytes >= kChunkBytes) {
       range.set_start(key.text());
       return true;
     }
-    bytes += key.text().size() + add(key.text(), *row->second);
+    bytes += key.text().size();
+    if (!range.has_index()) {
+      bytes += add(key.text(), *row->second);
+      continue;
+    }
+    // Bounds with different numbers of slashes enclose the entries of other indexes too.
+    const std::optional<oxia::IndexKey> entry = oxia::ParseIndexKey(key.text());
+    const RowPtr record =
+        entry && entry->index == range.index() ? table_.Find(entry->record) : nullptr;
+    if (record) bytes += add(entry->record, *record);
   }
   return false;
 }

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "backends/memory/journal.h"
+#include "backends/server/indexes.h"
 
 namespace metastore::internal::server {
 
@@ -30,8 +31,8 @@ HashRange RangeOf(int shard, int shards);
 // The shard that clients send `key` to, unless they give a partition key.
 int HomeOf(std::string_view key, int shards);
 
-// As in Oxia, all of its state is rows: sessions, notifications and the log's offset are below
-// "__oxia/". Not thread-safe.
+// As in Oxia, all of its state is rows: sessions, index entries, notifications and the log's offset
+// are below "__oxia/". Not thread-safe.
 class Shard {
  public:
   // The shard numbered `index` of the `shards` of a namespace. Clients know it by `id`.
@@ -41,6 +42,8 @@ class Shard {
 
   void Restore(const std::string& key, RowPtr row);
   void RaiseNextVersion(std::int64_t least) { table_.RaiseNextVersion(least); }
+  // Comes after the last Restore.
+  void FinishLoading() { indexes_.DropOrphans(table_); }
   // The timeout of each session.
   std::map<std::int64_t, Duration> Sessions() const;
 
@@ -60,6 +63,7 @@ class Shard {
 
   pb::GetResult Get(const pb::Get& get) const;
   // About a chunk of the range, which is then narrowed to the rest. False if there is no rest.
+  // The bounds of a range in an index are the internal keys of its entries.
   bool List(pb::RangeRequest& range, pb::ListReply& reply) const;
   bool Scan(pb::RangeRequest& range, pb::ReadReply& reply) const;
   // The last key that a sequence has made; empty if there is none.
@@ -76,6 +80,8 @@ class Shard {
   using Notices = std::map<std::string, pb::Change>;
 
   absl::Status Put(pb::Put& put, std::uint64_t now_ms, Notices& notices, pb::PutResult& result);
+  void Index(const pb::Put& put);
+  void Erase(std::string key);
   pb::Outcome Delete(const pb::Delete& request, Notices& notices);
   void DeleteRange(const pb::DeleteRange& range, Notices& notices);
   absl::StatusOr<std::string> NextInSequence(const pb::Put& put) const;
@@ -90,6 +96,7 @@ class Shard {
   const int shards_;
   const std::int64_t id_;
   Table table_;
+  Indexes indexes_;
   std::int64_t offset_ = -1;
   std::size_t notification_bytes_ = 0;
 };

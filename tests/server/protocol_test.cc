@@ -1,6 +1,7 @@
 // The server on the wire. ProtocolTest also runs against Oxia itself, which keeps it honest.
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#include <metastore/store.h>
 #include <oxia.pb.h>
 
 #include <stdexcept>
@@ -144,6 +145,13 @@ class WireTest : public ::testing::Test {
     pb::Put& put = AddPut(request, key, "value");
     if (adjust) adjust(put);
     return Write(request).puts(0);
+  }
+
+  void PutIndexed(const std::string& key, const std::string& index, const std::string& under) {
+    Put(key, [&](pb::Put& put) {
+      put.add_indexes()->set_index(index);
+      put.mutable_indexes(0)->set_key(under);
+    });
   }
 
   pb::GetResult Get(const std::string& key, pb::Get::Match match = pb::Get::MATCH_EQUAL) {
@@ -355,6 +363,73 @@ TEST_P(ProtocolTest, ASequenceAddsToItsHighestKeyEvenIfThatRepeatsANumber) {
   EXPECT_EQ(Put("/s/q", next).key(), second);
 }
 
+TEST_P(ProtocolTest, ANumberThatASequenceRepeatsIsAnnouncedAgain) {
+  const auto next = [](pb::Put& put) {
+    put.set_partition_key("any");
+    put.add_sequence_deltas(1);
+  };
+  Put("/u/q", next);
+  pb::WriteRequest removal;
+  const std::string key = Put("/u/q", next).key();
+  removal.add_deletes()->set_key(key);
+  pb::SequenceRequest request;
+  request.set_shard(shard);
+  request.set_key("/u/q");
+  rpc::Stream* updates = Listen("GetSequenceUpdates", request);
+  EXPECT_EQ(Next<pb::SequenceUpdate>(updates).highest_key(), key);
+  Write(removal);
+  Put("/u/q", next);
+  EXPECT_EQ(Next<pb::SequenceUpdate>(updates).highest_key(), key);
+}
+
+TEST_P(ProtocolTest, AGetInAnIndexFindsNeighboursOfThatIndexAlone) {
+  PutIndexed("/g/before", "f", "9");
+  PutIndexed("/g/after", "h", "0");
+  for (const char* name : {"/g/b", "/g/c"}) PutIndexed(name, "g", "3");
+  PutIndexed("/g/a", "g", "1");
+  PutIndexed("/g/d", "g", "5");
+  const auto find = [&](const std::string& key, pb::Get::Match match) {
+    pb::ReadRequest request;
+    pb::Get& get = *request.add_gets();
+    get.set_index("g");
+    get.set_key(key);
+    get.set_match(match);
+    const pb::GetResult result = Ask<pb::ReadReply>("Read", request).results(0);
+    return result.outcome() == pb::OUTCOME_OK ? result.index_key() + result.key() : "none";
+  };
+  const auto around = [&](const std::string& key) {
+    return std::vector{find(key, pb::Get::MATCH_LOWER), find(key, pb::Get::MATCH_FLOOR),
+                       find(key, pb::Get::MATCH_EQUAL), find(key, pb::Get::MATCH_CEILING),
+                       find(key, pb::Get::MATCH_HIGHER)};
+  };
+  EXPECT_THAT(around("0"), ElementsAre("none", "none", "none", "1/g/a", "1/g/a"));
+  EXPECT_THAT(around("3"), ElementsAre("1/g/a", "3/g/b", "3/g/b", "3/g/b", "5/g/d"));
+  EXPECT_THAT(around("4"), ElementsAre("3/g/c", "3/g/c", "none", "5/g/d", "5/g/d"));
+  EXPECT_THAT(around("6"), ElementsAre("5/g/d", "5/g/d", "none", "none", "none"));
+}
+
+TEST_P(ProtocolTest, IndexEntriesFollowTheLastPutAndGoWithTheirRecords) {
+  for (const char* name : {"/i/deleted", "/i/moved", "/i/plain", "/i/range", "/i/z é%"}) {
+    PutIndexed(name, "i", "/i/m");
+  }
+  PutIndexed("/i/moved", "i", "/i/z");
+  Put("/i/plain");
+  pb::WriteRequest request;
+  request.add_deletes()->set_key("/i/deleted");
+  request.add_delete_ranges()->set_start("/i/r");
+  request.mutable_delete_ranges(0)->set_end("/i/s");
+  Write(request);
+
+  pb::RangeRequest range;
+  range.set_index("i");
+  range.set_start("/i/");
+  range.set_end("/i/~");
+  EXPECT_THAT(Ask<pb::ListReply>("List", range).keys(), ElementsAre("/i/z é%", "/i/moved"));
+  const auto scanned = Ask<pb::ReadReply>("RangeScan", range);
+  ASSERT_EQ(scanned.results_size(), 2);
+  EXPECT_EQ(scanned.results(1).key() + " " + scanned.results(1).value(), "/i/moved value");
+}
+
 TEST_P(ProtocolTest, TheLastPutDecidesWhichSessionAKeyEndsWith) {
   const pb::SessionRef first = NewSession();
   const pb::SessionRef second = NewSession();
@@ -508,6 +583,48 @@ TEST_F(WireTest, ReadersThatNeverReadAreRefusedPastABoundAndSessionsGoOn) {
     stalled.push_back(Listen("Read", request));
   }
   EXPECT_TRUE(CallShard("KeepAlive", session).status.ok());
+}
+
+TEST_F(WireTest, NumbersAtTheirEndAreRefusedAndNotRepeated) {
+  StartOurs();
+  Put("/count", [](pb::Put& put) { put.set_override_modifications(INT64_MAX); });
+  pb::WriteRequest again;
+  AddPut(again, "/count");
+  EXPECT_EQ(CallShard("Write", again).status.code, Code::kInvalidArgument);
+
+  pb::WriteRequest far;
+  AddPut(far, "/q").set_partition_key("any");
+  far.mutable_puts(0)->add_sequence_deltas(UINT64_MAX / 2 + 1);
+  Write(far);
+  EXPECT_EQ(CallShard("Write", far).status.code, Code::kInvalidArgument);
+}
+
+TEST_F(WireTest, AFolderKeepsIndexesAndRocksDbRefusesWhatItWouldMiss) {
+  const testing::ScratchFolder scratch;
+  ServerOptions options;
+  options.listen = "127.0.0.1:0";
+  options.data = scratch / "data";
+  if (ErrorOf(Server::Start(options)) == Error::kUnsupported) GTEST_SKIP() << "no RocksDB";
+  const auto open_directly = [&] {
+    StartOurs();
+    return ErrorOf(Connect("rocksdb:" + options.data).Get());
+  };
+  StartOurs(options);
+  PutIndexed("foo", "i", "k");  // its home is the first shard
+  EXPECT_EQ(open_directly(), Error::kUnsupported);
+
+  StartOurs(options);
+  pb::RangeRequest range;
+  range.set_index("i");
+  range.set_end("z");
+  EXPECT_THAT(Ask<pb::ListReply>("List", range).keys(), ElementsAre("foo"));
+  Put("foo");
+  EXPECT_THAT(Ask<pb::ListReply>("List", range).keys(), IsEmpty());
+  EXPECT_EQ(open_directly(), Error::kNone);
+
+  StartOurs(options);
+  Put("bar");
+  EXPECT_EQ(open_directly(), Error::kUnsupported);
 }
 
 TEST_F(WireTest, AFolderKeepsSessionsNotificationsAndMisplacedKeys) {
