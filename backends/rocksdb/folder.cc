@@ -4,7 +4,7 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
-#include <rocksdb/db.h>
+#include <pthread.h>
 #include <rocksdb/write_batch.h>
 #include <sys/file.h>
 #include <unistd.h>
@@ -15,11 +15,16 @@
 #include <filesystem>
 #include <map>
 #include <mutex>
+#include <set>
 #include <system_error>
 #include <thread>
 #include <utility>
 
+#include "backends/rocksdb/database.h"
 #include "backends/rocksdb/format.h"
+#include "core/fork.h"
+#include "core/path.h"
+#include "core/resources.h"
 #include "core/text.h"
 
 namespace metastore::internal {
@@ -30,6 +35,8 @@ namespace fs = std::filesystem;
 constexpr const char* kMarkerFile = "METASTORE";
 constexpr std::string_view kMarkerPrefix = "metastore format ";
 constexpr std::string_view kFormat = "1";
+constexpr int kSpareDescriptors = 12;
+constexpr int kSpareThreads = 4;
 
 class Descriptor {
  public:
@@ -51,19 +58,68 @@ absl::Status Problem(Error kind, const std::string& path, std::string_view what)
 }
 
 absl::Status SystemProblem(const std::string& path, std::string_view verb, int error = errno) {
-  return Problem(Error::kInvalidArgument, path,
+  const bool full = error == ENOSPC || error == EDQUOT;
+  return Problem(full ? Error::kOverloaded : Error::kInvalidArgument, path,
                  fmt::format("cannot be {}: {}", verb, std::generic_category().message(error)));
+}
+
+absl::Status DiskFull(const std::string& path, const rocksdb::Status& status) {
+  return MakeError(Error::kOverloaded,
+                   fmt::format("the disk of the folder \"{}\" is full; make room on it: {}",
+                               Printable(path), status.ToString()));
+}
+
+// A child of fork() shares the lock of each descriptor that it inherits, and would keep the folder
+// from everyone for as long as it lives. So it closes them at once.
+class FolderLock {
+ public:
+  explicit FolderLock(Descriptor folder) : folder_(std::move(folder)) {
+    [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] {
+      for (const int fd : std::exchange(Held(), {})) close(fd);
+    });
+    const std::lock_guard lock(mutex);
+    Held().insert(folder_.get());
+  }
+  ~FolderLock() {
+    flock(folder_.get(), LOCK_UN);  // for a child that has yet to close it
+    const std::lock_guard lock(mutex);
+    Held().erase(folder_.get());
+  }
+  FolderLock(const FolderLock&) = delete;
+  FolderLock& operator=(const FolderLock&) = delete;
+
+  const Descriptor& folder() const { return folder_; }
+
+ private:
+  static std::set<int>& Held() {
+    static auto* const held = new std::set<int>;
+    return *held;
+  }
+  static inline ForkSafeMutex mutex;
+
+  const Descriptor folder_;
+};
+
+// Whether a client needs `edit` in order to delete: it is a delete, or bookkeeping such as the
+// client's member record, or a probe of our Oxia client.
+bool IsEssential(const Edit& edit) {
+  return !edit.row || IsPrivate(edit.key) || edit.key.starts_with(Key::kInternalPrefix) ||
+         edit.key.starts_with(".metastore-");
 }
 
 // One thread writes all that has queued up as one batch, so that many commits share a sync.
 class RocksDbJournal final : public Journal {
  public:
-  RocksDbJournal(std::string path, Descriptor lock, std::unique_ptr<rocksdb::DB> db, bool sync)
-      : path_(std::move(path)),
-        lock_(std::move(lock)),
-        db_(std::move(db)),
-        sync_(sync),
-        writer_([this] { WriteUntilClosed(); }) {}
+  RocksDbJournal(std::string path, std::unique_ptr<FolderLock> lock, std::unique_ptr<Database> db,
+                 bool sync)
+      : path_(std::move(path)), lock_(std::move(lock)), db_(std::move(db)), sync_(sync) {}
+
+  absl::Status Start() {
+    absl::StatusOr<std::thread> writer = StartThread([this] { WriteUntilClosed(); });
+    if (!writer.ok()) return writer.status();
+    writer_ = *std::move(writer);
+    return absl::OkStatus();
+  }
 
   ~RocksDbJournal() override {
     {
@@ -71,7 +127,7 @@ class RocksDbJournal final : public Journal {
       closing_ = true;
     }
     wake_.notify_one();
-    writer_.join();
+    if (writer_.joinable()) writer_.join();
   }
 
   void Append(Commit commit, Done done) override {
@@ -118,8 +174,10 @@ class RocksDbJournal final : public Journal {
   absl::Status Store(const std::vector<Commit>& commits) {
     rocksdb::WriteBatch batch;
     rocksdb::Status status;
+    bool essential = true;
     for (const Commit& commit : commits) {
       for (const Edit& edit : commit.edits) {
+        essential = essential && IsEssential(edit);
         const std::string key = EncodeRowKey(commit.space, edit.shard, edit.key);
         if (status.ok())
           status = edit.row ? batch.Put(key, EncodeRow(*edit.row)) : batch.Delete(key);
@@ -128,16 +186,15 @@ class RocksDbJournal final : public Journal {
       status = batch.Put(EncodeCounterKey(commit.space, commit.shard),
                          EncodeCounter(commit.next_version));
     }
-    rocksdb::WriteOptions options;
-    options.sync = sync_;
-    if (status.ok()) status = db_->Write(options, &batch);
+    if (status.ok()) status = db_->Write(batch, sync_, essential);
     if (status.ok()) return absl::OkStatus();
+    if (IsDiskFull(status)) return DiskFull(path_, status);
     return Problem(Error::kUnavailable, path_, "cannot be written: " + status.ToString());
   }
 
   const std::string path_;
-  const Descriptor lock_;
-  const std::unique_ptr<rocksdb::DB> db_;
+  const std::unique_ptr<FolderLock> lock_;
+  const std::unique_ptr<Database> db_;
   const bool sync_;
 
   std::mutex mutex_;
@@ -151,13 +208,14 @@ class RocksDbJournal final : public Journal {
 };
 
 // The kernel lets go of the lock when its holder dies, however it dies.
-absl::StatusOr<Descriptor> LockFolder(const std::string& path) {
+absl::StatusOr<std::unique_ptr<FolderLock>> LockFolder(const std::string& path) {
   std::error_code error;
   fs::create_directories(path, error);
   if (error) return SystemProblem(path, "made", error.value());
   Descriptor folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (!folder.valid()) return SystemProblem(path, "opened");
-  if (flock(folder.get(), LOCK_EX | LOCK_NB) == 0) return folder;
+  if (flock(folder.get(), LOCK_EX | LOCK_NB) == 0)
+    return std::make_unique<FolderLock>(std::move(folder));
   if (errno != EWOULDBLOCK) return SystemProblem(path, "locked");
   return Problem(Error::kInvalidArgument, path,
                  "is in use by another process; stop that one, or share the folder through "
@@ -202,6 +260,7 @@ absl::Status FillMarker(const std::string& path, const Descriptor& folder) {
 }
 
 absl::Status Unreadable(const std::string& path, const rocksdb::Status& status) {
+  if (IsDiskFull(status)) return DiskFull(path, status);
   // A file that RocksDB misses is an invalid argument to it.
   const bool damaged = !status.IsIOError() || status.IsPathNotFound();
   return Problem(
@@ -210,20 +269,20 @@ absl::Status Unreadable(const std::string& path, const rocksdb::Status& status) 
                   status.ToString()));
 }
 
-absl::StatusOr<std::vector<Commit>> ReadAll(const std::string& path, rocksdb::DB& db) {
+absl::StatusOr<std::vector<Commit>> ReadAll(const std::string& path, Database& db) {
   std::map<std::pair<std::string, int>, Commit> tables;
-  rocksdb::ReadOptions options;
-  options.fill_cache = false;
-  const std::unique_ptr<rocksdb::Iterator> entry(db.NewIterator(options));
-  for (entry->SeekToFirst(); entry->Valid(); entry->Next()) {
-    const std::string_view bytes = entry->key().ToStringView();
-    const std::optional<StoredKey> key = DecodeKey(bytes);
-    if (!key || !DecodeInto(*key, entry->value().ToStringView(),
-                            tables[{std::string(key->space), key->shard}])) {
-      return Unreadable(path, rocksdb::Status::Corruption("malformed entry", Quote(bytes)));
+  const rocksdb::Status status = db.Scan([&](rocksdb::Iterator& entry) {
+    for (entry.SeekToFirst(); entry.Valid(); entry.Next()) {
+      const std::string_view bytes = entry.key().ToStringView();
+      const std::optional<StoredKey> key = DecodeKey(bytes);
+      if (!key || !DecodeInto(*key, entry.value().ToStringView(),
+                              tables[{std::string(key->space), key->shard}])) {
+        return rocksdb::Status::Corruption("malformed entry", Quote(bytes));
+      }
     }
-  }
-  if (!entry->status().ok()) return Unreadable(path, entry->status());
+    return entry.status();
+  });
+  if (!status.ok()) return Unreadable(path, status);
   std::vector<Commit> contents;
   contents.reserve(tables.size());
   for (auto& [place, table] : tables) contents.push_back(std::move(table));
@@ -236,34 +295,34 @@ std::string WithoutTrailingSlash(const fs::path& path) {
 
 }  // namespace
 
+absl::Status CheckRocksDbUsable() {
+  static const ProcessBound first_use;
+  if (!first_use.inherited()) return absl::OkStatus();
+  return MakeError(Error::kUnsupported,
+                   "RocksDB was in use before fork(), and cannot run in the child; fork before "
+                   "opening a store, or exec");
+}
+
 absl::StatusOr<Folder> OpenFolder(const std::string& path, bool sync) {
-  absl::StatusOr<Descriptor> lock = LockFolder(path);
+  // RocksDB throws, with its own mutexes held, where it cannot start a thread.
+  if (absl::Status spare = CheckSpare(kSpareDescriptors, kSpareThreads); !spare.ok()) return spare;
+  absl::StatusOr<std::unique_ptr<FolderLock>> lock = LockFolder(path);
   if (!lock.ok()) return lock.status();
-  const absl::StatusOr<bool> exists = CheckMarker(path, *lock);
+  const absl::StatusOr<bool> exists = CheckMarker(path, (*lock)->folder());
   if (!exists.ok()) return exists.status();
 
-  rocksdb::Options options;
-  options.create_if_missing = !*exists;
-  // A torn last write was never acknowledged. The default would also drop, in silence, all that
-  // follows damage in the middle of the log.
-  options.wal_recovery_mode = rocksdb::WALRecoveryMode::kTolerateCorruptedTailRecords;
-  options.compression = rocksdb::kNoCompression;  // so that any build of RocksDB reads it
-  options.write_buffer_size = std::size_t{16} << 20;
-  options.max_file_opening_threads = 1;
-  options.info_log_level = rocksdb::WARN_LEVEL;
-  options.keep_log_file_num = 2;
-  rocksdb::DB* opened = nullptr;
-  const rocksdb::Status status = rocksdb::DB::Open(options, path + "/db", &opened);
-  std::unique_ptr<rocksdb::DB> db(opened);
-  if (!status.ok()) return Unreadable(path, status);
+  auto db = std::make_unique<Database>(path);
+  if (const rocksdb::Status status = db->Open(!*exists); !status.ok())
+    return Unreadable(path, status);
   if (!*exists) {
-    if (absl::Status filled = FillMarker(path, *lock); !filled.ok()) return filled;
+    if (absl::Status filled = FillMarker(path, (*lock)->folder()); !filled.ok()) return filled;
   }
 
   absl::StatusOr<std::vector<Commit>> contents = ReadAll(path, *db);
   if (!contents.ok()) return contents.status();
-  return Folder{std::make_unique<RocksDbJournal>(path, *std::move(lock), std::move(db), sync),
-                *std::move(contents)};
+  auto journal = std::make_unique<RocksDbJournal>(path, *std::move(lock), std::move(db), sync);
+  if (absl::Status started = journal->Start(); !started.ok()) return started;
+  return Folder{std::move(journal), *std::move(contents)};
 }
 
 bool IsVacant(const std::string& path) {

@@ -23,7 +23,11 @@ struct Folder {
 //   kInvalidArgument: the folder is in use, is not ours, or cannot be made.
 //   kUnsupported:     a later release wrote it.
 //   kCorrupt:         it is damaged.
+//   kOverloaded:      the disk is full, or the process is out of threads or descriptors.
 absl::StatusOr<Folder> OpenFolder(const std::string& path, bool sync);
+
+// kUnsupported in a child of fork() whose parent has called this. Call it before OpenFolder.
+absl::Status CheckRocksDbUsable();
 
 // Whether there is nothing at `path` but perhaps an empty folder.
 bool IsVacant(const std::string& path);

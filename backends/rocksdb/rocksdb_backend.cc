@@ -10,8 +10,11 @@
 #include "backends/memory/local_backend.h"
 #include "backends/oxia/index_key.h"
 #include "backends/rocksdb/folder.h"
+#include "backends/rocksdb/reserve.h"
 #include "backends/schemes.h"
 #include "core/async.h"
+#include "core/path.h"
+#include "core/resources.h"
 #include "core/text.h"
 
 namespace metastore::internal {
@@ -145,13 +148,33 @@ class RocksDbBackend final : public LocalBackend,
 
   Future<SessionInfo> Connect() override {
     const auto self = shared_from_this();
+    const absl::Status usable = CheckRocksDbUsable();
+    METASTORE_CO_CHECK(usable);
     Future<std::weak_ptr<LocalStore>> opening = opened_.future();
-    holder_ = std::thread([this, closing = closing_.get_future()] { Hold(closing); });
+    auto holder = StartThread([this, closing = closing_.get_future()] { Hold(closing); });
+    METASTORE_CO_CHECK(holder);
+    holder_ = *std::move(holder);
     const Result<std::weak_ptr<LocalStore>> store = co_await opening;
     METASTORE_CO_CHECK(store);
     if (closed_) co_return MakeError(Error::kSessionLost, "the session is closed");
     Future<SessionInfo> joining = Join(store->lock());
     co_return co_await joining;
+  }
+
+  // A put that the disk refuses has an unknown outcome and ends every session, with its locks. So
+  // one that would not fit is refused here, before the tree has seen it.
+  Future<std::vector<Result<Written>>> Apply(std::vector<Write> writes) override {
+    std::uint64_t bytes = 0;
+    for (const Write& write : writes) {
+      if (NeedsRoom(write)) bytes += kRowOverheadBytes + write.path.size() + write.value.size();
+    }
+    absl::Status room = bytes == 0 ? absl::OkStatus() : reserve_.CheckRoom(bytes);
+    if (room.ok()) return LocalBackend::Apply(std::move(writes));
+    return ApplyOnFullDisk(std::move(writes), std::move(room));
+  }
+
+  Future<void> CheckRoom(std::uint64_t records, std::uint64_t bytes) override {
+    return Future<void>::Ready(reserve_.CheckRoom(records * kRowOverheadBytes + bytes));
   }
 
   // It completes once another process can open the folder, if this was its last store.
@@ -166,6 +189,27 @@ class RocksDbBackend final : public LocalBackend,
   }
 
  private:
+  static constexpr std::uint64_t kRowOverheadBytes = 100;
+
+  static bool NeedsRoom(const Write& write) { return !write.remove && !IsPrivate(write.path); }
+
+  Future<std::vector<Result<Written>>> ApplyOnFullDisk(std::vector<Write> writes,
+                                                       absl::Status full) {
+    std::vector<Result<Written>> results(writes.size(), full);
+    std::vector<std::size_t> places;
+    std::vector<Write> allowed;
+    for (std::size_t i = 0; i < writes.size(); ++i) {
+      if (NeedsRoom(writes[i])) continue;
+      places.push_back(i);
+      allowed.push_back(std::move(writes[i]));
+    }
+    auto applying = LocalBackend::Apply(std::move(allowed));
+    auto applied = co_await applying;
+    METASTORE_CO_CHECK(applied);
+    for (std::size_t i = 0; i < places.size(); ++i) results[places[i]] = std::move((*applied)[i]);
+    co_return results;
+  }
+
   void Hold(const std::future<void>& closing) {
     const Url& url = context().url;
     const std::string path = RealPath(url.path);
@@ -187,6 +231,7 @@ class RocksDbBackend final : public LocalBackend,
     released_.Set(absl::OkStatus());
   }
 
+  const DiskReserve reserve_{context().url.path};
   // Weak, so that the folder closes on the holder's thread.
   Promise<std::weak_ptr<LocalStore>> opened_;
   std::promise<void> closing_;
