@@ -5,6 +5,7 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
+import fnmatch
 import json
 import os
 import signal
@@ -143,12 +144,31 @@ def excerpt(log: str) -> str:
     return "\n".join(lines[-150:])
 
 
+def allowed_skips(text: str) -> list[str]:
+    """The patterns in a list of skips, whose lines are "PATTERN  # REASON"."""
+    patterns = []
+    for line in text.splitlines():
+        pattern, _, reason = (part.strip() for part in line.partition("#"))
+        if pattern and not reason:
+            raise ValueError(f"the skip {pattern!r} needs a reason, after #")
+        patterns += [pattern] if pattern else []
+    return patterns
+
+
+def fail_unlisted_skips(total: Outcome, patterns: list[str]) -> Outcome:
+    listed = [n for n in total.skipped if any(fnmatch.fnmatchcase(n, each) for each in patterns)]
+    unlisted = [f"{n}: skipped, and not on the list" for n in total.skipped if n not in listed]
+    return Outcome(total.passed, total.failed + unlisted, listed)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path)
     parser.add_argument("words", nargs="*", help="run only programs whose names contain one")
     parser.add_argument("--no-python", action="store_true")
+    parser.add_argument("--skips", type=Path, help="fail on a skip that this file does not list")
     args = parser.parse_args()
+    patterns = allowed_skips(args.skips.read_text()) if args.skips else ["*"]
     build = args.build.resolve()
 
     programs = gtest_programs(build) + ([] if args.no_python else python_programs())
@@ -170,11 +190,12 @@ def main() -> int:
     for program, outcome in zip(programs, outcomes, strict=True):
         for verdict, cases in dataclasses.asdict(outcome).items():
             names[verdict] += [f"{program.name}: {case}" for case in cases]
-    for verdict in ("skipped", "failed"):
-        for name in names[verdict]:
-            print(verdict.upper(), name)
-    print(Outcome(**names))
-    return 1 if names["failed"] else 0
+    total = fail_unlisted_skips(Outcome(**names), patterns)
+    for verdict, cases in ("SKIPPED", total.skipped), ("FAILED", total.failed):
+        for name in cases:
+            print(verdict, name)
+    print(total)
+    return 1 if total.failed else 0
 
 
 if __name__ == "__main__":

@@ -17,9 +17,12 @@ class ChaosTest(unittest.TestCase):
         workers.require_checker()
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
 
-    def legal(self, *calls):
+    def verdict(self, *calls, diverged=None):
         (self.folder / "w.jsonl").write_text("".join(json.dumps(each) + "\n" for each in calls))
-        return not workers.check(self.folder)["violations"]
+        return workers.check(self.folder, diverged)["violations"].get("/k")
+
+    def legal(self, *calls):
+        return not self.verdict(*calls)
 
     def test_a_read_must_see_a_completed_write(self):
         write = call("a", "write", 1, 4)
@@ -47,13 +50,28 @@ class ChaosTest(unittest.TestCase):
         self.assertFalse(self.legal(first, second, call("3", "hold", 5, 6, value="a", token=7)))
         self.assertFalse(self.legal(first, second | {"token": 7}))
 
+    def test_a_diverged_replica_explains_only_reads_of_older_values_in_its_time(self):
+        writes = call("a", "write", 1, 2), call("b", "write", 3, 4), call("c", "write", 8, 9)
+        old = call("r", "read", 5, 6, value="a")
+        self.assertEqual(self.verdict(*writes, old, diverged=(0, 9)), "Stale")
+        self.assertEqual(self.verdict(*writes, old, diverged=(7, 9)), "Illegal")
+        self.assertEqual(self.verdict(*writes, old), "Illegal")
+        for history in [
+            [*writes, old | {"value": "c"}],
+            [*writes, old | {"value": "never written"}],
+            [*writes, call("s", "swap", 5, 6, expected="a")],
+            [call("1", "hold", 1, 2, value="a", token=7), call("2", "hold", 3, 4, token=7)],
+        ]:
+            self.assertEqual(self.verdict(*history, diverged=(0, 9)), "Illegal")
+
     def run_round(self, source, target):
         summary = rounds.run(source, target, seconds=30, seed=1, folder=self.folder)
-        if summary["diverged_servers"]:
-            self.skipTest("ZooKeeper reports that its own replicas differ")
-        self.assertEqual(summary["violations"], {}, (self.folder / "faults.log").read_text())
+        ours = {key: why for key, why in summary["violations"].items() if why != "Stale"}
+        self.assertEqual(ours, {}, (self.folder / "faults.log").read_text())
         for kind in "read ok", "write ok", "swap ok", "hold ok":
             self.assertGreater(summary["calls"][kind], 20)
+        if summary["violations"]:
+            self.skipTest("stale reads while ZooKeeper reports that its own replicas differ")
 
     def test_a_round_from_zookeeper_to_etcd(self):
         self.run_round("zookeeper", "etcd")

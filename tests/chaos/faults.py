@@ -35,6 +35,9 @@ class Nemesis:
                 self.diverged.add(system.front(node))
                 self.note(f"node {node} of {system.addresses()} differs from its leader")
 
+    def has_diverged(self, system: servers.Server) -> bool:
+        return any(system.front(node) in self.diverged for node in range(system.nodes))
+
     def strike(self, system: servers.Server, longest: float) -> None:
         """Hurts a node of `system`, a worker, or both, for up to `longest` seconds."""
         self.inspect(system)

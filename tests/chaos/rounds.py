@@ -87,11 +87,14 @@ def run(source_kind: str, target_kind: str, seconds: float, seed: int, folder: P
         longest = min(LONGEST_FAULT_SECONDS, max(seconds / 8, SESSION_SECONDS + 2))
         began = time.monotonic()
         calm = threading.Event()
+        move_ended: list[int] = []
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             moving = None
             while (passed := time.monotonic() - began) < seconds or not moving:
                 if not moving and passed >= seconds / 2:
+                    move_began = time.monotonic_ns()
                     moving = pool.submit(migrate, first, second, nemesis, calm)
+                    moving.add_done_callback(lambda _: move_ended.append(time.monotonic_ns()))
                 victims = (
                     [source] if not moving else [target] if moving.done() else [source, target]
                 )
@@ -106,5 +109,10 @@ def run(source_kind: str, target_kind: str, seconds: float, seed: int, folder: P
         workers.finish()
         for system in nemesis.systems:
             nemesis.inspect(system)
-    summary = {**check(folder), "faults": dict(nemesis.counts), "migration_tries": tries}
+        # A worker that was stopped or cut off reads from the source until its session ends.
+        source_left = move_ended[0] + SESSION_SECONDS * 10**9
+        in_use = {source: (0, source_left), target: (move_began, time.monotonic_ns())}
+        spans = [in_use[system] for system in in_use if nemesis.has_diverged(system)]
+    diverged = (spans[0][0], spans[-1][1]) if spans else None
+    summary = {**check(folder, diverged), "faults": dict(nemesis.counts), "migration_tries": tries}
     return {**summary, "diverged_servers": sorted(nemesis.diverged)}

@@ -17,9 +17,13 @@ def require_checker() -> None:
         raise servers.MissingProgram(f"{CHECKER} needs Go; ./dev chaos and .ci/run build it")
 
 
-def check(folder: Path) -> dict[str, Any]:
-    """The checker's summary of the histories in `folder`."""
-    done = subprocess.run([CHECKER, folder], stdout=subprocess.PIPE, check=False)
+def check(folder: Path, diverged: tuple[int, int] | None = None) -> dict[str, Any]:
+    """The checker's summary of the histories in `folder`.
+
+    `diverged` is the time in which a replica that reported wrong data may have served the workers.
+    """
+    line = [str(each) for each in (CHECKER, folder, *(diverged or ()))]
+    done = subprocess.run(line, stdout=subprocess.PIPE, check=False)
     if done.returncode not in (0, 1):
         raise RuntimeError(f"the checker could not read {folder}")
     summary: dict[str, Any] = json.loads(done.stdout)

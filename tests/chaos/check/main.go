@@ -1,9 +1,10 @@
 // Check reads the workers' histories, and has Porcupine look for an order that explains each key.
 //
-//	check FOLDER
+//	check FOLDER [FROM UNTIL]
 //
 // It prints a JSON summary of FOLDER/*.jsonl. For each key that fails it draws the history in
-// FOLDER, and exits with 1.
+// FOLDER, and exits with 1. FROM and UNTIL, in nanoseconds, bound the time in which a replica that
+// lacked some writes may have served reads.
 package main
 
 import (
@@ -13,6 +14,7 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
+	"strconv"
 	"time"
 
 	"github.com/anishathalye/porcupine"
@@ -21,7 +23,8 @@ import (
 type summary struct {
 	// By kind and outcome, such as "swap ok".
 	Calls map[string]int `json:"calls"`
-	// By key: "Illegal", or "Unknown" if the search took too long.
+	// By key: "Illegal", "Unknown" if the search took too long, or "Stale" if all that is wrong is
+	// that reads between FROM and UNTIL found older values.
 	Violations map[string]porcupine.CheckResult `json:"violations"`
 }
 
@@ -33,8 +36,14 @@ func must(err error) {
 }
 
 func main() {
-	if len(os.Args) != 2 {
+	if len(os.Args) != 2 && len(os.Args) != 4 {
 		must(os.ErrInvalid)
+	}
+	var stale []int64
+	for _, argument := range os.Args[2:] {
+		bound, err := strconv.ParseInt(argument, 10, 64)
+		must(err)
+		stale = append(stale, bound)
 	}
 	folder := os.Args[1]
 	files, err := filepath.Glob(filepath.Join(folder, "*.jsonl"))
@@ -59,6 +68,9 @@ func main() {
 
 	for key, history := range byKey {
 		if verdict := porcupine.CheckOperationsTimeout(model, history, 5*time.Minute); verdict != porcupine.Ok {
+			if stale != nil && porcupine.CheckOperationsTimeout(model, withoutReads(history, stale[0], stale[1]), 5*time.Minute) == porcupine.Ok {
+				verdict = "Stale"
+			}
 			result.Violations[key] = verdict
 			_, details := porcupine.CheckOperationsVerbose(model, history, time.Minute)
 			must(porcupine.VisualizePath(model, details, filepath.Join(folder, url.PathEscape(key)+".html")))

@@ -38,3 +38,23 @@ func step(now state, call *Call) (bool, state) {
 	}
 	return false, now
 }
+
+// withoutReads leaves out the reads in a span of time that found what the register may once have
+// held. A read of any other value stays, and so does every write, swap and hold.
+func withoutReads(history []porcupine.Operation, from, until int64) []porcupine.Operation {
+	writtenAt := map[string]int64{"": 0}
+	for _, operation := range history {
+		if call := operation.Input.(*Call); call.Kind != "read" && call.Outcome != "bad_version" {
+			writtenAt[call.ID] = call.Call
+		}
+	}
+	var kept []porcupine.Operation
+	for _, operation := range history {
+		call := operation.Input.(*Call)
+		at, written := writtenAt[call.Value]
+		if call.Kind != "read" || !written || at > call.Return || call.Return < from || call.Call > until {
+			kept = append(kept, operation)
+		}
+	}
+	return kept
+}
