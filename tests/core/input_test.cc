@@ -4,6 +4,7 @@
 #include <metastore/backend.h>
 #include <metastore/store.h>
 
+#include <array>
 #include <fstream>
 
 #include "core/credentials.h"
@@ -52,11 +53,65 @@ TEST_F(InputTest, UrlsWorkAsPeoplePasteThem) {
       {"etcd:https://h1", "etcd://h1:2379?tls=true"},
       {"Memory://name?Scope=identity", "memory:name?scope=identity"},
       {"memory:", "memory:"},
+      // BookKeeper and Pulsar.
+      {"zk://h1:2181;h2:2181/ledgers", "zk://h1:2181,h2:2181/ledgers"},
+      {"zk+longhierarchical://h1;h2/ledgers", "zk://h1:2181,h2:2181/ledgers"},
+      {"metadata-store:zk:h1:2181;h2:2181/ledgers", "zk://h1:2181,h2:2181/ledgers"},
+      {"metadataServiceUri=metadata-store:zk:zookeeper:2181", "zk://zookeeper:2181"},
+      {"metadata-store:etcd:http://h1:2379", "etcd://h1:2379"},
+      {"metadata-store:2181", "zk://metadata-store:2181"},
+      {"metadataStoreUrl = zk\\:h1\\:2181/p\r", "zk://h1:2181/p"},
+      // Kafka, Solr and HBase.
+      {"zookeeper.connect=zookeeper:2181;h2:2181,/kafka", "zk://zookeeper:2181,h2:2181/kafka"},
+      {"ZK_HOST=\"h1:2181,h2:2181/solr/\"", "zk://h1:2181,h2:2181/solr"},
+      {"'zookeeper://h1:2181'", "zk://h1:2181"},
+      {"h1,h2:2182:/hbase", "zk://h1:2182,h2:2182/hbase"},
+      {"h1:2183,h2:2184:2182:/hbase", "zk://h1:2183,h2:2184/hbase"},
+      {"h1:2182:/hbase", "zk://h1:2182/hbase"},
+      {"hbase+zk://h1:2181/hbase", "zk://h1:2181/hbase"},
+      {"0:0:0:0:0:0:0:1:2182", "zk://[0:0:0:0:0:0:0:1]:2182"},
+      // etcd.
+      {"http://h1:2379,http://[::1]:2379/", "etcd://h1:2379,[::1]:2379"},
+      {R"(["https://h1:2379", "https://h2:2379"])", "etcd://h1:2379,h2:2379?tls=true"},
+      {"ETCDCTL_ENDPOINTS=h1:12379", "etcd://h1:12379"},
+      {"etcd:2379", "etcd://etcd:2379"},
+      {"etcd:http://h1:2379/p,http://h2:2379/p/", "etcd://h1:2379,h2:2379/p"},
+      // Paths that only look like something else.
+      {"zk://h/a,b/c=d", "zk://h:2181/a,b/c=d"},
+      {"zk://h1,h2:2182", "zk://h1:2181,h2:2182"},
   };
   for (const auto& [text, canonical] : cases) {
     EXPECT_EQ(Parsed(text), canonical);
     EXPECT_EQ(Parsed(canonical), canonical);
   }
+}
+
+TEST_F(InputTest, AUrlWithTwoReadingsIsRefusedWithASpellingOfEach) {
+  const std::vector<std::array<std::string, 3>> cases = {
+      {"h1:2181/k,h2:2181/k", "zk://h1:2181,h2:2181/k", "zk://h1:2181//k,h2:2181/k"},
+      {"zk://h1/k;h2/k", "zk://h1:2181,h2:2181/k", "zk://h1:2181//k;h2/k"},
+      {"zk://h1/k,h2:2181", "zk://h1:2181,h2:2181/k", "zk://h1:2181//k,h2:2181"},
+      {"zk://h/k # live", "zk://h:2181/k", "zk://h:2181//k # live"},
+      {"zk://h/k\",", "zk://h:2181/k", "zk://h:2181//k\","},
+      {"h1,h2:2182", "zk://h1:2181,h2:2182", "zk://h1:2182,h2:2182"},
+      {"h1:2379,h2:2379", "etcd://h1:2379,h2:2379", "zk://h1:2379,h2:2379"},
+      {"https://h", "etcd://h:2379?tls=true", "etcd://h:443?tls=true"},
+  };
+  for (const auto& [text, first, second] : cases) {
+    EXPECT_EQ(ErrorOf(Url::Parse(text)), Error::kInvalidArgument) << text;
+    EXPECT_THAT(Parsed(text), ::testing::EndsWith("write " + first + " or " + second));
+    EXPECT_EQ(Parsed(first), first);
+    EXPECT_EQ(Parsed(second), second);
+  }
+  EXPECT_EQ(Url::Parse("zk://h1//k,h2/k")->path, "/k,h2/k");
+  EXPECT_THAT(Parsed("2001:db8::1:2181"), HasSubstr("[2001:db8::1]:2181 or [2001:db8::1:2181]"));
+}
+
+TEST_F(InputTest, CredentialsFollowAnEndpointHoweverItIsSpelled) {
+  Options options;
+  options.credentials["metadata-store:zk:h1:2181;h2:2181/ledgers"].username = "bookie";
+  EXPECT_EQ(CredentialsFor(*Url::Parse("'h2,h1:2181:/hbase'"), options)->username, "bookie");
+  EXPECT_EQ(CredentialsFor(*Url::Parse("zk://h1;h3"), options)->username, "");
 }
 
 TEST_F(InputTest, ABadUrlIsRefusedWithItsCause) {
@@ -71,6 +126,9 @@ TEST_F(InputTest, ABadUrlIsRefusedWithItsCause) {
       {"zk://[::1", "lacks its"},
       {"zk://a b", "not a host name"},
       {"zk://h/a//b", "two slashes"},
+      {"zk+ssl://h", "unknown scheme"},
+      {"etcd:https://h?tls=false", "two values"},
+      {"etcd:http://h1/a,http://h2:2379/b", "different paths"},
       {"zk://h?colour=red", "no parameter \"colour\""},
       {std::string(9000, 'h'), "longer than"},
   };
@@ -142,6 +200,9 @@ TEST_F(InputTest, JsonRoundTripsAndRefusesDeepNesting) {
   const std::string text = R"({"b":[1,-2.5,true,null,"\u0001é"],"a":{}})";
   EXPECT_EQ(Json::Parse(text)->Dump(), text);
   EXPECT_EQ(ErrorOf(Json::Parse(std::string(100'000, '['))), Error::kCorrupt);
+  std::string flat = "[0";
+  while (flat.size() < kMaxValueBytes) flat += ",0";
+  EXPECT_THAT(MessageOf(Json::Parse(flat + "]").status()), HasSubstr("more than 200,000 values"));
   EXPECT_EQ(ErrorOf(Json::Parse(std::string("{}\0{", 4))), Error::kCorrupt);
 }
 

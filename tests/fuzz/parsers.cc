@@ -147,7 +147,10 @@ std::vector<std::string> ZooKeeperReplies() {
 std::vector<Parser> Parsers() {
   return {
 #ifdef METASTORE_WITH_ZOOKEEPER
-      {"zookeeper_urls", CheckUrl, {"ZK://h1:2181, [::1]/a/b/", "h1.example:1,h2/kafka"}},
+      {"zookeeper_urls",
+       CheckUrl,
+       {"ZK://h1:2181, [::1]/a/b/", "h1.example:1,h2/kafka",
+        "uri='metadata-store:zk+null://a;b:1//k,c:2/k'", "a,b:2:/hbase"}},
       {"zookeeper_replies", CheckZooKeeperReply, ZooKeeperReplies()},
 #endif
       {"embedded_urls", CheckUrl, {"memory://name?scope=identity"}},
