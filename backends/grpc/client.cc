@@ -16,8 +16,7 @@
 #include <thread>
 
 #include "backends/grpc/library_log.h"
-#include "core/fork.h"
-#include "core/resources.h"
+#include "backends/grpc/library_use.h"
 #include "core/text.h"
 
 namespace metastore::internal::rpc {
@@ -27,8 +26,6 @@ constexpr std::size_t kReadAheadBytes = 1 << 20;
 constexpr int kMaxMessageBytes = 256 << 20;
 constexpr std::size_t kMaxPemBytes = 4 << 20;
 constexpr std::chrono::milliseconds kConnectTimeout{5000};
-constexpr int kSpareDescriptors = 8;
-constexpr int kSpareThreads = 8;
 
 // What the shared queue hands back.
 struct Tag {
@@ -292,16 +289,6 @@ grpc::CompletionQueue& SharedQueue() {
   return *shared;
 }
 
-// gRPC aborts or hangs where it gets no descriptor or thread, and its state does not survive fork.
-absl::Status CheckLibraryUsable() {
-  if (absl::Status spare = CheckSpare(kSpareDescriptors, kSpareThreads); !spare.ok()) return spare;
-  static const ProcessBound first_use;
-  if (!first_use.inherited()) return absl::OkStatus();
-  return MakeError(Error::kUnsupported,
-                   "gRPC was in use before fork(), and cannot run in the child; fork before "
-                   "opening a store, or exec");
-}
-
 // Leaves `pem` empty if no file is named.
 absl::Status ReadPem(std::string_view field, const std::string& path, std::string_view marker,
                      std::string& pem) {
@@ -469,6 +456,7 @@ void Stream::Cancel() { exchange_->Cancel(); }
 Status Stream::status() const { return exchange_->status(); }
 
 struct Client::State {
+  Subscription use;
   Subscription logging;
   std::shared_ptr<grpc::ChannelCredentials> security;
   bool tls = false;
@@ -479,8 +467,10 @@ struct Client::State {
 
 absl::StatusOr<std::unique_ptr<Client>> Client::Make(const Credentials& credentials,
                                                      const Log& log) {
-  if (absl::Status usable = CheckLibraryUsable(); !usable.ok()) return usable;
+  absl::StatusOr<Subscription> use = UseLibrary();
+  if (!use.ok()) return use.status();
   auto state = std::make_unique<State>();
+  state->use = *std::move(use);
   state->logging = FollowLibraryLog(log);
   SharedQueue();
   state->token = Trim(credentials.token);

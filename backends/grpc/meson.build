@@ -11,6 +11,6 @@ if get_option('oxia').allowed() or get_option('etcd').allowed()
 endif
 
 if have_grpc
-  parts += static_library('rpc', 'client.cc', 'library_log.cc',
+  parts += static_library('rpc', 'client.cc', 'library_log.cc', 'library_use.cc',
     include_directories: includes, dependencies: common_deps + grpc_dep)
 endif

@@ -35,6 +35,46 @@ TEST(FutureTest, ADroppedPromiseAndAThrowingCoroutineBecomeErrors) {
   EXPECT_EQ(MessageOf(throwing().Get()), "exception: careless");
 }
 
+Future<void> ThrowAfter(Future<void> first) {
+  const absl::Status status = co_await first;
+  if (status.ok()) throw std::runtime_error("careless");
+  co_return status;
+}
+
+class FutureDeathTest : public ::testing::Test {
+ protected:
+  void SetUp() override { GTEST_FLAG_SET(death_test_style, "threadsafe"); }
+};
+
+TEST_F(FutureDeathTest, ASecondUseSaysSo) {
+  Future<int> future = Future<int>::Ready(1);
+  EXPECT_EQ(*future.Get(), 1);
+  EXPECT_DEATH((void)future.ready(), "used after Get");
+  EXPECT_DEATH((void)future.Get(), "used after Get");
+  EXPECT_DEATH(future.OnReady([](const auto&) {}), "used after Get");
+}
+
+TEST_F(FutureDeathTest, AnExceptionThatNobodyTakesIsReportedAndOnALoopIsFatal) {
+  const auto throw_detached = [] {
+    Promise<void> later;
+    ThrowAfter(later.future()).Detach();
+    later.Set(absl::OkStatus());
+  };
+  EXPECT_EXIT((throw_detached(), _exit(0)), ::testing::ExitedWithCode(0), "exception: careless");
+  EXPECT_DEATH(
+      {
+        const auto loop = NewEventLoop();
+        Promise<void> reached;
+        Future<void> ran = reached.future();
+        loop->Post([&] {
+          throw_detached();
+          loop->Post([&] { reached.Set(absl::OkStatus()); });
+        });
+        ran.Get().IgnoreError();
+      },
+      "exception: careless");
+}
+
 TEST(EventLoopTest, RunsTimersInOrderAndCanEndFromItsOwnThread) {
   Promise<std::string> promise;
   Future<std::string> order = promise.future();

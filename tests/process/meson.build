@@ -1,0 +1,1 @@
+executable('scenarios', 'scenarios.cc', dependencies: metastore_dep)
