@@ -135,6 +135,7 @@ absl::Status ResolveAmbiguousPath(const Scheme& scheme, Url& url) {
   Url trimmed = url;
   trimmed.path = WithoutLeftovers(url.path);
   const Url meant = WithHostsFromPath(trimmed, chroots_agree).value_or(trimmed);
+  if (meant == url) return absl::OkStatus();
   if (CanOpen(url, scheme)) {
     return TwoReadings(WithPort(meant, scheme.default_port).ToString(),
                        WithPort(url, scheme.default_port).ToString());
@@ -177,7 +178,7 @@ bool IsAmbiguousPath(std::string_view path) {
   bool chroots_agree = true;
   // With its scheme unknown, a host that repeats one would not be seen for what it is.
   return WithoutLeftovers(path) != path || path.find("://") != kNotThere ||
-         WithHostsFromPath(url, chroots_agree);
+         path.find_first_of(kHostSeparators) == 1 || WithHostsFromPath(url, chroots_agree);
 }
 
 absl::Status TwoReadings(std::string_view first, std::string_view second) {
