@@ -194,6 +194,13 @@ std::vector<Command> MigrationCommands() {
        .summary = "compare two stores record by record",
        .options = {kTo},
        .examples = {"--store zk://zk1/prod migrate verify --to oxia://db1/prod"}},
+      {.name = "migrate bridge",
+       .operands = "",
+       .run = MigrateBridge,
+       .summary = "keep Pulsar's scalable topics working through a move",
+       .details =
+           "Start it before the move. Stop it with Ctrl-C once every broker has the new URL.",
+       .examples = {"--store zk://zk1 migrate bridge"}},
       {.name = "migrate retire",
        .operands = "",
        .run = MigrateRetire,

@@ -47,6 +47,7 @@ std::string Usage(const Command& command);
 Action Get, ShowStat, List, Tree, Put, Remove, Watch, Shell;
 Action RunUnderLock, Hold, ListLocks, Elect, ConfigGet, ConfigSet, ConfigUnset, ConfigWatch;
 Action MigratePlan, MigrateStart, MigrateStatus, MigrateAbort, MigrateVerify, MigrateRetire;
+Action MigrateBridge;
 Action DumpRecords, RestoreRecords, EnsembleShow, EnsembleAdd, EnsembleRemove, Serve;
 Action Bench, Help, Manual, Completion;
 

@@ -178,6 +178,17 @@ void MigrateVerify(Context& context, const Arguments& arguments) {
   if (found.difference_count != 0) Fail(Error::kMigrationFailed, verdict);
 }
 
+void MigrateBridge(Context& context, const Arguments& /*arguments*/) {
+  std::optional<Migrator> migrator = OpenSource(context);
+  Call call(migrator->Bridge([&context](std::string_view step) {
+    context.Print(Json::Object().Set("step", step),
+                  step == "waiting" ? "waiting for the move\n"
+                                    : "bridging; stop this once every broker has the new URL\n");
+  }));
+  if (!call.Wait()) migrator.reset();
+  Must(call.Get());
+}
+
 void MigrateRetire(Context& context, const Arguments& /*arguments*/) {
   const Retirement found = Await(OpenSource(context).CheckRetirement());
   const std::string obstacles =

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "migration/pulsar/pulsar.h"
 #include "migration/versions.h"
 
 namespace metastore::internal {
@@ -33,6 +34,9 @@ Future<std::vector<std::string>> LeftBehind(Audit audit) {
   const auto add = [&paths](const std::string& path) {
     if (paths.size() < kMostLeftBehind) paths.push_back(path);
   };
+  const auto add_change = [&](const Entry& entry) {
+    if (!control.pulsar || !pulsar::IsIncidental(entry.path, entry.record.value)) add(entry.path);
+  };
   const auto was_copied = [&](const Entry& entry) {
     const Stat& stat = entry.record.stat;
     // Pulsar's coordinator leaves no table, but its source numbers all writes in one order.
@@ -45,7 +49,7 @@ Future<std::vector<std::string>> LeftBehind(Audit audit) {
     for (const Entry& entry : page) {
       if (entry.path == "/" || !selection.Takes(entry.path)) continue;
       const bool intact = was_copied(entry) && !selection.ObstacleOf(entry);
-      if (!intact && (audit.ephemerals || !entry.record.stat.ephemeral)) add(entry.path);
+      if (!intact && (audit.ephemerals || !entry.record.stat.ephemeral)) add_change(entry);
     }
     return Future<void>::Ready(audit.checkpoint("auditing", done += page.size()));
   };
@@ -64,7 +68,7 @@ Future<std::vector<std::string>> LeftBehind(Audit audit) {
   }
   const PageHandler find_deleted = [&](const std::vector<Entry>& page) {
     for (const Entry& entry : page) {
-      if (copied->contains(KeyOf(entry.path)) && !entry.record.value.empty()) add(entry.path);
+      if (copied->contains(KeyOf(entry.path)) && !entry.record.value.empty()) add_change(entry);
     }
     return Future<void>::Ready(audit.checkpoint("", 0));
   };

@@ -212,6 +212,8 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
     claim.ephemeral = true;
     const auto claimed = co_await Swap(source_, std::nullopt, claim);
     if (ErrorOf(claimed) != Error::kBadVersion) METASTORE_CO_CHECK(claimed);
+    const absl::Status marked = co_await pulsar::MarkIfStopped(source_);
+    METASTORE_CO_CHECK(marked);
     auto control = co_await ReadControl(source_);
     METASTORE_CO_CHECK(control);
     if (!claimed.ok()) {
@@ -305,6 +307,10 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
     const auto blockers = co_await LateBlockers();
     METASTORE_CO_CHECK(blockers);
     Block(*blockers);
+    if (!selection_->places_for_pulsar()) co_return absl::OkStatus();
+    const auto advice = co_await pulsar::Advice(source_);
+    METASTORE_CO_CHECK(advice);
+    plan_.notes.insert(plan_.notes.end(), advice->begin(), advice->end());
     co_return absl::OkStatus();
   }
 
@@ -354,6 +360,9 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
     attendance_ = *std::move(attendance);
     plan_.participants = attendance_.participants;
     Block(attendance_.blockers);
+    if (attendance_.has_brokers && selection_->places_for_pulsar()) {
+      Block(pulsar::TargetBlockers(target_url_, op_->options()));
+    }
     co_return absl::OkStatus();
   }
 

@@ -7,6 +7,7 @@
 #include "core/resources.h"
 #include "core/switchboard.h"
 #include "core/text.h"
+#include "migration/pulsar/bridge.h"
 
 namespace metastore {
 namespace internal {
@@ -186,6 +187,12 @@ Future<Comparison> Migrator::Verify(std::string_view target) const {
 
 Future<Retirement> Migrator::CheckRetirement() const {
   return owner_->Run<Retirement>(internal::CheckRetirement);
+}
+
+Future<void> Migrator::Bridge(std::function<void(std::string_view)> on_step) const {
+  return owner_->Run<void>([on_step = std::move(on_step)](auto op) {
+    return internal::RunBridge(std::move(op), on_step);
+  });
 }
 
 }  // namespace metastore

@@ -158,6 +158,12 @@ class Migrator {
   // Says whether the store can be shut down. kMigrationFailed if it has not been migrated.
   Future<Retirement> CheckRetirement() const;
 
+  // Keeps Pulsar's scalable topics working on brokers that still have this store's URL. It runs
+  // until the last handle goes, and then gives OK. On the callback executor, `on_step` hears
+  // "waiting" if the store has yet to move, and "bridging" once it has caught up after the move.
+  //   kMigrationFailed: Pulsar does not use the store, or another bridge is running.
+  Future<void> Bridge(std::function<void(std::string_view step)> on_step = nullptr) const;
+
  private:
   struct Owner;
   explicit Migrator(std::shared_ptr<internal::Operator> impl);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <set>
 
+#include "core/credentials.h"
 #include "core/path.h"
 #include "core/text.h"
 #include "migration/blockers.h"
@@ -84,6 +85,25 @@ Future<std::vector<std::string>> OpenTransactions(std::shared_ptr<Session> sourc
   co_return open;
 }
 
+// A broker with the old URL writes a topic without the index entries of its properties.
+Future<std::vector<std::string>> UnindexedTopics(std::shared_ptr<Session> target) {
+  std::vector<std::string> topics;
+  if (!target->traits().places_records) co_return topics;
+  const PageHandler collect = [&topics](const std::vector<Entry>& page) {
+    for (const Entry& entry : page) {
+      if (entry.indexed || !IsTopic(entry.path)) continue;
+      if (PlacementOf(entry.path, entry.record.value).value_or(nullptr))
+        topics.push_back(entry.path);
+    }
+    return Future<void>::Ready(absl::OkStatus());
+  };
+  ScanOptions options;
+  options.census = true;
+  const absl::Status scanned = co_await target->Scan(kTopics, options, collect);
+  METASTORE_CO_CHECK(scanned);
+  co_return topics;
+}
+
 std::string CountOfServers(const std::set<std::string>& servers, std::string_view kind) {
   const auto count =
       std::ranges::count_if(servers, [kind](const auto& name) { return name.starts_with(kind); });
@@ -91,6 +111,18 @@ std::string CountOfServers(const std::set<std::string>& servers, std::string_vie
 }
 
 }  // namespace
+
+Future<void> MarkIfStopped(std::shared_ptr<Session> source) {
+  if (source->traits().places_records) co_return absl::OkStatus();
+  const auto counter = co_await source->Read(kProducerNames);
+  // A record that may not be read is for the plan to report.
+  if (ErrorOf(counter) != Error::kPermissionDenied) METASTORE_CO_CHECK(counter);
+  if (!counter.ok() || !*counter) co_return absl::OkStatus();
+  const auto root = co_await source->Read(kPulsarRoot);
+  if (!root.ok() || *root) co_return root.status();
+  const auto marked = co_await Swap(source, std::nullopt, Write::Put(kPulsarRoot, ""));
+  co_return ErrorOf(marked) == Error::kBadVersion ? absl::OkStatus() : marked.status();
+}
 
 Future<std::vector<std::string>> Blockers(std::shared_ptr<Session> source) {
   std::vector<std::string> blockers;
@@ -118,6 +150,16 @@ Future<std::vector<std::string>> Blockers(std::shared_ptr<Session> source) {
         "keep `metastore migrate bridge` running beside the move, or stop their clients and let "
         "them end",
         Enumerate(*open, open->size())));
+    co_return blockers;
+  }
+  // Pulsar never deletes these events, so they show whether any consumer has ever done this.
+  const auto acknowledgements = co_await source->List(kSubscriptionEvents);
+  METASTORE_CO_CHECK(acknowledgements);
+  if (!acknowledgements->empty()) {
+    blockers.emplace_back(
+        "consumers of Pulsar's scalable topics acknowledge in transactions, and a broker that has "
+        "moved would deliver their messages again; keep `metastore migrate bridge` running beside "
+        "the move");
   }
   co_return blockers;
 }
@@ -137,6 +179,23 @@ Future<std::vector<std::string>> Advice(std::shared_ptr<Session> source) {
   co_return advice;
 }
 
+std::vector<std::string> TargetBlockers(const Url& target, const Options& options) {
+  std::vector<std::string> blockers;
+  const Credentials credentials = CredentialsFor(target, options).value_or(Credentials());
+  if (credentials.tls || !credentials.ca_file.empty() || !credentials.cert_file.empty() ||
+      !credentials.token.empty()) {
+    blockers.emplace_back(
+        "Pulsar's brokers open the target without TLS or a token; move by an address that needs "
+        "neither, and give the coordinator no credentials for it");
+  }
+  if (target.hosts.size() > 1 || !target.parameters.empty()) {
+    blockers.emplace_back(
+        "Pulsar's brokers take only a URL of the form oxia://HOST:PORT/NAMESPACE; name one host, "
+        "and no parameters");
+  }
+  return blockers;
+}
+
 Future<Dependants> DependantsOf(std::shared_ptr<Session> source, std::shared_ptr<Session> target) {
   // A server that switched keeps its old session, and with it its old record, until it stops.
   const auto switched = co_await RegisteredServers(source);
@@ -145,6 +204,8 @@ Future<Dependants> DependantsOf(std::shared_ptr<Session> source, std::shared_ptr
   METASTORE_CO_CHECK(running);
   const auto cookies = co_await target->List(kCookies);
   METASTORE_CO_CHECK(cookies);
+  const auto unindexed = co_await UnindexedTopics(target);
+  METASTORE_CO_CHECK(unindexed);
   // One that has started since registers in the target, and here only as a nameless participant.
   auto participants = co_await EphemeralsBelow(source, kPulsarParticipants);
   METASTORE_CO_CHECK(participants);
@@ -162,6 +223,11 @@ Future<Dependants> DependantsOf(std::shared_ptr<Session> source, std::shared_ptr
     dependants.known.push_back(
         fmt::format("a Pulsar process that started with the old URL after the move (session {:#x})",
                     static_cast<std::uint64_t>(entry.record.stat.session)));
+  }
+  for (const std::string& topic : *unindexed) {
+    dependants.known.push_back(fmt::format(
+        "the Pulsar topic {}, whose indexes a broker dropped; `metastore migrate bridge` mends it",
+        Quote(topic)));
   }
   std::set<std::string> unseen = *running;
   std::erase_if(unseen, [&switched](const std::string& name) { return switched->contains(name); });

@@ -113,9 +113,12 @@ Placement OnShardOf(std::string_view key) {
 }
 
 // Pulsar puts the record's parent before each key, so that one index can serve many folders.
-void AddIndex(Placement& placement, std::string_view path, std::string index,
+// Oxia stores "INDEX/KEY" as one string, so whatever follows a slash in a name belongs to the key.
+void AddIndex(Placement& placement, std::string_view path, std::string_view index,
               std::string_view key) {
-  placement.indexes.push_back({std::move(index), fmt::format("{}/{}", ParentOf(path), key)});
+  const std::string entry = fmt::format("{}/{}/{}", index, ParentOf(path), key);
+  const std::size_t slash = entry.find('/');
+  placement.indexes.push_back({entry.substr(0, slash), entry.substr(slash + 1)});
 }
 
 Derived PlaceHeader(std::string_view path, std::string_view value) {
@@ -268,7 +271,7 @@ bool IsLeftOut(std::string_view path) {
   }
   // Pulsar makes these ephemeral records only to draw a number, and never reads them. The count
   // lives in the parent, which is copied.
-  if (parent == "/counters/producer-name") return name.starts_with('-') && IsDigits(name.substr(1));
+  if (parent == kProducerNames) return name.starts_with('-') && IsDigits(name.substr(1));
   return name.starts_with("ID-") && IsDigits(name.substr(3)) &&
          FitsAny(parent, {"/ledgers/idgen", "/ledgers/idgen-long/*"});
 }

@@ -10,6 +10,8 @@ namespace metastore::internal::pulsar {
 // The only release whose layouts have been compared with those of a broker on Oxia.
 inline constexpr std::string_view kKnownRelease = "5.0.1";
 
+// Every broker draws a number here when it starts.
+inline constexpr const char* kProducerNames = "/counters/producer-name";
 inline constexpr const char* kTopics = "/topics";
 // One header for each transaction, which holds its state.
 inline constexpr const char* kHeaders = "/txn/id";

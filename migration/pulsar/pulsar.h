@@ -13,7 +13,11 @@
 
 namespace metastore::internal::pulsar {
 
-// All but DependantsOf apply when Pulsar's store moves from one that does not place records to one
+// Pulsar's store is known by the parents of its participants, which ZooKeeper deletes once the last
+// one has stopped. This puts them back, so that a stopped cluster is moved like a running one.
+Future<void> MarkIfStopped(std::shared_ptr<Session> source);
+
+// The next six apply when Pulsar's store moves from one that does not place records to one
 // that does, as from ZooKeeper to Oxia.
 
 // Whether Pulsar has no use for this record in the target, so that it is not copied. If it is
@@ -35,6 +39,9 @@ Future<std::vector<std::string>> Blockers(std::shared_ptr<Session> source);
 
 // What the operator has to do once the store has moved.
 Future<std::vector<std::string>> Advice(std::shared_ptr<Session> source);
+
+// Why brokers could not open this target, which the coordinator reaches with `options`.
+std::vector<std::string> TargetBlockers(const Url& target, const Options& options);
 
 // Who needs the URL of a store that has moved.
 struct Dependants {

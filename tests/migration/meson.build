@@ -4,5 +4,6 @@ test('migration',
   workdir: meson.project_source_root())
 
 test('pulsar',
-  executable('pulsar_test', 'pulsar/layout_test.cc', dependencies: test_deps),
+  executable('pulsar_test', 'pulsar/cluster_test.cc', 'pulsar/layout_test.cc',
+    dependencies: test_deps),
   workdir: meson.project_source_root())

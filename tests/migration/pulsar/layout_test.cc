@@ -4,21 +4,22 @@
 #include <gtest/gtest.h>
 
 #include <fstream>
-#include <map>
+#include <set>
 
 #include "migration/pulsar/pulsar.h"
 
 namespace metastore::internal::pulsar {
 namespace {
 
-using Indexes = std::map<std::string, std::string>;
+// Each "INDEX/KEY", as Oxia stores it.
+using Indexes = std::set<std::string>;
 
 const std::string kSegment = "segment%3A%2F%2Ft%2Fn%2Fx%2F0000-ffff-0";
 const std::string kFirst = "-00000000000000000001";
 
 Indexes IndexesOf(const Placement& placement) {
   Indexes indexes;
-  for (const auto& entry : placement.indexes) indexes[entry.index] = entry.key;
+  for (const auto& entry : placement.indexes) indexes.insert(entry.index + '/' + entry.key);
   return indexes;
 }
 
@@ -38,7 +39,8 @@ TEST(PulsarLayout, PlacesEachRecordAsABrokerOnOxiaDoes) {
     const Json put = *Json::Parse(line);
     const std::string path = *put["path"].AsString();
     Indexes expected;
-    for (const auto& [name, key] : put["indexes"].members()) expected[name] = *key.AsString();
+    for (const auto& [name, key] : put["indexes"].members())
+      expected.insert(name + '/' + *key.AsString());
 
     const Placement placement = Placed(path, *put["value"].AsString());
     EXPECT_EQ(placement.partition_key, put["partition_key"].AsString()) << path;
@@ -58,7 +60,7 @@ TEST(PulsarLayout, CutsEachTimeToMillisecondsWithoutRounding) {
   const Placement open = Placed(
       "/txn/id/3_7",
       R"({"owner":"\"timeout\":9.0,","state":"OPEN","timeout":0.5,"createdAt":1798231505.999999999})");
-  EXPECT_EQ(IndexesOf(open), (Indexes{{"idx:txn-by-deadline", "/txn/id/00000001798231506499"}}));
+  EXPECT_EQ(IndexesOf(open), (Indexes{"idx:txn-by-deadline//txn/id/00000001798231506499"}));
 }
 
 TEST(PulsarLayout, KeepsAnAbortBeforeALedgersFirstEntryInTheScannedRange) {
@@ -132,6 +134,18 @@ TEST(PulsarLayout, CountsOnlyStatisticsAndEmptyParentsAsIncidental) {
   EXPECT_FALSE(IsIncidental("/topics/t/n/x/subscriptions/segments", "{}"));
   EXPECT_FALSE(IsIncidental("/txn/id/0_1", "{}"));
   EXPECT_FALSE(IsIncidental("/ledgers/idgen", ""));
+}
+
+TEST(PulsarTarget, IsOneHostWithoutCredentials) {
+  using ::testing::ElementsAre;
+  using ::testing::HasSubstr;
+  Options options;
+  // Any scheme with hosts will do, and this one is in every build that CI makes.
+  const auto blockers = [&](const char* url) { return TargetBlockers(*Url::Parse(url), options); };
+  EXPECT_THAT(blockers("zk://h1/n"), ElementsAre());
+  EXPECT_THAT(blockers("zk://h1,h2/n"), ElementsAre(HasSubstr("name one host")));
+  options.credentials["zk://h1"].token = "secret";
+  EXPECT_THAT(blockers("zk://h1/n"), ElementsAre(HasSubstr("without TLS or a token")));
 }
 
 }  // namespace
