@@ -4,6 +4,7 @@
 
 #include "core/path.h"
 #include "core/text.h"
+#include "migration/selection.h"
 
 namespace metastore::internal {
 namespace {
@@ -163,6 +164,13 @@ Future<void> Participant::Acknowledge() {
   board_->BindTenure(session_);
   auto originals = co_await board_->dispatcher().ephemerals()->Collect(home_->session);
   METASTORE_CO_CHECK(originals);
+  // Others go on using an excluded subtree in the source, so a lock there must not exist in both.
+  const Exclusions excluded(flag_.excluded);
+  for (const Entry& original : *originals) {
+    if (excluded.Find(original.path) == nullptr) continue;
+    co_return MakeError(Error::kMigrationFailed,
+                        fmt::format("it holds {}, which is excluded", Quote(original.path)));
+  }
   const absl::Status created = co_await CreateTwins(*std::move(originals));
   METASTORE_CO_CHECK(created);
   if (over_) co_return Withdrawn();

@@ -1,0 +1,68 @@
+"""An operator who logs in as someone else than the service does not lock it out."""
+
+from tests import servers
+from tests.cli.harness import CommandTest
+
+
+class LoginCase(CommandTest):
+    def login(self, name, *endpoints):
+        file = self.folder / name
+        entry = f"username = {name}\npassword = secret\n"
+        file.write_text("".join(f"[{endpoint}]\n{entry}" for endpoint in endpoints))
+        return "--credentials", str(file)
+
+
+class ZooKeeperLoginTest(LoginCase):
+    kind = "zookeeper"
+
+    def setUp(self):
+        super().setUp()
+        self.ops = self.login("ops", f"zk://{self.server.address()}")
+        self.target = self.server.new_url()
+        self.call("put", "/app/a", "1")
+
+    def test_an_open_store_stays_open_through_a_plan_a_rehearsal_and_a_move(self):
+        service = self.start("--json", "shell")
+        for words in (["plan"], ["start", "--rehearse"], ["start"]):
+            self.call(*self.ops, "migrate", *words, "--to", self.target)
+            service.send("put /app/a 2")
+            self.assertNotIn("error", service.reply())
+            self.call("put", "/app/b", "2")
+        self.assertEqual(self.text("--store", self.target, "get", "/app/a"), "2")
+
+    def test_a_restore_into_an_open_store_stays_open(self):
+        dump = self.call("dump").stdout.replace(b"/app", b"/restored")
+        self.call(*self.ops, "restore", stdin=dump)
+        self.call("put", "/restored/a", "2")
+
+    def test_a_restore_into_a_new_store_is_still_protected_by_the_login(self):
+        self.call(*self.ops, "--store", self.target, "restore", stdin=self.call("dump").stdout)
+        self.error(1, "--store", self.target, "get", "/app/a")
+
+    def test_a_client_that_the_copies_would_lock_out_blocks_the_move(self):
+        service = self.start("--json", "shell")
+        service.send("put /app/a 2")
+        service.reply()
+        move = [*self.ops, "migrate", "start", "--to", self.target, "--drop-acls"]
+        self.assertIn("cannot use the target", self.error(4, *move))
+
+
+class EtcdRoleTest(LoginCase):
+    kind = "etcd"
+
+    def test_the_plan_names_what_the_role_lacks(self):
+        guarded = self.enterContext(servers.start("etcd"))
+        guarded.add_user("ops", "secret", "read", "/new")
+        guarded.etcdctl("role", "grant-permission", "ops", "readwrite", "/old", "--prefix")
+        guarded.etcdctl("role", "grant-permission", "ops", "readwrite", "/new/.", "--prefix")
+        guarded.require_passwords()
+        ops = self.login("ops", f"etcd://{guarded.address()}")
+
+        self.call("put", "/app/a", "1")
+        plan = self.json(*ops, "migrate", "plan", "--to", guarded.url("new"), code=4)
+        self.assertIn('cannot write "/app" in the target', plan["blockers"][0])
+
+        away = [*ops, "--store", guarded.url("old"), "migrate", "start"]
+        away += ["--to", self.server.new_url()]
+        self.assertIn("--ignore-outer-roots", self.error(4, *away))
+        self.call(*away, "--ignore-outer-roots")
