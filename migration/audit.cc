@@ -56,6 +56,16 @@ Future<std::vector<std::string>> LeftBehind(Audit audit) {
   absl::Status scanned = co_await TakeCensus(*audit.source, selection, false, find_written);
   METASTORE_CO_CHECK(scanned);
 
+  // A scan also gives a counter whose parent is only implied, and that is no record.
+  std::vector<std::string> suspects = std::exchange(paths, {});
+  for (std::string& path : suspects) {
+    if (ValidatePath(path).ok()) {
+      const auto record = co_await audit.source->Read(path);
+      if (record.ok() && !*record) continue;
+    }
+    paths.push_back(std::move(path));
+  }
+
   if (selection.Takes("/")) {
     const auto differs = co_await RootDiffers(audit.source, audit.target);
     METASTORE_CO_CHECK(differs);

@@ -480,6 +480,8 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
     for (int round = 0, stalls = 0; round < kMostRounds && stalls < 3; ++round) {
       const auto work = co_await copier_->Round();
       METASTORE_CO_CHECK(work);
+      // No one should pause for a target that may be failing.
+      if (copier_->in_doubt()) continue;
       if (*work <= kLittleWork && round != 0) break;
       if (*work >= std::exchange(before, *work)) ++stalls;
     }

@@ -61,6 +61,8 @@ class Copier {
   std::uint64_t CountRecords() const;
   // Ephemeral records of the source that have no twin, as of the last round.
   const std::set<std::string>& without_twin() const { return without_twin_; }
+  // Whether a write of the last round went unanswered. Too many such rounds in a row are an error.
+  bool in_doubt() const { return unanswered_rounds_ != 0; }
   // One of the paths that the last round handled.
   const std::string& last_changed() const { return last_changed_; }
 

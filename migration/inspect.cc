@@ -70,6 +70,9 @@ Future<void> ComparePage(std::vector<Entry> page, std::shared_ptr<Session> other
       const auto children = co_await other->List(entry.path);
       METASTORE_CO_CHECK(children);
       if (!children->empty()) continue;
+      const auto next = co_await other->NextSequence(entry.path);
+      METASTORE_CO_CHECK(next);
+      if (*next != 0 && entry.next_sequence != 0) continue;
     }
     AddDifference(*comparison, entry.path, absent);
   }

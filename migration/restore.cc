@@ -11,6 +11,7 @@
 #include "migration/counters.h"
 #include "migration/dual_store.h"
 #include "migration/dump_format.h"
+#include "migration/pulsar/pulsar.h"
 
 namespace metastore {
 namespace {
@@ -126,6 +127,7 @@ class Restorer {
         more = record->has_value();
         if (!more) break;
         if ((*record)->next_sequence > 0) counters_[(*record)->path] = (*record)->next_sequence;
+        if (absl::Status status = CheckPlacement(**record); !status.ok()) return status;
         bytes += (*record)->value.size();
         if ((*record)->path != "/") records.push_back(**std::move(record));
       }
@@ -144,6 +146,18 @@ class Restorer {
   std::uint64_t records() const { return records_; }
 
  private:
+  // A plain copy of Pulsar's transactions makes a broker on Oxia deliver aborted messages.
+  absl::Status CheckPlacement(const DumpedRecord& record) const {
+    const auto placement = internal::pulsar::PlacementOf(record.path, record.value);
+    if (!placement.ok() || !*placement || !(*placement)->partition_key) return absl::OkStatus();
+    const auto route = HoldRoute(BoardOf(store_));
+    if (!route.ok() || !(*route)->session->traits().places_records) return route.status();
+    return MakeError(Error::kUnsupported,
+                     fmt::format("{} belongs to Pulsar's transactions, which need partition keys "
+                                 "here that a dump lacks; restore into ZooKeeper, and migrate that",
+                                 Quote(record.path)));
+  }
+
   // Checks the counters, and if `write`, restores them and the epoch.
   absl::Status FinishPass(std::uint32_t epoch, bool write) {
     const auto board = BoardOf(store_);
