@@ -33,6 +33,21 @@ Future<Session::Readings> ReadEach(std::shared_ptr<Session> store, std::vector<s
   co_return readings;
 }
 
+// An empty parent is a record on some stores, and only implied on others: by a sequence, or by a
+// record somewhere below it.
+Future<bool> IsImplied(std::shared_ptr<Session> store, std::string path) {
+  const auto children = co_await store->List(path);
+  METASTORE_CO_CHECK(children);
+  if (!children->empty()) co_return true;
+  const PageHandler stop = [](const std::vector<Entry>& /*page*/) {
+    return Future<void>::Ready(MakeError(Error::kCancelled, "found one"));
+  };
+  const absl::Status scanned = co_await store->Scan(path, ScanOptions(), stop);
+  if (ErrorOf(scanned) == Error::kCancelled) co_return true;
+  METASTORE_CO_CHECK(scanned);
+  co_return false;
+}
+
 // Looks for the records of one store's page in the other. The source's pages compare values too.
 Future<void> ComparePage(std::vector<Entry> page, std::shared_ptr<Session> other, bool of_source,
                          const Selection* selection, Comparison* comparison) {
@@ -65,14 +80,10 @@ Future<void> ComparePage(std::vector<Entry> page, std::shared_ptr<Session> other
       }
       continue;
     }
-    // An empty parent is a record on some stores, and only implied on others.
-    if (entry.record.value.empty()) {
-      const auto children = co_await other->List(entry.path);
-      METASTORE_CO_CHECK(children);
-      if (!children->empty()) continue;
-      const auto next = co_await other->NextSequence(entry.path);
-      METASTORE_CO_CHECK(next);
-      if (*next != 0 && entry.next_sequence != 0) continue;
+    if (entry.record.value.empty() && !record) {
+      const auto implied = co_await IsImplied(other, entry.path);
+      METASTORE_CO_CHECK(implied);
+      if (*implied) continue;
     }
     AddDifference(*comparison, entry.path, absent);
   }

@@ -157,7 +157,8 @@ class Oxia:
         # The client takes replies of 4 MB at most, so the values are read one by one.
         for key in self.client.list("", ""):
             if key.startswith("/") and not (key + "/").startswith("/.metastore/"):
-                (_, found[key], _), *_ = self.client.range_scan(key, key + "\x01")
+                (_, value, _), *_ = self.client.range_scan(key, key + "\x01")
+                found[key] = value or b""
         return found
 
 
