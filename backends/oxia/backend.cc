@@ -42,8 +42,8 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
         locator_(keys_),
         session_(keys_),
         tree_(locator_),
-        writer_(locator_, tree_, session_),
-        feed_(keys_, std::bind_front(&Writer::OnChange, &writer_)) {}
+        feed_(keys_, std::bind_front(&Writer::OnChange, &writer_)),
+        writer_(locator_, tree_, feed_, session_) {}
 
   Future<SessionInfo> Connect() override {
     absl::Status status = CheckCredentials(router_->context().credentials);
@@ -167,8 +167,8 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
   Locator locator_;
   Session session_;
   Tree tree_;
-  Writer writer_;
   Feed feed_;
+  Writer writer_;
 };
 
 absl::Status Normalize(Url& url) {

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "core/path.h"
+#include "core/text.h"
 
 namespace metastore::internal::oxia {
 namespace {
@@ -17,6 +18,7 @@ using namespace std::chrono_literals;
 
 // A sentinel that has not come back by then is written again, in case it was trimmed.
 constexpr Duration kSentinelPatience = 1s;
+constexpr Duration kCatchUpPatience = 250ms;
 // Batches may be ready faster than we take them, and heartbeats need the loop too.
 constexpr int kBatchesPerTurn = 64;
 
@@ -148,6 +150,9 @@ Future<void> Feed::Drain(ShardPtr shard, Tap* tap, bool resumed) {
     tap->offset = batch.offset();
     shard->heard = {batch.offset(), batch.timestamp_ms()};
     Dispatch(*shard, batch);
+    while (!tap->catching_up.empty() && tap->catching_up.begin()->first <= batch.offset()) {
+      tap->catching_up.extract(tap->catching_up.begin()).mapped().Set(absl::OkStatus());
+    }
     if (count % kBatchesPerTurn == 0) (co_await router_.Pause(0ms)).IgnoreError();
   }
 }
@@ -157,7 +162,7 @@ void Feed::Dispatch(const Shard& shard, const pb::NotificationBatch& batch) {
   for (const auto& entry : batch.entries()) {
     const std::string& key = entry.key();
     const EventType type = TypeOf(entry.change().kind());
-    if (type == EventType::kCreated || type == EventType::kModified) ReportIfStray(shard, key);
+    if (type == EventType::kCreated || type == EventType::kModified) NoteIfStray(shard, key);
     if (type == EventType::kResync) {
       Emit(type, "/");
     } else if (key.starts_with('/')) {
@@ -174,9 +179,10 @@ void Feed::Dispatch(const Shard& shard, const pb::NotificationBatch& batch) {
   }
 }
 
-void Feed::ReportIfStray(const Shard& shard, const std::string& key) {
-  if (!watched_.contains("/") || IsBookkeeping(key)) return;
-  if (shard.hashes.Contains(HashOf(key)) && ValidatePath(key).ok()) return;
+void Feed::NoteIfStray(const Shard& shard, const std::string& key) {
+  const bool placed = !shard.hashes.Contains(HashOf(key));
+  heard_placed_ |= placed;
+  if (!watched_.contains("/") || IsBookkeeping(key) || (!placed && ValidatePath(key).ok())) return;
   const auto listener = router_.context().listener.lock();
   if (listener && !router_.stopped()) listener->OnStrayKey(key);
 }
@@ -189,8 +195,28 @@ bool Feed::IsWatched(std::string_view path) const {
 }
 
 void Feed::Emit(EventType type, std::string path) {
+  if (type == EventType::kResync) ++gaps_;
   const auto listener = router_.context().listener.lock();
   if (listener && !router_.stopped()) listener->OnEvent({type, std::move(path)});
+}
+
+Future<void> Feed::CatchUp() {
+  std::vector<Future<void>> shards;
+  for (const ShardPtr& shard : router_.shards()) shards.push_back(CatchUpOn(shard));
+  return AllOf(std::move(shards));
+}
+
+Future<void> Feed::CatchUpOn(ShardPtr shard) {
+  const auto text = co_await keys_.ReadInternal(shard, kCommitOffsetKey, AskOptions());
+  METASTORE_CO_CHECK(text);
+  const absl::Status behind = MakeError(Error::kUnavailable, "the notifications are behind");
+  const std::optional<std::int64_t> applied = ParseNumber<std::int64_t>(*text);
+  const auto tap = taps_.find(shard);
+  if (!applied || tap == taps_.end() || !tap->second.ready) co_return behind;
+  if (tap->second.offset >= applied) co_return absl::OkStatus();
+  Future<void> heard = tap->second.catching_up.emplace(*applied, Promise<void>())->second.future();
+  const Time deadline = router_.loop().Now() + kCatchUpPatience;
+  co_return co_await WithDeadline(router_.loop(), std::move(heard), deadline, behind);
 }
 
 Future<void> Feed::Flush() {

@@ -33,6 +33,16 @@ class Feed {
   void Unwatch(const std::string& path) { watched_.erase(path); }
   Future<void> Flush();
 
+  // Starts the streams, and completes once every shard is tapped.
+  Future<void> Armed();
+  // Completes once all that a read could see at the call has been heard. Unlike Flush it writes
+  // nothing, and it soon gives up: an entry that has no notification is never heard.
+  Future<void> CatchUp();
+  // How often changes may have been missed.
+  std::uint64_t gaps() const { return gaps_; }
+  // Whether any put has gone to another shard than its key's.
+  bool heard_placed() const { return heard_placed_; }
+
  private:
   // Our place in one shard's notifications.
   struct Tap {
@@ -43,6 +53,8 @@ class Feed {
     std::optional<std::int64_t> offset;
     // Whatever a read can miss from now on will be reported.
     bool ready = false;
+    // By the offset that each waits for.
+    std::multimap<std::int64_t, Promise<void>> catching_up;
   };
   // A Flush, and the shards on which its sentinel has come back.
   struct Sentinel {
@@ -52,7 +64,7 @@ class Feed {
     Signal progress;
   };
 
-  Future<void> Armed();
+  Future<void> CatchUpOn(ShardPtr shard);
   void Arm(absl::Status status);
   Future<void> Supervise();
   Future<void> Follow(ShardPtr shard);
@@ -60,7 +72,7 @@ class Feed {
   Future<void> Drain(ShardPtr shard, Tap* tap, bool resumed);
   void MarkReady(Tap& tap);
   void Dispatch(const Shard& shard, const wire::oxia::NotificationBatch& batch);
-  void ReportIfStray(const Shard& shard, const std::string& key);
+  void NoteIfStray(const Shard& shard, const std::string& key);
   bool IsWatched(std::string_view path) const;
   void Emit(EventType type, std::string path);
   Future<void> AwaitSentinel(std::string key, Sentinel* sentinel);
@@ -72,6 +84,8 @@ class Feed {
   std::map<ShardPtr, Tap> taps_;
   std::map<std::string, Sentinel> sentinels_;
   bool started_ = false;
+  std::uint64_t gaps_ = 0;
+  bool heard_placed_ = false;
   // Set once every shard is tapped, or one cannot be.
   std::optional<absl::Status> armed_;
   std::vector<Promise<void>> waiting_;

@@ -298,6 +298,20 @@ Future<std::vector<std::string>> Keyspace::ListInternal(std::vector<KeyRange> ra
   return Join(std::move(parts));
 }
 
+Future<std::string> Keyspace::ReadInternal(ShardPtr shard, std::string_view key,
+                                           AskOptions options) {
+  pb::ReadRequest request;
+  request.set_shard(shard->id);
+  pb::Get& get = *request.add_gets();
+  get.set_key(key.data(), key.size());
+  get.set_with_value(true);
+  const auto bytes = co_await router_.Ask(shard, "Read", request.SerializeAsString(), options);
+  METASTORE_CO_CHECK(bytes);
+  pb::ReadReply reply;
+  if (!reply.ParseFromString(*bytes) || reply.results_size() != 1) co_return MalformedReply("Read");
+  co_return reply.results(0).value();
+}
+
 // The deepest keys come last, just before the server's own.
 Future<int> Keyspace::GreatestDepth() {
   pb::ReadRequest request;

@@ -95,6 +95,8 @@ class Keyspace {
   Future<std::vector<std::string>> List(KeyRange range, bool fresh);
   // The server's own keys, on the shards that overlap `hashes`.
   Future<std::vector<std::string>> ListInternal(std::vector<KeyRange> ranges, HashRange hashes);
+  // The value of one of them; empty if there is none.
+  Future<std::string> ReadInternal(ShardPtr shard, std::string_view key, AskOptions options);
   // The most slashes that any key has.
   Future<int> GreatestDepth();
   // Those of `paths` that have a key one level below them.

@@ -145,7 +145,7 @@ Future<std::vector<std::shared_ptr<const Placement>>> Locator::PlacementsOf(
 }
 
 Future<IndexEntries> Locator::ListIndexes(HashRange hashes) {
-  const auto keys = co_await keys_.ListInternal(IndexRanges(), hashes);
+  const auto keys = co_await keys_.ListInternal(IndexRanges(router_.legacy()), hashes);
   METASTORE_CO_CHECK(keys);
   IndexEntries entries;
   for (const std::string& key : *keys) {

@@ -9,6 +9,7 @@ if have_oxia
     'keyspace.cc',
     'locator.cc',
     'mend.cc',
+    'plain_check.cc',
     'protocol.cc',
     'router.cc',
     'scanner.cc',

@@ -26,7 +26,7 @@ constexpr int kNoOldCode = -1;
 
 // A leader that is closing answers writes that it has already logged with the last three, so those
 // are no refusals.
-constexpr std::array<KnownError, 12> kKnownErrors = {{
+constexpr std::array<KnownError, 13> kKnownErrors = {{
     {"NODE_IS_NOT_LEADER", 106, Error::kUnavailable, true, "does not lead the shard"},
     {"NODE_IS_NOT_MEMBER", 112, Error::kUnavailable, true, "does not hold the shard"},
     {"SHARD_NOT_FOUND", kNoOldCode, Error::kUnavailable, true, "does not know the shard"},
@@ -38,6 +38,9 @@ constexpr std::array<KnownError, 12> kKnownErrors = {{
      "has no such namespace; check the URL, or add it to the cluster's configuration"},
     {"NOTIFICATIONS_NOT_ENABLED", 111, Error::kUnsupported, true,
      "has notifications turned off for this namespace; set notificationsEnabled"},
+    // Only `metastore serve` says this.
+    {"DISK_FULL", kNoOldCode, Error::kOverloaded, true,
+     "has a full disk; make room on it (reads and deletes still work)"},
     {"ABORTED", 103, Error::kUnavailable, false, "gave the call up"},
     {"RESOURCE_UNAVAILABLE", 104, Error::kUnavailable, false, "is closing the shard"},
     {"INVALID_TERM", 101, Error::kUnavailable, false, "is in an election"},
@@ -163,9 +166,12 @@ KeyRange LevelBelow(std::string_view path, int depth) {
 
 int DepthOf(std::string_view key) { return static_cast<int>(std::ranges::count(key, '/')); }
 
-// Those with three slashes share their level with the keys of sessions. Deeper ones are alone.
-std::vector<KeyRange> IndexRanges() {
-  return {{"__oxia/idx/\x01/", "__oxia/idy/\x01/"}, {"__oxia/idx/\x01/\x01/", ""}};
+// Those with three slashes share their level with the keys of sessions, and deeper ones are alone.
+// Before 0.15, keys were compared name by name, so the first range has all.
+std::vector<KeyRange> IndexRanges(bool legacy) {
+  std::vector<KeyRange> ranges = {{"__oxia/idx/\x01/", "__oxia/idy/\x01/"}};
+  if (!legacy) ranges.emplace_back("__oxia/idx/\x01/\x01/", "");
+  return ranges;
 }
 
 bool ChildrenComeFirst(std::string_view left, std::string_view right) {

@@ -18,6 +18,9 @@ inline constexpr std::string_view kScratchPrefix = ".metastore-";
 // Whether `key` is one of those or a canary of Pulsar's, and so nobody's data.
 bool IsBookkeeping(std::string_view key);
 
+// Holds the offset of the last entry that a shard has applied, in decimal.
+inline constexpr std::string_view kCommitOffsetKey = "__oxia/commit-offset";
+
 // Stat::revision is one more than the version, and must stay below 2^52.
 inline constexpr std::int64_t kHighestVersion = (std::int64_t{1} << 52) - 2;
 
@@ -80,7 +83,7 @@ KeyRange LevelBelow(std::string_view path, int depth);
 int DepthOf(std::string_view key);
 
 // The internal keys among which a shard's index entries are.
-std::vector<KeyRange> IndexRanges();
+std::vector<KeyRange> IndexRanges(bool legacy);
 
 // Whether the children of `left` come before those of its sibling `right`.
 bool ChildrenComeFirst(std::string_view left, std::string_view right);

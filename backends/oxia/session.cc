@@ -128,8 +128,8 @@ Future<void> Session::Probe(ShardPtr shard) {
 
 // Oxia keeps the label that a session was opened with.
 Future<void> Session::CheckOwner(ShardPtr shard, AskOptions options) {
-  std::string key = fmt::format("__oxia/session/{:016x}", shard->session.value_or(-1));
-  const auto opened = co_await ReadInternal(shard, std::move(key), options);
+  const std::string key = fmt::format("__oxia/session/{:016x}", shard->session.value_or(-1));
+  const auto opened = co_await keys_.ReadInternal(shard, key, options);
   METASTORE_CO_CHECK(opened);
   if (opened->empty() || opened->find(label_) != std::string::npos) co_return absl::OkStatus();
   co_return Replaced(*shard, "has given our session's id to another client");
@@ -141,12 +141,14 @@ Future<void> Session::CheckHistory(ShardPtr shard) {
   if (!shard->heard) co_return absl::OkStatus();
   const Shard::Heard heard = *shard->heard;
   const AskOptions options = {.confirming = true};
-  const auto committed = co_await ReadInternal(shard, "__oxia/commit-offset", options);
+  const auto committed = co_await keys_.ReadInternal(shard, kCommitOffsetKey, options);
   METASTORE_CO_CHECK(committed);
   if (ParseNumber<std::int64_t>(*committed).value_or(heard.offset) < heard.offset) {
     co_return Replaced(*shard,
                        fmt::format("is back at offset {}, from {}", *committed, heard.offset));
   }
+
+  if (router_.legacy()) co_return absl::OkStatus();  // it cannot scan its notifications
 
   pb::RangeRequest request;
   request.set_shard(shard->id);
@@ -161,20 +163,6 @@ Future<void> Session::CheckHistory(ShardPtr shard) {
                     batch.ParseFromString(reply.results(0).value());
   if (!kept || batch.timestamp_ms() == heard.timestamp_ms) co_return absl::OkStatus();
   co_return Replaced(*shard, fmt::format("has another entry at offset {}", heard.offset));
-}
-
-// Empty if there is no such key.
-Future<std::string> Session::ReadInternal(ShardPtr shard, std::string key, AskOptions options) {
-  pb::ReadRequest request;
-  request.set_shard(shard->id);
-  pb::Get& get = *request.add_gets();
-  get.set_key(std::move(key));
-  get.set_with_value(true);
-  const auto bytes = co_await router_.Ask(shard, "Read", request.SerializeAsString(), options);
-  METASTORE_CO_CHECK(bytes);
-  pb::ReadReply reply;
-  if (!reply.ParseFromString(*bytes) || reply.results_size() != 1) co_return MalformedReply("Read");
-  co_return reply.results(0).value();
 }
 
 Future<void> Session::Heartbeat() {

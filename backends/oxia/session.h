@@ -33,7 +33,6 @@ class Session {
   Future<void> Probe(ShardPtr shard);
   Future<void> CheckOwner(ShardPtr shard, AskOptions options);
   Future<void> CheckHistory(ShardPtr shard);
-  Future<std::string> ReadInternal(ShardPtr shard, std::string key, AskOptions options);
   Future<void> KeepAliveOn(ShardPtr shard);
   Future<void> CloseOn(ShardPtr shard);
 

@@ -22,19 +22,20 @@ absl::Status WrongVersion(const Write& write) {
 // Oxia stores any index entry, but stops at the first listing of one that it cannot parse.
 absl::Status CheckPlacement(const Write& write) {
   const auto fits = [](const Placement::IndexEntry& entry) {
-    return !entry.index.empty() && entry.index.find('/') == std::string::npos &&
-           !entry.key.empty() && entry.key.find(kIndexSeparator) == std::string::npos &&
-           IsUtf8(entry.index) && IsUtf8(entry.key);
+    return !entry.index.empty() && !entry.index.starts_with('/') && !entry.key.empty() &&
+           entry.key.find(kIndexSeparator) == std::string::npos && IsUtf8(entry.index) &&
+           IsUtf8(entry.key);
   };
   const Placement& placement = *write.placement;
   if (IsUtf8(placement.partition_key.value_or("")) &&
       std::ranges::all_of(placement.indexes, fits) && !IsPrivate(write.path)) {
     return absl::OkStatus();
   }
-  return MakeError(Error::kInvalidArgument,
-                   fmt::format("cannot place {}: keys must be UTF-8, an index needs a name without "
-                               "a slash, and its keys must not be empty or hold the byte 1",
-                               Quote(write.path)));
+  return MakeError(
+      Error::kInvalidArgument,
+      fmt::format("cannot place {}: keys must be UTF-8, an index needs a name that does "
+                  "not start with a slash, and its keys must not be empty or hold the byte 1",
+                  Quote(write.path)));
 }
 
 absl::Status CheckSupported(const Write& write) {
@@ -67,6 +68,15 @@ absl::Status CheckCondition(const Job& job, const Item* found) {
     return WrongVersion(write);
   }
   return absl::OkStatus();
+}
+
+bool MayOverwrite(const Job* job) { return !job->write.if_absent && !job->write.sequential; }
+
+Inspection FreshInspection(const Write& write) {
+  Inspection seen;
+  if (!write.remove) seen.placement = write.placement;
+  seen.route = RouteOf(seen.placement.get());
+  return seen;
 }
 
 // Whether a put can go to the path's own shard as it is, which then checks its condition.
@@ -187,12 +197,8 @@ Future<void> Writer::NumberSiblings(std::string parent, Jobs jobs) {
 // Starts the job's inspection, and says whether what we remember is enough for it.
 bool Writer::Recall(Job& job) const {
   const Write& write = job.write;
-  job.seen = Inspection();
-  if (write.placement && !write.remove) {
-    job.seen.placement = write.placement;
-    job.seen.route = RouteOf(write.placement.get());
-    return false;
-  }
+  job.seen = FreshInspection(write);
+  if (job.seen.placement) return false;
   std::optional<std::int64_t> known;
   if (NeedsLeaf(write)) {
     const auto own = ephemerals_.find(write.path);
@@ -213,29 +219,40 @@ bool Writer::Recall(Job& job) const {
 
 // A refusal is final, so it must not rest on what a deposed leader says.
 Future<void> Writer::Inspect(Jobs jobs) {
+  jobs = Select(jobs, [this](Job& job) { return !Recall(job); });
+  const auto simple = [](const Job* job) {
+    return !NeedsLeaf(job->write) && !job->write.placement;
+  };
+  const auto puts = static_cast<std::size_t>(std::ranges::count_if(jobs, simple));
+  const bool overwrites = std::ranges::any_of(jobs, MayOverwrite);
+  const auto plain = co_await plain_.Passes(puts, overwrites);
+  if (*plain) std::erase_if(jobs, simple);
+
   (co_await InspectOnce(jobs, false)).IgnoreError();
   const Jobs refused = Select(jobs, [](const Job& job) {
     const Error error = job.done() ? ErrorOf(*job.result) : Error::kNone;
     return error == Error::kNotFound || error == Error::kBadVersion || error == Error::kNotEmpty;
   });
-  for (Job* job : refused) job->result.reset();
+  for (Job* job : refused) {
+    job->result.reset();
+    job->seen = FreshInspection(job->write);
+  }
   co_return co_await InspectOnce(refused, true);
 }
 
 Future<void> Writer::InspectOnce(Jobs jobs, bool fresh) {
-  const Jobs unknown = Select(jobs, [this](Job& job) { return !Recall(job); });
-  if (unknown.empty()) co_return absl::OkStatus();
+  if (jobs.empty()) co_return absl::OkStatus();
   // A marker goes with its record, whether that is deleted or moved.
   const Jobs marked =
-      Select(unknown, [](const Job& job) { return job.write.remove || job.write.placement; });
-  std::vector<std::string> keys = PathsOf(unknown);
+      Select(jobs, [](const Job& job) { return job.write.remove || job.write.placement; });
+  std::vector<std::string> keys = PathsOf(jobs);
   for (const Job* job : marked) keys.push_back(MarkerKey(job->path()));
   const auto found = co_await locator_.FindAll(std::move(keys), {.values = false, .fresh = fresh});
 
   Jobs rewrites;
   std::vector<const Item*> records;
   auto copies = found->begin();
-  for (Job* job : unknown) {
+  for (Job* job : jobs) {
     if (!copies->ok()) {
       job->result = copies->status();
     } else if (NoteCopies(*job, **copies)) {
@@ -257,7 +274,7 @@ Future<void> Writer::InspectOnce(Jobs jobs, bool fresh) {
     return !job.done() && NeedsLeaf(job.write) && job.seen.persistent;
   };
   std::vector<Future<void>> steps;
-  steps.push_back(RefuseParents(Select(unknown, may_be_parent), fresh));
+  steps.push_back(RefuseParents(Select(jobs, may_be_parent), fresh));
   steps.push_back(KeepPlacements(std::move(rewrites), std::move(records)));
   co_return co_await AllOf(std::move(steps));
 }
@@ -343,7 +360,7 @@ Mutation Writer::MutationOf(Job& job, bool last_round) const {
   mutation.label = write.ephemeral ? session_.label()
                                    : LabelOf(write.import_version ? kImportedLabel : kOurLabel,
                                              seen.placement.get());
-  if (seen.version || write.sequential) {
+  if (seen.version || write.sequential || IsPrivate(write.path)) {
     mutation.value = write.value;  // it may go round again
   } else {
     mutation.value = std::move(write.value);
@@ -370,6 +387,8 @@ void Writer::Settle(Job& job, Result<Meta> result, bool last_round) {
   const Error error = ErrorOf(result);
   // It will not be mended, so let the next write below that parent check.
   if (error == Error::kOutcomeUnknown) tree_.Forget(std::string(ParentOf(job.path())));
+  // A full server refuses a request whole. What needs no room goes again, without the rest.
+  if (error == Error::kOverloaded && !last_round && (write.remove || IsPrivate(write.path))) return;
   if (error == Error::kBadVersion && job.seen.version) {
     if (!last_round) return;
     if (!write.if_version) {

@@ -10,6 +10,7 @@
 
 #include "backends/oxia/job.h"
 #include "backends/oxia/locator.h"
+#include "backends/oxia/plain_check.h"
 #include "backends/oxia/session.h"
 #include "backends/oxia/tree.h"
 
@@ -29,8 +30,12 @@ namespace metastore::internal::oxia {
 // other in the last step and puts the parent back.
 class Writer {
  public:
-  Writer(Locator& locator, Tree& tree, const Session& session)
-      : locator_(locator), keys_(locator.keys()), tree_(tree), session_(session) {}
+  Writer(Locator& locator, Tree& tree, Feed& feed, const Session& session)
+      : locator_(locator),
+        keys_(locator.keys()),
+        tree_(tree),
+        plain_(locator, feed),
+        session_(session) {}
 
   // As on Backend.
   Future<std::vector<Result<Written>>> Apply(std::vector<Write> writes);
@@ -62,6 +67,7 @@ class Writer {
   Locator& locator_;
   Keyspace& keys_;
   Tree& tree_;
+  PlainCheck plain_;
   const Session& session_;
   // The versions of this session's plain ephemeral records, which need no inspection meanwhile.
   std::unordered_map<std::string, std::int64_t> ephemerals_;

@@ -129,6 +129,37 @@ TEST_P(PlacementTest, ARecordThatWasPlacedBehindOurBackIsNotDoubled) {
   EXPECT_THAT(other->Copies("/k"), ElementsAre(At(placement, "ours")));
 }
 
+TEST_P(PlacementTest, BulkPutsSeeARecordThatWasPlacedOrIndexedJustBefore) {
+  int number = 0;
+  const auto bulk = [&](int count) {
+    std::vector<Write> writes;
+    while (count-- > 0) writes.push_back(Write::Put("/bulk/" + std::to_string(number++), "ours"));
+    return writes;
+  };
+  for (const int steps : {0, 1}) {
+    BareSession writer(url, Options());
+    Must(writer.Call(&Backend::Apply, bulk(500)));
+    for (int i = 0; i < 10; ++i) Must(writer.Call(&Backend::Apply, bulk(20)));
+    if (served) {
+      // It has stopped searching: only a parent and each shard's offset are read.
+      EXPECT_TRUE(Eventually([&] {
+        const auto before = served->Stats().read_batch_sizes.sum;
+        Must(writer.Call(&Backend::Apply, bulk(20)));
+        return served->Stats().read_batch_sizes.sum - before < 20;
+      }));
+    }
+
+    const std::string path = "/bulk/" + std::to_string(number);
+    const Placement placement =
+        steps == 0 ? Indexed(other->Away(path, 0), "ann") : other->Away(path);
+    other->Put(path, "theirs", placement);
+    Must(writer.Call(&Backend::Apply, bulk(20)));
+    EXPECT_THAT(other->Copies(path), ElementsAre(At(placement, "ours")));
+    EXPECT_EQ(other->Listed("by-owner", "ann").size(), placement.indexes.size());
+    other->Delete(path, placement);
+  }
+}
+
 TEST_P(PlacementTest, APlacedParentIsUsedAndItsSequenceKeepsItsPlacement) {
   const Placement placement = Indexed(other->Away("/q"), "ann");
   other->Put("/q", "parent", placement);
