@@ -9,13 +9,13 @@
 namespace metastore::internal::server {
 
 absl::Status ValidateIndexEntry(const wire::oxia::IndexEntry& entry) {
-  if (!entry.index().empty() && entry.index().find('/') == std::string::npos &&
-      !entry.key().empty() && entry.key().find(oxia::kIndexSeparator) == std::string::npos) {
+  if (!entry.index().empty() && !entry.index().starts_with('/') && !entry.key().empty() &&
+      entry.key().find(oxia::kIndexSeparator) == std::string::npos) {
     return absl::OkStatus();
   }
   return absl::InvalidArgumentError(
-      fmt::format("cannot enter {} in the index {}: an index needs a name without a slash, and its "
-                  "keys must not be empty or hold the byte 1",
+      fmt::format("cannot enter {} in the index {}: an index needs a name that does not start with "
+                  "a slash, and its keys must not be empty or hold the byte 1",
                   Quote(entry.key()), Quote(entry.index())));
 }
 
@@ -43,9 +43,16 @@ void Indexes::Set(Table& table, const std::string& record, std::vector<std::stri
 std::optional<oxia::IndexKey> Indexes::Find(const Table& table, const wire::oxia::Get& get) {
   using Get = wire::oxia::Get;
   const Table::Rows& rows = table.rows();
+  const std::string prefix = oxia::IndexBound(get.index(), "");
   const auto entry_at = [&](Table::Rows::const_iterator row) {
-    const auto entry = row == rows.end() ? std::nullopt : oxia::ParseIndexKey(row->first.text());
-    return entry && entry->index == get.index() ? entry : std::nullopt;
+    std::optional<oxia::IndexKey> entry;
+    if (row == rows.end() || !row->first.text().starts_with(prefix)) return entry;
+    const std::string& text = row->first.text();
+    entry = oxia::ParseIndexKey(text);
+    // The name may hold slashes, so only the caller knows where it ends.
+    if (entry)
+      entry->key = text.substr(prefix.size(), text.rfind(oxia::kIndexSeparator) - prefix.size());
+    return entry;
   };
   const std::string bound = oxia::IndexBound(get.index(), get.key());
   const auto first = rows.lower_bound(Key(bound + oxia::kIndexSeparator));

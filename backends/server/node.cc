@@ -6,6 +6,8 @@
 #include <charconv>
 #include <utility>
 
+#include "backends/oxia/protocol.h"
+#include "core/path.h"
 #include "core/text.h"
 
 namespace metastore::internal::server {
@@ -16,6 +18,8 @@ using std::chrono::milliseconds;
 constexpr std::size_t kMaxNamespaces = 4096;
 constexpr std::size_t kMaxNamespaceBytes = 255;
 constexpr std::size_t kMaxSessionsInShard = 100'000;
+// About what a stored row takes beyond its key and value.
+constexpr std::uint64_t kStoredRowBytes = 100;
 constexpr std::string_view kLayoutKey = "__oxia/shards";
 
 std::uint64_t NowMs() {
@@ -43,6 +47,7 @@ const Row* FindLayoutRow(const Commit& table) {
 }  // namespace
 
 absl::StatusOr<pb::WriteReply> Leader::Write(pb::WriteRequest request) {
+  if (absl::Status room = node_.CheckRoom(request); !room.ok()) return room;
   node_.counts_.write_batch_sizes.Add(request.puts_size() + request.deletes_size() +
                                       request.delete_ranges_size());
   absl::StatusOr<pb::WriteReply> reply = shard_.Write(std::move(request), NowMs());
@@ -215,12 +220,36 @@ Leader* Node::Find(std::int64_t id) {
   return found == leaders_.end() ? nullptr : &found->second;
 }
 
+// A commit that the disk refuses stops the whole server, since the shard has applied it already. So
+// puts are refused beforehand, while the folder's reserve still has room for deletes and for what a
+// client writes in order to connect.
+absl::Status Node::CheckRoom(const pb::WriteRequest& request) const {
+  if (!options_.check_room) return absl::OkStatus();
+  std::uint64_t bytes = 0;
+  for (const pb::Put& put : request.puts()) {
+    if (IsPrivate(put.key()) || put.key().starts_with(oxia::kScratchPrefix)) continue;
+    // Its key is stored again in a notification, and in each index entry.
+    bytes += put.ByteSizeLong() + (1 + put.indexes_size()) * (put.key().size() + kStoredRowBytes);
+  }
+  if (bytes == 0) return absl::OkStatus();
+  const absl::Status room = options_.check_room(bytes + *unstored_bytes_);
+  return room.ok() ? room : absl::ResourceExhaustedError(room.message());
+}
+
 void Node::Store(Commit commit) {
+  std::uint64_t bytes = 0;
+  for (const Edit& edit : commit.edits) {
+    bytes += kStoredRowBytes + edit.key.size() + (edit.row ? edit.row->value.size() : 0);
+  }
+  *unstored_bytes_ += bytes;
   // Clients hear of a failure through Stored.
-  journal_.Append(std::move(commit), [log = log_of_failure_](const absl::Status& stored) {
+  auto done = [log = log_of_failure_, unstored = unstored_bytes_,
+               bytes](const absl::Status& stored) {
+    *unstored -= bytes;
     if (stored.ok()) return;
     std::exchange(*log, Log()).Warn(MessageOf(stored) + "; every call fails until a restart");
-  });
+  };
+  journal_.Append(std::move(commit), std::move(done));
 }
 
 ServerStats Node::Stats() const {

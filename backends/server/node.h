@@ -4,6 +4,7 @@
 
 #include <metastore/subscription.h>
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <set>
@@ -25,6 +26,7 @@ class Leader {
 
   const Shard& shard() const { return shard_; }
 
+  // absl::IsResourceExhausted if the disk lacks room for it.
   absl::StatusOr<pb::WriteReply> Write(pb::WriteRequest request);
   absl::StatusOr<std::int64_t> CreateSession(const pb::CreateSessionRequest& request);
   // These are false if there is no such session.
@@ -90,6 +92,7 @@ class Node {
   // `floor` is the namespace's counter for kAnyShard.
   Layout Create(const std::string& space, std::int64_t floor);
   void AddShards(const std::string& space, Layout layout);
+  absl::Status CheckRoom(const pb::WriteRequest& request) const;
   void Store(Commit commit);
   void TrimNowAndThen();
 
@@ -98,6 +101,9 @@ class Node {
   Journal& journal_;
   // Belongs to the journal's callbacks, which use it once and may outlive the node.
   const std::shared_ptr<Log> log_of_failure_ = std::make_shared<Log>(options_.log);
+  // What the journal has been given and has yet to write. Its callbacks share this too.
+  const std::shared_ptr<std::atomic<std::uint64_t>> unstored_bytes_ =
+      std::make_shared<std::atomic<std::uint64_t>>(0);
   std::map<std::string, Layout> layouts_;
   std::map<std::int64_t, Leader> leaders_;
   Timer trim_;

@@ -10,6 +10,7 @@
 
 #include "backends/grpc/library_log.h"
 #include "backends/rocksdb/folder.h"
+#include "backends/rocksdb/reserve.h"
 #include "backends/server/service.h"
 #include "core/text.h"
 
@@ -26,6 +27,15 @@ absl::StatusOr<Folder> OpenData(const std::string& path) {
 #endif
 }
 
+ServerOptions WithDiskCheck(ServerOptions options) {
+#ifdef METASTORE_WITH_ROCKSDB
+  if (!options.check_room && !options.data.empty()) {
+    options.check_room = std::bind_front(&DiskReserve::CheckRoom, DiskReserve(options.data));
+  }
+#endif
+  return options;
+}
+
 class RunningServer final : public Server {
  public:
   ~RunningServer() override { Stop(); }
@@ -35,7 +45,7 @@ class RunningServer final : public Server {
     journal_ = std::move(folder.journal);
     absl::Status loaded;
     OnLoop([&] {
-      node_ = std::make_unique<Node>(options, *loop_, *journal_);
+      node_ = std::make_unique<Node>(WithDiskCheck(options), *loop_, *journal_);
       loaded = node_->Load(std::move(folder.contents));
     });
     if (!loaded.ok()) return Annotate(loaded, Printable(options.data));

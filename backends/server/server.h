@@ -12,6 +12,8 @@
 #include <absl/status/statusor.h>
 
 #include <cstddef>
+#include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -38,6 +40,8 @@ struct ServerOptions {
   std::size_t notification_bytes = std::size_t{16} << 20;
   // Fail calls with the status numbers of Oxia 0.16, not with the details of 0.17.
   bool old_errors = false;
+  // Fails if the disk lacks room for so many more bytes. By default it asks the disk of `data`.
+  std::function<absl::Status(std::uint64_t bytes)> check_room;
 
   Log log;
 };

@@ -30,7 +30,9 @@ constexpr Reason kNoShard = {"SHARD_NOT_FOUND", absl::StatusCode::kNotFound, 106
 constexpr Reason kNoSession = {"SESSION_NOT_FOUND", absl::StatusCode::kNotFound, 108};
 constexpr Reason kBadTimeout = {"INVALID_SESSION_TIMEOUT", absl::StatusCode::kInvalidArgument, 109};
 constexpr Reason kBehind = {"RESOURCE_UNAVAILABLE", absl::StatusCode::kUnavailable, 104};
-constexpr std::array kReasons = {kNoShard, kNoSession, kBadTimeout, kBehind};
+// Ours alone. It tells a client that nothing of the request was applied.
+constexpr Reason kDiskFull = {"DISK_FULL", absl::StatusCode::kResourceExhausted, 8};
+constexpr std::array kReasons = {kNoShard, kNoSession, kBadTimeout, kBehind, kDiskFull};
 
 absl::Status Failure(const Reason& reason, const std::string& message) {
   absl::Status status(reason.code, "oxia: " + message);
@@ -162,9 +164,15 @@ Future<void> GetShardAssignments(Context context) {
 
 // Writes.
 
+absl::StatusOr<pb::WriteReply> Apply(Leader& leader, pb::WriteRequest request) {
+  absl::StatusOr<pb::WriteReply> reply = leader.Write(std::move(request));
+  if (!absl::IsResourceExhausted(reply.status())) return reply;
+  return Failure(kDiskFull, MessageOf(reply.status()));
+}
+
 Future<void> Write(Context context, Leader* leader, pb::WriteRequest request) {
   const Time arrived = context.node->loop().Now();
-  const absl::StatusOr<pb::WriteReply> reply = leader->Write(std::move(request));
+  const absl::StatusOr<pb::WriteReply> reply = Apply(*leader, std::move(request));
   METASTORE_CO_CHECK(reply);
   Future<void> sending = SendLast(context, *reply);
   const absl::Status sent = co_await sending;
@@ -207,7 +215,7 @@ Future<void> FillPipeline(Context context, Leader* leader, std::shared_ptr<Pipel
     pb::WriteRequest request;
     const absl::Status parsed = Parse(bytes, request);
     METASTORE_CO_CHECK(parsed);
-    const absl::StatusOr<pb::WriteReply> reply = leader->Write(std::move(request));
+    const absl::StatusOr<pb::WriteReply> reply = Apply(*leader, std::move(request));
     METASTORE_CO_CHECK(reply);
 
     std::string encoded = reply->SerializeAsString();
@@ -219,9 +227,13 @@ Future<void> FillPipeline(Context context, Leader* leader, std::shared_ptr<Pipel
   co_return absl::OkStatus();
 }
 
-// As in Oxia, the end of the requests ends the stream, whatever is still unanswered.
+// As in Oxia, the end of the requests ends the stream, whatever is still unanswered. A refusal
+// waits for the answers before it, or a client would take those writes for refused too.
 Future<void> DrainPipeline(Context context, std::shared_ptr<Pipeline> pipeline) {
-  while (!pipeline->end && !context.call->ended()) {
+  const auto over = [&] {
+    return pipeline->end && (pipeline->entries.empty() || absl::IsOutOfRange(*pipeline->end));
+  };
+  while (!over() && !context.call->ended()) {
     if (pipeline->entries.empty()) {
       const absl::Status woken = co_await context.call->wakeup().Wait();
       METASTORE_CO_CHECK(woken);

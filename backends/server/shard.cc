@@ -13,7 +13,7 @@
 namespace metastore::internal::server {
 namespace {
 
-constexpr std::string_view kOffsetKey = "__oxia/commit-offset";
+constexpr std::string_view kOffsetKey = oxia::kCommitOffsetKey;
 constexpr std::string_view kSessionPrefix = "__oxia/session/";
 constexpr std::string_view kNotificationPrefix = "__oxia/notifications/";
 constexpr std::int64_t kAbsent = -1;
@@ -388,9 +388,9 @@ bool Shard::Walk(pb::RangeRequest& range, Add add) const {
       continue;
     }
     // Bounds with different numbers of slashes enclose the entries of other indexes too.
+    if (!key.text().starts_with(oxia::IndexBound(range.index(), ""))) continue;
     const std::optional<oxia::IndexKey> entry = oxia::ParseIndexKey(key.text());
-    const RowPtr record =
-        entry && entry->index == range.index() ? table_.Find(entry->record) : nullptr;
+    const RowPtr record = entry ? table_.Find(entry->record) : nullptr;
     if (record) bytes += add(entry->record, *record);
   }
   return false;

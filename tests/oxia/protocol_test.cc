@@ -492,6 +492,29 @@ TEST_F(OxiaTreeTest, VersionsTooHighToReachAreRefusedAtOnce) {
   EXPECT_THAT(Must(session_.Call(&Backend::Children, "/", true)), ElementsAre(".metastore"));
 }
 
+TEST(OxiaFullDiskTest, PutsAreRefusedByNameWhileANewClientReadsAndDeletes) {
+  std::atomic<bool> full = false;
+  internal::server::ServerOptions options;
+  options.listen = "127.0.0.1:0";
+  options.shards = 1;
+  options.check_room = [&](std::uint64_t /*bytes*/) {
+    return full ? MakeError(Error::kOverloaded, "no room") : absl::OkStatus();
+  };
+  const auto server = Must(internal::server::Server::Start(options));
+  BareSession("oxia://" + server->address(), Options()).Put("/old", "v");
+
+  full = true;
+  BareSession session("oxia://" + server->address(), Options());
+  EXPECT_THAT(MessageOf(session.Apply(Write::Put("/new", "")).status()), HasSubstr("full disk"));
+  EXPECT_EQ(session.Get("/old").value().value, "v");
+  Must(session.Call(&Backend::FlushWatches));
+  EXPECT_THAT(session.Apply({Write::Put("/new", ""), Write::Delete("/old")}),
+              ElementsAre(Error::kOverloaded, Error::kNone));
+  EXPECT_FALSE(session.Get("/new"));
+  full = false;
+  session.Put("/new");
+}
+
 TEST_F(OxiaTreeTest, AnotherClientsEphemeralsNameItsSessionOnEveryShard) {
   for (int i = 0; i < 12; ++i) {
     const std::string path = "/" + std::to_string(i);

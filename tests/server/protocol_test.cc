@@ -410,9 +410,9 @@ TEST_P(ProtocolTest, AGetInAnIndexFindsNeighboursOfThatIndexAlone) {
 
 TEST_P(ProtocolTest, IndexEntriesFollowTheLastPutAndGoWithTheirRecords) {
   for (const char* name : {"/i/deleted", "/i/moved", "/i/plain", "/i/range", "/i/z é%"}) {
-    PutIndexed(name, "i", "/i/m");
+    PutIndexed(name, "a.io/i", "/i/m");
   }
-  PutIndexed("/i/moved", "i", "/i/z");
+  PutIndexed("/i/moved", "a.io/i", "/i/z");
   Put("/i/plain");
   pb::WriteRequest request;
   request.add_deletes()->set_key("/i/deleted");
@@ -421,7 +421,7 @@ TEST_P(ProtocolTest, IndexEntriesFollowTheLastPutAndGoWithTheirRecords) {
   Write(request);
 
   pb::RangeRequest range;
-  range.set_index("i");
+  range.set_index("a.io/i");
   range.set_start("/i/");
   range.set_end("/i/~");
   EXPECT_THAT(Ask<pb::ListReply>("List", range).keys(), ElementsAre("/i/z é%", "/i/moved"));
