@@ -49,6 +49,6 @@ Action RunUnderLock, Hold, ListLocks, Elect, ConfigGet, ConfigSet, ConfigUnset, 
 Action MigratePlan, MigrateStart, MigrateStatus, MigrateAbort, MigrateVerify, MigrateRetire;
 Action MigrateBridge;
 Action DumpRecords, RestoreRecords, EnsembleShow, EnsembleAdd, EnsembleRemove, Serve;
-Action Bench, Help, Manual, Completion;
+Action TokensRaise, Bench, Help, Manual, Completion;
 
 }  // namespace metastore::cli

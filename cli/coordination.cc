@@ -3,6 +3,7 @@
 #include <metastore/election.h>
 #include <metastore/queued_lock.h>
 #include <metastore/resource_lock.h>
+#include <metastore/tokens.h>
 
 #include <fmt/core.h>
 
@@ -148,6 +149,18 @@ void Elect(Context& context, const Arguments& arguments) {
   WaitForSignal();
   changes.Cancel();
   Must(candidate.Resign().Get());
+}
+
+void TokensRaise(Context& context, const Arguments& arguments) {
+  const std::string text = arguments.Text("above").value_or("");
+  const auto above = internal::ParseNumber<Token>(internal::Trim(text));
+  if (!above || *above < 0) {
+    Refuse(fmt::format("--above takes a fencing token, which is a whole number, not {}",
+                       internal::Quote(text)));
+  }
+  const std::uint32_t epoch = AwaitWrite(RaiseTokens(context.Writer(), *above));
+  context.Print(Json::Object().Set("epoch", epoch),
+                fmt::format("every later token is above {} (epoch {})\n", *above, epoch));
 }
 
 void ConfigGet(Context& context, const Arguments& arguments) {

@@ -21,6 +21,15 @@ namespace {
 
 constexpr std::size_t kMaxListingsInFlight = 256;
 constexpr Duration kLongestTimeout = std::chrono::hours(24 * 365);
+// Puts stop well short of the limit, so that all that this library wrote stays readable.
+constexpr std::int64_t kLastRevisionToPutAt = kRevisionLimit - (std::int64_t{1} << 40);
+
+absl::Status RevisionsUsedUp(const Session& session) {
+  return MakeError(Error::kOverloaded,
+                   fmt::format("the revisions of {} have reached {}, and fencing tokens have no "
+                               "room for more; migrate to a new store",
+                               session.url().ToString(), FormatCount(session.highest_revision())));
+}
 
 absl::Status Unknown(const Call& call, std::string_view cause) {
   return MakeError(Error::kOutcomeUnknown, fmt::format("the write to {} may have been applied: {}",
@@ -236,8 +245,15 @@ Dispatcher::Batch Dispatcher::TakeBatch(Lane& lane) {
   return batch;
 }
 
-absl::Status Dispatcher::CheckSendable(const Call& call, Time /*now*/) const {
+absl::Status Dispatcher::CheckSendable(const Call& call, Time now) const {
   const WriteCall& request = call.request;
+  // The timer that fails an overdue call may be due after this task.
+  if (call.deadline->first <= now) return Overdue(call);
+  // A write that is tried again may have been in flight when the refusal began.
+  if (!write_refusal_.ok()) return write_refusal_;
+  if (!request.write.remove && route_.session->highest_revision() >= kLastRevisionToPutAt) {
+    return RevisionsUsedUp(*route_.session);
+  }
   if (request.tenure && request.tenure != tenure_) {
     return MakeError(Error::kSessionLost, "the session ended before the write was sent");
   }
@@ -294,9 +310,10 @@ Future<void> Dispatcher::Translate(std::shared_ptr<Call> call) {
 }
 
 // No migration commits without this client's leave, which it gives only with its gate shut. A
-// read-only client is not asked, so its fresh reads always check.
+// client without a member record is not asked, so its fresh reads always check.
 Future<void> Dispatcher::Confirm(bool fresh) {
-  if (shut_ || (read_only_ && fresh)) return route_.confirm();
+  const bool member = !read_only_ && route_.session->full().ok();
+  if (shut_ || (!member && fresh)) return route_.confirm();
   return Future<void>::Ready(absl::OkStatus());
 }
 
@@ -320,15 +337,14 @@ Future<void> Dispatcher::SendGets(Lane& lane, Batch batch) {
 
   for (std::size_t i = 0; i < batch.size(); ++i) {
     const std::shared_ptr<Call>& call = batch[i];
-    const absl::Status& status = readings.ok() ? (*readings)[i].status() : readings.status();
+    absl::Status status = readings.ok() ? (*readings)[i].status() : readings.status();
+    if (status.ok() && *(*readings)[i]) status = Stamp((*(*readings)[i])->stat);
     if (IsTransient(status)) {
       Retry(call, status);
     } else if (!status.ok()) {
       Finish(call, status);
     } else if (Move(call, nullptr); Retire(*call, status)) {
-      std::optional<Record>& record = *(*readings)[i];
-      if (record) Stamp(record->stat).IgnoreError();
-      std::get<Call::Get>(call->reply).promise.Set(std::move(record));
+      std::get<Call::Get>(call->reply).promise.Set(*std::move((*readings)[i]));
     }
   }
   if (!lane.queue.empty()) Wake();
@@ -373,7 +389,9 @@ Future<void> Dispatcher::SendWrites(Batch batch) {
   }
   stats_.write_batch_sizes.Add(batch.size());
   ++writes_.in_flight;
-  auto outcomes = co_await route_.session->Apply(std::move(writes));
+  Future<Session::Outcomes> applying =
+      route_.apply ? route_.apply(std::move(writes)) : route_.session->Apply(std::move(writes));
+  auto outcomes = co_await applying;
   if (generation != generation_) co_return absl::OkStatus();
 
   for (std::size_t i = 0; i < batch.size(); ++i) {
@@ -387,6 +405,7 @@ Future<void> Dispatcher::SendWrites(Batch batch) {
 }
 
 absl::Status Dispatcher::Stamp(Stat& stat) const {
+  if (stat.revision >= kRevisionLimit) return RevisionsUsedUp(*route_.session);
   stat.version = Version(stat.version.number(), route_.epoch);
   stat.revision |= std::int64_t{route_.epoch} << kRevisionBits;
   return absl::OkStatus();
@@ -405,9 +424,11 @@ void Dispatcher::Conclude(const std::shared_ptr<Call>& call, Result<Written> out
   }
   auto* submit = std::get_if<Call::Submit>(&call->reply);
   if (!outcome.ok() || submit == nullptr) return Finish(call, outcome.status());
+  if (const absl::Status stamped = Stamp(outcome->stat); !stamped.ok()) {
+    return Finish(call, Unknown(*call, MessageOf(stamped)));
+  }
   Move(call, nullptr);
   PassTurn(*call);
-  Stamp(outcome->stat).IgnoreError();
   if (Retire(*call, outcome.status())) submit->promise.Set(std::move(outcome));
 }
 

@@ -140,9 +140,8 @@ Future<void> Switchboard::Arm(const std::shared_ptr<Watcher>& watcher) {
   const absl::Status status = co_await arming;
   const auto armed = weak.lock();
   if (!armed || session != session_) co_return absl::OkStatus();
-  if (armed->armed) {
-    std::exchange(armed->armed, std::nullopt)->Set(status);
-  } else if (!status.ok()) {
+  if (armed->armed) std::exchange(armed->armed, std::nullopt)->Set(status);
+  if (!status.ok()) {
     if (rearming_) log().Warn(fmt::format("cannot watch {}: {}", armed->path, MessageOf(status)));
     // Until the server relents, a resync after each try stands in for the events.
     Sleep(std::chrono::seconds(1)).OnReady([board = self(), weak, session](const absl::Status&) {
@@ -269,7 +268,9 @@ void Switchboard::OnSessionChange() {
         SessionCause::kNetwork, told_disconnected_ ? session->url().ToString() : session->detail());
   }
   if (session_ && !told_established_ && !paused()) {
-    Announce(SessionEventType::kSessionReestablished, loss_cause_, session->url().ToString());
+    const absl::Status tokens = CheckTokensRise();
+    Announce(SessionEventType::kSessionReestablished, loss_cause_,
+             tokens.ok() ? session->url().ToString() : MessageOf(tokens));
   }
 }
 

@@ -157,6 +157,10 @@ void Claim::WakeThoseBehind() {
 // The record.
 
 Future<void> Claim::Round(Vantage vantage) {
+  if (!ended() && token() == 0) {
+    const absl::Status rising = engine().CheckTokensRise();
+    METASTORE_CO_CHECK(rising);
+  }
   const Waiters::Mark updates = updates_.mark();
   const Waiters::Mark confirmations = confirmations_.mark();
   // Only a session's first round expects nothing there, and so saves the read.
@@ -324,7 +328,12 @@ void Claim::Track(const Stat& stat) {
 
 void Claim::Own(const Vantage& vantage, const Stat& stat) {
   Track(stat);
-  if (token() != 0 || vantage.tenure->ended()) return;
+  if (vantage.tenure->ended() || (token() != 0 && IsCurrent(token()))) return;
+  // After a raise, a read gives the same revision in the new epoch, and that is the new token.
+  if (!IsCurrent(stat.revision)) {
+    if (token() == 0 && !ended()) Wake();
+    return;
+  }
   Grant(stat.revision, vantage.tenure);
   WakeThoseBehind();
 }

@@ -290,9 +290,11 @@ Future<Candidate> Election::Stand(std::string value) const {
   if (absl::Status valid = internal::CheckLockRecord(*engine, path_, value); !valid.ok()) {
     return engine->Refuse<Candidate>(std::move(valid));
   }
-  return engine->Run([campaign = std::make_shared<Campaign>(engine, path_, std::move(value))] {
+  const std::size_t bytes = path_.size() + value.size();
+  auto stand = [campaign = std::make_shared<Campaign>(engine, path_, std::move(value))] {
     return internal::Announce(campaign->Begin(), Candidate(campaign));
-  });
+  };
+  return engine->Run(std::move(stand), bytes);
 }
 
 Future<std::optional<std::string>> Election::Leader(ReadOptions options) const {

@@ -79,8 +79,16 @@ void Hold::ExpectAnswerBy(Time deadline) {
 }
 
 void Hold::Grant(Token token, std::shared_ptr<const Tenure> tenure) {
+  LoseIfStoreChanged();
   if (ended_ || token == token_) return;
-  token_ = token;
+  const Token earlier =
+      token < last_token_ ? last_token_ : monitor().NoteGrant(*this, token, tenure);
+  if (earlier != 0) {
+    return engine().ReportRewind(fmt::format("the lock {} had the token {}, and then got {}",
+                                             Quote(path()), earlier, token));
+  }
+  token_ = last_token_ = token;
+  breaks_ = engine().continuity().breaks;
   tenure_ = std::move(tenure);
   lapsed_ = false;
   Publish(LockState::kHeld, "");
@@ -134,7 +142,15 @@ Future<void> Hold::Ended() {
   return ended_ ? Future<void>::Ready(ending_) : awaiting_end_.emplace_back().future();
 }
 
+// Others may have held the lock in a history that is gone, so it does not heal.
+void Hold::LoseIfStoreChanged() {
+  if (!granted_ || breaks_ == engine().continuity().breaks) return;
+  const absl::Status tokens = engine().CheckTokensRise();
+  Lose(tokens.ok() ? engine().continuity().cause : MessageOf(tokens));
+}
+
 void Hold::Notice() {
+  LoseIfStoreChanged();
   if (token_ == 0) return;
   if (tenure_->ended()) return OnTenureEnded();
   const bool lapsed = !tenure_->ValidAt(engine().loop()->Now());
@@ -230,9 +246,11 @@ Future<Written> GuardedPut(const std::shared_ptr<Hold>& hold, std::string_view p
   if (!hold) return Future<Written>::Ready(NoLock());
   auto call = MakePut(path, std::move(value), options);
   if (!call.ok()) return hold->engine().Refuse<Written>(call.status());
-  return hold->engine().Run([hold, call = *std::move(call), token = hold->ValidToken()]() mutable {
+  const std::size_t bytes = path.size() + call->write.value.size();
+  auto write = [hold, call = *std::move(call), token = hold->ValidToken()]() mutable {
     return hold->Write(std::move(call), token);
-  });
+  };
+  return hold->engine().Run(std::move(write), bytes);
 }
 
 Future<void> GuardedDelete(const std::shared_ptr<Hold>& hold, std::string_view path,
@@ -240,9 +258,10 @@ Future<void> GuardedDelete(const std::shared_ptr<Hold>& hold, std::string_view p
   if (!hold) return Future<void>::Ready(NoLock());
   auto call = MakeDelete(path, options);
   if (!call.ok()) return hold->engine().Refuse<void>(call.status());
-  return hold->engine().Run([hold, call = *std::move(call), token = hold->ValidToken()]() mutable {
+  auto write = [hold, call = *std::move(call), token = hold->ValidToken()]() mutable {
     return StatusOnly(hold->Write(std::move(call), token));
-  });
+  };
+  return hold->engine().Run(std::move(write), path.size());
 }
 
 void ReleaseAtEndOfScope(Engine& engine, absl::AnyInvocable<Future<void>()> release) {

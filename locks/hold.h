@@ -39,6 +39,9 @@ class Hold : public Keeper {
   // 0 unless the lock is held, or would be if a migration were not in doubt.
   Token token() const { return token_; }
 
+  // False for a token from before the store's tokens were raised, or had to be.
+  bool IsCurrent(Token token) const { return EpochOf(token) >= engine().continuity().least_epoch; }
+  // It does not grant a token that shows the store to have gone back, but ends the session.
   void Grant(Token token, std::shared_ptr<const Tenure> tenure);
   void Suspend(std::string detail);
   void Lose(std::string detail);
@@ -72,6 +75,7 @@ class Hold : public Keeper {
   virtual Future<Guard> Fence(Time deadline) = 0;
 
  private:
+  void LoseIfStoreChanged();
   void Publish(LockState state, std::string detail);
   void End(LockState state, const absl::Status& error);
   absl::Status CheckStillHeld(std::optional<Token> token) const;
@@ -92,6 +96,9 @@ class Hold : public Keeper {
   bool lapsed_ = false;
   Token token_ = 0;
   std::shared_ptr<const Tenure> tenure_;
+  // The latest token that was granted, and Continuity::breaks at that time.
+  Token last_token_ = 0;
+  std::uint64_t breaks_ = 0;
   absl::Status ending_;
   int writes_ = 0;
   std::optional<Promise<void>> acquisition_;

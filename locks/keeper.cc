@@ -224,6 +224,19 @@ absl::Status Monitor::Overdue(std::string_view path) const {
                                obstacle_.empty() ? "there is no session" : obstacle_));
 }
 
+// All that an earlier tenure saw came before any write of this one. Within one, readers and permits
+// can be granted out of order.
+Token Monitor::NoteGrant(const Keeper& keeper, Token token,
+                         const std::shared_ptr<const Tenure>& tenure) {
+  // A queue and a record at one path take their tokens from different records.
+  const std::size_t lock = std::hash<std::string>()(keeper.path()) + keeper.WatchesChildren();
+  LatestGrant& latest = latest_grants_.at(lock % latest_grants_.size());
+  const Token highest = latest.lock == lock ? latest.token : 0;
+  if (token <= highest && latest.tenure != tenure) return highest;
+  latest = {lock, std::max(token, highest), tenure};
+  return 0;
+}
+
 Future<void> Monitor::AwaitBriefly(Future<void> cleanup, Duration limit) {
   const auto self = shared_from_this();
   if (!connected() || cleanup.ready()) co_return absl::OkStatus();
@@ -260,7 +273,12 @@ std::string Monitor::Cover(const std::string& path) {
   // No one waits for the watch. Instead, all look again once it works.
   Promise<void> armed;
   armed.future().OnReady([self = shared_from_this(), root](const absl::Status& status) {
-    if (status.ok()) self->WakeWithin(root);
+    if (status.ok()) return self->WakeWithin(root);
+    if (ErrorOf(status) == Error::kClosed) return;
+    // The engine keeps asking, and sends a resync after each try.
+    self->engine_->log().Warn(
+        fmt::format("cannot watch the lock {}, so it is read every second: {}", Quote(root),
+                    MessageOf(status)));
   });
   watch->second.subscription =
       engine_->Watch(root, [this](const Event& event) { OnEvent(event); }, std::move(armed));

@@ -4,6 +4,7 @@
 
 #include <metastore/stats.h>
 
+#include <array>
 #include <atomic>
 #include <deque>
 #include <map>
@@ -128,6 +129,10 @@ class Monitor : public std::enable_shared_from_this<Monitor> {
   // The error for a call about `path` whose deadline has passed.
   absl::Status Overdue(std::string_view path) const;
 
+  // Notes a grant by `keeper`. Gives the token that its lock had in an earlier tenure if `token` is
+  // not above it, and otherwise 0. It remembers only so many locks.
+  Token NoteGrant(const Keeper& keeper, Token token, const std::shared_ptr<const Tenure>& tenure);
+
   // Completes with `cleanup`, after `limit`, or as soon as the store is out of reach.
   Future<void> AwaitBriefly(Future<void> cleanup, Duration limit);
 
@@ -142,6 +147,12 @@ class Monitor : public std::enable_shared_from_this<Monitor> {
   struct Watch {
     Subscription subscription;
     std::size_t sites = 0;
+  };
+
+  struct LatestGrant {
+    std::size_t lock = 0;  // a hash
+    Token token = 0;
+    std::shared_ptr<const Tenure> tenure;
   };
 
   void Subscribe();
@@ -168,6 +179,7 @@ class Monitor : public std::enable_shared_from_this<Monitor> {
   std::map<std::string, std::size_t, std::less<>> sites_per_parent_;
   std::map<std::string, Watch, std::less<>> watches_;
   std::size_t idle_watches_ = 0;
+  std::array<LatestGrant, 256> latest_grants_;
   std::size_t rounds_ = 0;
   std::deque<Promise<void>> awaiting_turn_;
   std::size_t failing_ = 0;

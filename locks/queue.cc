@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <charconv>
 
-#include "core/dispatcher.h"
+#include "core/engine.h"
 #include "core/path.h"
 
 namespace metastore {
@@ -54,6 +54,8 @@ Future<std::vector<Contender>> ReadContenders(std::shared_ptr<Engine> engine, st
   for (const QueueEntry& entry : queue) {
     Future<std::optional<Record>>& read = reads[&entry - queue.data()];
     auto found = co_await read;
+    // Another user's entry has its place in the queue, though its owner cannot be read.
+    if (ErrorOf(found) == Error::kPermissionDenied) found = Record();
     METASTORE_CO_CHECK(found);
     if (!*found) continue;
     const bool holds = Blockers(entry.demand, ahead).empty();
@@ -91,6 +93,15 @@ std::optional<QueueEntry> ParseEntry(std::string_view name) {
   return QueueEntry{std::string(name), *number, ParseDemand(stem)};
 }
 
+bool HasOverflowed(std::string_view name) {
+  // The sign takes the place of a digit.
+  if (!TakeTrailingNumber<std::int64_t>(name, kNumberDigits - 1) || !name.ends_with('-')) {
+    return false;
+  }
+  name.remove_suffix(1);
+  return name.ends_with(kMarker) || name.ends_with(kKazooMarker);
+}
+
 std::vector<QueueEntry> ParseQueue(const std::vector<std::string>& children) {
   std::vector<QueueEntry> queue;
   for (const std::string& child : children) {
@@ -111,10 +122,9 @@ std::span<const QueueEntry> Blockers(Demand demand, std::span<const QueueEntry> 
   return {};
 }
 
-Token TokenBetweenStores(std::int64_t revision, std::int64_t number) {
-  constexpr std::int64_t kLastRevision = (std::int64_t{1} << kRevisionBits) - 1;
-  constexpr std::int64_t kRoomForNumbers = std::int64_t{1} << 44;
-  return (revision | kLastRevision) - kRoomForNumbers + number;
+std::optional<Token> TokenBetweenStores(std::int64_t revision, std::int64_t number) {
+  if (number > kTokensBetweenStores) return std::nullopt;
+  return LastTokenOf(EpochOf(revision)) - kTokensBetweenStores + number;
 }
 
 }  // namespace internal

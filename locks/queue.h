@@ -31,6 +31,8 @@ bool IsChooser(std::string_view name);
 
 // Nullopt for a child that is no entry. Other libraries' entries count as exclusive.
 std::optional<QueueEntry> ParseEntry(std::string_view name);
+// Whether `name` is an entry but for its number, which a counter that wrapped has made negative.
+bool HasOverflowed(std::string_view name);
 // The entries among a lock's children, in order.
 std::vector<QueueEntry> ParseQueue(const std::vector<std::string>& children);
 
@@ -39,7 +41,8 @@ std::vector<QueueEntry> ParseQueue(const std::vector<std::string>& children);
 std::span<const QueueEntry> Blockers(Demand demand, std::span<const QueueEntry> ahead);
 
 // The token of a waiter whose entry has `revision` and `number`, once a migration has moved it. It
-// is above every revision of the old store, and below every one of the new.
-Token TokenBetweenStores(std::int64_t revision, std::int64_t number);
+// is above every revision of the old store, and below every one of the new. Nullopt if the number
+// is too large for that.
+std::optional<Token> TokenBetweenStores(std::int64_t revision, std::int64_t number);
 
 }  // namespace metastore::internal

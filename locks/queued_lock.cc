@@ -33,6 +33,8 @@ constexpr Duration kSlackAfterWait = seconds(5);
 constexpr Duration kChooserPatience = seconds(1);
 // A refusal waits this long for the entry to go, lest it stand in the way of the next try.
 constexpr Duration kWithdrawalWait = seconds(1);
+// How long a waiter trusts events before it asks whether the server would send them.
+constexpr Duration kHiddenEntryPoll = std::chrono::milliseconds(250);
 // Part of the stored format: every client must pick the same fence for a path.
 constexpr std::uint64_t kFences = 64;
 
@@ -58,7 +60,7 @@ struct Place {
 class Ticket final : public Hold {
  public:
   Ticket(std::shared_ptr<Engine> engine, std::string path, Demand demand)
-      : Hold(std::move(engine), std::move(path)), demand_(demand) {}
+      : Hold(std::move(engine), std::move(path)), demand_(demand), poll_(*this->engine().loop()) {}
 
   Future<LockHandle> Acquire(WaitOptions options, std::stop_token cancel);
 
@@ -79,6 +81,8 @@ class Ticket final : public Hold {
   Future<void> Look(Vantage vantage);
   bool Admitted(const std::vector<std::string>& children);
   bool OutwaitChoosers(const std::vector<std::string>& children);
+  Future<void> LookIfAwaitedIsHidden();
+  absl::Status SequenceUsedUp(std::string_view entry) const;
   void WaitUntil(Time deadline, std::string why);
   Future<void> TakeToken(Vantage vantage);
 
@@ -101,6 +105,7 @@ class Ticket final : public Hold {
   std::set<std::string> litter_;
   std::map<std::string, std::shared_ptr<const Tenure>> doubtful_;
   bool doubts_checked_ = true;
+  Timer poll_;
 };
 
 Future<LockHandle> Ticket::Acquire(WaitOptions options, std::stop_token cancel) {
@@ -174,6 +179,8 @@ Future<void> Ticket::Round(Vantage vantage) {
 }
 
 Future<void> Ticket::Enter(Vantage vantage) {
+  const absl::Status rising = engine().CheckTokensRise();
+  METASTORE_CO_CHECK(rising);
   // Each try has its own name, so that what an earlier one left behind is never taken for it.
   EventLoop& loop = *engine().loop();
   const std::uint64_t high = loop.Random();
@@ -189,7 +196,10 @@ Future<void> Ticket::Enter(Vantage vantage) {
   METASTORE_CO_CHECK(written);
 
   auto entry = ParseEntry(NameOf(written->path));
-  if (!entry) co_return MakeError(Error::kInternal, "no sequence number in " + written->path);
+  if (!entry) {
+    litter_.emplace(NameOf(written->path));
+    co_return SequenceUsedUp(NameOf(written->path));
+  }
   Place& place = place_.emplace();
   place.entry = *std::move(entry);
   place.stat = written->stat;
@@ -259,6 +269,15 @@ Future<void> Ticket::Look(Vantage vantage) {
 // If not, it has arranged for the next look, or given up.
 bool Ticket::Admitted(const std::vector<std::string>& children) {
   std::vector<QueueEntry> ahead = ParseQueue(children);
+  // Of two with one number, the later sees the earlier. Whoever sees the other gives up.
+  const auto tie = std::ranges::find_if(ahead, [this](const QueueEntry& entry) {
+    return entry.number == place_->entry.number && entry.name != place_->entry.name;
+  });
+  const auto overflow = std::ranges::find_if(children, HasOverflowed);
+  if (tie != ahead.end() || overflow != children.end()) {
+    Abandon(SequenceUsedUp(tie != ahead.end() ? tie->name : *overflow));
+    return false;
+  }
   std::erase_if(ahead, [this](const QueueEntry& entry) {
     return entry.number >= place_->entry.number || litter_.contains(entry.name);
   });
@@ -274,6 +293,9 @@ bool Ticket::Admitted(const std::vector<std::string>& children) {
   const bool settled = OutwaitChoosers(children);
   const auto blockers = Blockers(demand_, ahead);
   for (const QueueEntry& blocker : blockers) awaited_.insert(blocker.name);
+  if (!blockers.empty() && engine().traits().hides_changes) {
+    poll_.After(kHiddenEntryPoll, [this] { LookIfAwaitedIsHidden().Detach(); });
+  }
   if (!blockers.empty()) {
     WaitUntil(wait_until_, fmt::format("{} ahead in its queue", FormatCount(ahead.size())));
   } else if (!settled && !place_->settled) {
@@ -281,6 +303,31 @@ bool Ticket::Admitted(const std::vector<std::string>& children) {
               "another contender is joining its queue");
   }
   return settled && blockers.empty();
+}
+
+// The server reports nothing about an entry that this client may not read, though it lists it.
+// Behind such an entry, each look leads to the next. Behind any other, events take over from here.
+Future<void> Ticket::LookIfAwaitedIsHidden() {
+  const auto self = shared_from_this();
+  if (!place_ || granted()) co_return absl::OkStatus();
+  std::vector<Future<std::optional<Record>>> reads;
+  for (const std::string& name : awaited_) {
+    if (name != place_->entry.name) reads.push_back(engine().Get(JoinPath(path(), name)));
+  }
+  for (Future<std::optional<Record>>& read : reads) {
+    const auto found = co_await read;
+    if (found.ok() && *found) continue;
+    Wake();
+    break;
+  }
+  co_return absl::OkStatus();
+}
+
+absl::Status Ticket::SequenceUsedUp(std::string_view entry) const {
+  return MakeError(Error::kOverloaded,
+                   fmt::format("cannot queue for the lock {}: its sequence numbers are used up, as "
+                               "{} shows; delete that path while no one holds the lock",
+                               Quote(path()), Quote(entry)));
 }
 
 // Whether `children` holds every entry that can ever be ahead.
@@ -308,7 +355,7 @@ void Ticket::WaitUntil(Time deadline, std::string why) {
 
 Future<void> Ticket::TakeToken(Vantage vantage) {
   const Place place = *place_;
-  Token token = place.stat.revision;
+  std::optional<Token> token = place.stat.revision;
   if (!place.atomic) {
     WriteCall call(metastore::Write::Put(FencePath(path()), ""));
     call.timeout = timeout();
@@ -317,10 +364,16 @@ Future<void> Ticket::TakeToken(Vantage vantage) {
     METASTORE_CO_CHECK(fence);
     // Those behind may have their tokens already, from entries in the new store.
     const bool moved = fence->stat.version.epoch() != place.stat.version.epoch();
-    token = moved ? TokenBetweenStores(token, place.entry.number) : fence->stat.revision;
+    token = moved ? TokenBetweenStores(*token, place.entry.number) : fence->stat.revision;
   }
+  poll_.Cancel();
   if (!place_ || !vantage.tenure->ValidAt(engine().loop()->Now())) co_return Overtaken();
-  Grant(token, vantage.tenure);
+  // An entry from before a raise cannot give a token above it. A new one, at the back, can.
+  if (!token || !IsCurrent(*token)) {
+    Withdraw();
+    co_return Overtaken();
+  }
+  Grant(*token, vantage.tenure);
   co_return absl::OkStatus();
 }
 
@@ -347,6 +400,7 @@ void Ticket::OnEvent(const Event& event) {
 }
 
 void Ticket::Withdraw() {
+  poll_.Cancel();
   awaited_.clear();
   if (place_) {
     litter_.insert(std::exchange(place_, std::nullopt)->entry.name);

@@ -108,9 +108,12 @@ Future<void> ResourceLock::UpdateValue(std::string value) const {
   if (absl::Status valid = internal::CheckLockRecord(engine, path(), value); !valid.ok()) {
     return engine.Refuse<void>(std::move(valid));
   }
-  return engine.Run(
-      [claim = std::static_pointer_cast<internal::Claim>(hold()),
-       value = std::move(value)]() mutable { return claim->UpdateValue(std::move(value)); });
+  const std::size_t bytes = path().size() + value.size();
+  auto update = [claim = std::static_pointer_cast<internal::Claim>(hold()),
+                 value = std::move(value)]() mutable {
+    return claim->UpdateValue(std::move(value));
+  };
+  return engine.Run(std::move(update), bytes);
 }
 
 LockManager::LockManager(Store store)
@@ -122,14 +125,16 @@ Future<ResourceLock> LockManager::Acquire(std::string_view path, std::string val
   if (absl::Status valid = internal::CheckLockRecord(*engine, path, value); !valid.ok()) {
     return engine->Refuse<ResourceLock>(std::move(valid));
   }
+  const std::size_t bytes = path.size() + value.size();
   auto claim =
       std::make_shared<internal::Claim>(engine, std::string(path), std::move(value), group_);
-  return engine->Run([claim, group = group_, options, rule = std::move(rule)]() mutable {
+  auto acquire = [claim, group = group_, options, rule = std::move(rule)]() mutable {
     if (group->closed) {
       return Future<ResourceLock>::Ready(MakeError(Error::kClosed, "the lock manager is closed"));
     }
     return internal::Acquire(claim, options, std::move(rule));
-  });
+  };
+  return engine->Run(std::move(acquire), bytes);
 }
 
 Future<std::optional<std::string>> LockManager::Read(std::string_view path,

@@ -6,13 +6,17 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <functional>
 
 #include "core/path.h"
 #include "core/resources.h"
 #include "core/switchboard.h"
 #include "core/text.h"
+#include "migration/known_store.h"
 #include "migration/participant.h"
+#include "migration/raise.h"
 #include "migration/roots.h"
+#include "migration/unregistered.h"
 #include "migration/versions.h"
 
 namespace metastore::internal {
@@ -20,10 +24,15 @@ namespace {
 
 using std::chrono::milliseconds;
 
+constexpr Duration kRoomCheckInterval = std::chrono::seconds(1);
+
 class DualStore : public std::enable_shared_from_this<DualStore> {
  public:
   DualStore(std::shared_ptr<Switchboard> board, Url url)
-      : board_(std::move(board)), wake_(loop()), backoff_(milliseconds(20), milliseconds(2000)) {
+      : board_(std::move(board)),
+        wake_(loop()),
+        backoff_(milliseconds(20), milliseconds(2000)),
+        known_(board_) {
     board_->client().member.Set("url", url.ToString());
     Enter(std::move(url));
   }
@@ -36,8 +45,11 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
     while (!board_->closed()) {
       const std::uint64_t moves = moves_;
       if (home_ && home_->session->ended()) LoseHome();
-      Future<void> step = home_ ? Reconcile(home_) : Connect();
+      const bool reconciling = home_ != nullptr;
+      Future<void> step = reconciling ? Reconcile(home_) : Connect();
       const absl::Status status = co_await step;
+      // A new session proves nothing yet, as the step after it may fail every time.
+      if (status.ok() && reconciling) backoff_.Reset();
       if (status.ok() || moves != moves_) continue;
       if (!attached_) {
         const char* verb = IsTransient(status) ? "cannot reach " : "cannot open ";
@@ -55,6 +67,9 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
   EventLoop& loop() const { return *board_->loop(); }
   bool read_only() const { return board_->options().read_only; }
 
+  // Whether `home` has a member record, and so has a part in migrations and raises.
+  bool IsMember(const Outpost& home) const { return !read_only() && home.session->full().ok(); }
+
   std::function<void()> Waker() {
     return [weak = weak_from_this()] {
       if (const auto self = weak.lock()) self->wake_.Notify();
@@ -63,6 +78,7 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
 
   void Enter(Url url) {
     url_ = std::move(url);
+    known_ = KnownStore(board_);
     hops_.push_back(url_);
     std::erase(via_, url_.ToString());
     via_.push_back(url_.ToString());
@@ -72,6 +88,7 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
   Future<void> Connect() {
     const std::uint64_t moves = moves_;
     connecting_ = board_->NewSession(url_, read_only());
+    connecting_->OpenEvenIfFull();
     const auto post = co_await Outpost::Open(connecting_, Waker());
     METASTORE_CO_CHECK(post);
     if (moves == moves_) {
@@ -83,6 +100,7 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
 
   // The twins must end with their originals. The commit may still show in the target first.
   void LoseHome() {
+    known_.Leave(home_->session);
     home_ = nullptr;
     attached_ = false;
     if (participant_ && participant_->home()) TakePart(Flag(participant_->flag()), nullptr);
@@ -90,7 +108,7 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
 
   // Reads the control records, brings the store in line with them, and waits for a change.
   Future<void> Reconcile(std::shared_ptr<Outpost> home) {
-    if (arrival_ && !read_only()) {
+    if (arrival_ && IsMember(*home)) {
       const absl::Status activated = co_await Activate(home->session, *arrival_);
       if (ErrorOf(activated) != Error::kCorrupt) METASTORE_CO_CHECK(activated);
     }
@@ -103,28 +121,38 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
     if (flag.phase == MigrationPhase::kCompleted) {
       co_return Move(flag, MarkerFor(flag, url_, control->marker.epoch));
     }
-    backoff_.Reset();
     hops_.assign(1, url_);
 
-    // A store that only reads leaves the marker to those that write.
+    // A client without a member record leaves the marker to those that have one.
     const Marker marker =
         arrival_ && control->marker.epoch < arrival_->epoch ? *arrival_ : control->marker;
-    if (!read_only()) {
+    auto facts = co_await known_.Inspect(home->session);
+    if (home != home_) co_return absl::OkStatus();
+    METASTORE_CO_CHECK(facts);
+    facts->epoch = marker.epoch;
+    known_.Compare(home->session, *std::move(facts));
+    if (home->session->ended()) co_return absl::OkStatus();
+
+    if (IsMember(*home)) {
       arrival_.reset();
+      if (const std::optional<Marker> before = MarkerBeforeRaise(*control)) {
+        co_return co_await AwaitRaise(home, *control, *before);
+      }
       if (marker.state == Marker::State::kProposed) co_return co_await AwaitCommit(home, marker);
-      if (moved_subtrees_of_.lock() != home || moved_subtrees_->undecided()) {
-        auto moved = co_await MovedSubtrees::Read(home->session, *control);
-        if (home != home_) co_return absl::OkStatus();
-        if (ErrorOf(moved) == Error::kCorrupt) co_return co_await Refuse(moved.status());
-        METASTORE_CO_CHECK(moved);
-        *moved_subtrees_ = *std::move(moved);
-        moved_subtrees_of_ = home;
-        // No watch reaches the flag of another root.
-        if (moved_subtrees_->undecided()) recheck_.After(milliseconds(200), Waker());
-      }
-      if (control->pulsar && !home->pulsar_entry && !(flag.pauses() && TakesPart(flag))) {
-        co_return co_await JoinPulsar(home);
-      }
+    }
+    if (!read_only() && (moved_subtrees_of_.lock() != home || moved_subtrees_->undecided())) {
+      auto moved = co_await MovedSubtrees::Read(home->session, *control);
+      if (home != home_) co_return absl::OkStatus();
+      if (ErrorOf(moved) == Error::kCorrupt) co_return co_await Refuse(moved.status());
+      METASTORE_CO_CHECK(moved);
+      *moved_subtrees_ = *std::move(moved);
+      moved_subtrees_of_ = home;
+      // No watch reaches the flag of another root.
+      if (moved_subtrees_->undecided()) recheck_.After(milliseconds(200), Waker());
+    }
+    if (IsMember(*home) && control->pulsar && !home->pulsar_entry &&
+        !(flag.pauses() && TakesPart(flag))) {
+      co_return co_await JoinPulsar(home);
     }
     DropLookout();
     co_return co_await Serve(home, *control, marker);
@@ -139,14 +167,15 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
       paused_for_ = flag.attempt;
       if (flag.ours()) pause_ends_ = std::min(pause_ends_, loop().Now() + flag.max_pause);
     }
-    if (read_only() || !flag.pending() || (orphaned && flag.probes())) {
+    if (!IsMember(*home) || !flag.pending() || (orphaned && flag.probes())) {
       Withdraw();
     } else if (!TakesPart(flag)) {
       TakePart(flag, home);
     }
-    AcceptWrites(absl::OkStatus());
+    AcceptWrites(known_.CheckWritable(url_));
     Attach(marker);
     if (!flag.pauses()) board_->Resume();
+    if (!flag.pauses() && !home->session->full().ok()) co_return co_await AwaitRoom(home);
     if (!flag.pauses() || !participant_) co_return co_await wake_.Wait();
 
     participant_->Prepare();
@@ -233,6 +262,12 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
   void Attach(const Marker& marker) {
     if (attached_ && marker.epoch == board_->dispatcher().route().epoch) return;
     if (home_->session->ended()) return;
+    // A raise. The tokens of a migration's source stay good, but that comes with a new session.
+    if (attached_) board_->RequireEpoch(marker.epoch);
+    // Pulsar's coordinator moves the data even if no epoch is left.
+    if (!marker.source.empty() && marker.source_epoch == kMaxEpoch) {
+      board_->RequireEpoch(kMaxEpoch + 1);
+    }
     Route route;
     route.session = home_->session;
     route.epoch = marker.epoch;
@@ -242,6 +277,9 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
     };
     route.confirm = [session = route.session] { return ConfirmNotMoved(session); };
     route.admit = [moved = moved_subtrees_](std::string_view path) { return moved->Admit(path); };
+    if (!route.session->full().ok()) {
+      route.apply = std::bind_front(ApplyUnregistered, route.session);
+    }
     attached_ = true;
     board_->Attach(std::move(route));
   }
@@ -273,6 +311,42 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
     return wake_.Wait();
   }
 
+  // Waits a while for a change. Then, if the store has room for a member again, gives up the
+  // session that has no member record, so that the next one registers and reads the flag as any
+  // other does.
+  Future<void> AwaitRoom(std::shared_ptr<Outpost> home) {
+    const absl::Status woken = co_await wake_.Wait(loop().Now() + kRoomCheckInterval);
+    if (woken.ok()) co_return woken;
+    const std::shared_ptr<Session> trial = board_->NewSession(url_, /*read_only=*/false);
+    const absl::Status registered = co_await trial->Open();
+    (void)co_await trial->Close();
+    if (!registered.ok()) co_return absl::OkStatus();
+    // The deletes in flight get their answers first.
+    (void)co_await board_->dispatcher().Shut();
+    home->session->End(SessionCause::kExpired,
+                       "the store has room again, for a session that writes");
+    board_->Resume();
+    co_return absl::OkStatus();
+  }
+
+  // Writes nothing until the raise that the marker proposes is settled.
+  Future<void> AwaitRaise(std::shared_ptr<Outpost> home, Control control, Marker before) {
+    const std::string& attempt = control.marker.attempt;
+    if (std::exchange(paused_for_, attempt) != attempt) pause_ends_ = Time::max();
+    pause_ends_ = std::min(pause_ends_, loop().Now() + kLongestRaisePause);
+    Future<void> drained = board_->Pause("raising fencing tokens");
+    Attach(before);
+    if (home->session->member()["acknowledged"].AsString() != attempt) {
+      (void)co_await drained;
+      Json acknowledged(attempt);
+      const absl::Status told = co_await home->session->Announce("acknowledged", acknowledged);
+      if (!told.ok() && loop().Now() < pause_ends_) co_return told;
+    }
+    const absl::Status woken = co_await wake_.Wait(pause_ends_);
+    if (woken.ok()) co_return woken;
+    co_return co_await WithdrawRaise(home->session, *control.marker_record, before);
+  }
+
   // Pulsar's coordinator waits for those that have an entry. The flag is read again afterwards.
   static Future<void> JoinPulsar(std::shared_ptr<Outpost> home) {
     Write write = Write::Put(
@@ -301,7 +375,7 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
     if (home->session->member()["acknowledged"].AsString() != marker.attempt) {
       if (attached_) {
         AcceptWrites(refusal);
-        (void)co_await board_->dispatcher().Shut();
+        (void)co_await board_->dispatcher().Drain();
       }
       Json attempt(marker.attempt);
       co_return co_await home->session->Announce("acknowledged", attempt);
@@ -364,6 +438,7 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
   std::uint64_t moves_ = 0;
   // The marker that the store must have, by a commit that this client has seen.
   std::optional<Marker> arrival_;
+  KnownStore known_;
   std::shared_ptr<Session> connecting_;
   std::shared_ptr<Outpost> home_;
   // Whether calls go to `home_`.

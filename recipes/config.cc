@@ -143,7 +143,8 @@ struct DynamicConfig::Owner {
     };
     // Repeating it could bring back a value that someone has replaced since.
     return document.engine().Run(
-        [document = document, edit] { return document.Change(edit, internal::InDoubt::kCheck); });
+        [document = document, edit] { return document.Change(edit, internal::InDoubt::kCheck); },
+        key.size() + (value ? value->size() : 0));
   }
 
   const internal::Document document;

@@ -41,6 +41,7 @@ struct Counter::Owner : std::enable_shared_from_this<Owner> {
         block_size(options.block_size) {}
 
   Future<void> Check() {
+    breaks = engine.continuity().breaks;
     return Edit([](const Reserved&) { return std::nullopt; });
   }
 
@@ -54,17 +55,30 @@ struct Counter::Owner : std::enable_shared_from_this<Owner> {
     const auto self = shared_from_this();
     serving = true;
     while (!waiting.empty()) {
-      if (given == reserved) {
-        const absl::Status status = co_await Reserve();
-        if (status.ok()) continue;
-        for (Promise<std::int64_t>& waiter : std::exchange(waiting, {})) waiter.Set(status);
-      } else {
+      absl::Status status = CheckSameStore();
+      if (status.ok() && given < reserved) {
         waiting.front().Set(++given);
         waiting.pop_front();
+        continue;
       }
+      if (status.ok()) status = co_await Reserve();
+      if (status.ok()) continue;
+      for (Promise<std::int64_t>& waiter : std::exchange(waiting, {})) waiter.Set(status);
     }
     serving = false;
     co_return absl::OkStatus();
+  }
+
+  // Other clients may have had blocks that the store has forgotten, above all that this one saw.
+  // Only an operator can know, so a handle never carries on by itself.
+  absl::Status CheckSameStore() const {
+    const internal::Continuity& continuity = engine.continuity();
+    const bool repaired = continuity.breaks == 0 || engine.CheckTokensRise().ok();
+    if (continuity.breaks == breaks && repaired) return absl::OkStatus();
+    return MakeError(Error::kCorrupt,
+                     fmt::format("{}: {}, so ids could repeat; set its \"reserved\" above every id "
+                                 "in use, run `metastore tokens raise`, and open the counter again",
+                                 path, continuity.cause));
   }
 
   Future<void> Reserve() {
@@ -117,6 +131,8 @@ struct Counter::Owner : std::enable_shared_from_this<Owner> {
   std::int64_t given = 0;
   std::int64_t reserved = 0;
   std::int64_t highest_seen = 0;
+  // Continuity::breaks, as the handle was opened.
+  std::uint64_t breaks = 0;
   std::deque<Promise<std::int64_t>> waiting;
   bool serving = false;
 };

@@ -65,6 +65,10 @@ Edit EditDocument(std::string path, Decoder decoder, DocumentEdit edit) {
     const absl::StatusOr<std::optional<Json>> next = edit(*decoded);
     if (!next.ok()) return Annotate(next.status(), path);
     if (!*next) return std::nullopt;
+    if (!CountIn(**next, "generation").ok()) {
+      return MakeError(Error::kOverloaded,
+                       fmt::format("{}: its generations are used up; move to another path", path));
+    }
     return (*next)->Dump();
   };
 }

@@ -189,9 +189,12 @@ Future<std::uint64_t> Membership::Propose(std::uint64_t current_id,
         Error::kInvalidArgument,
         fmt::format("{}: propose at least one member, each with a name in UTF-8", owner_->path())));
   }
-  return owner_->engine().Run([owner = owner_, current_id, members = std::move(members)] {
+  std::size_t bytes = 0;
+  for (const std::string& member : members) bytes += member.size();
+  auto propose = [owner = owner_, current_id, members = std::move(members)] {
     return RunPropose(*owner, current_id, members);
-  });
+  };
+  return owner_->engine().Run(std::move(propose), bytes);
 }
 
 Future<void> Membership::Acknowledge(std::uint64_t id, std::string_view member) const {

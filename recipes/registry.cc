@@ -375,11 +375,13 @@ Future<Registration> ServiceRegistry::Register(std::string_view id, std::string 
   if (absl::Status valid = internal::CheckInstance(path_, id, value); !valid.ok()) {
     return engine->Refuse<Registration>(std::move(valid));
   }
+  const std::size_t bytes = path_.size() + id.size() + value.size();
   auto registrant = std::make_shared<internal::Registrant>(engine, path_, id, std::move(value));
   // After an error the handle is dropped, which releases whatever was acquired.
-  return engine->Run([registrant, options] {
+  auto enrol = [registrant, options] {
     return internal::After(registrant->Register(options), Registration(registrant));
-  });
+  };
+  return engine->Run(std::move(enrol), bytes);
 }
 
 Future<ServiceView> ServiceRegistry::Watch() const {

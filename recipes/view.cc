@@ -163,6 +163,7 @@ Future<void> View::CatchUp() {
 // Publishes the records of `window` together, and adds their children to `found`.
 Future<void> View::Read(Work window, Work& found) {
   const bool anew = std::exchange(root_deleted_, false);
+  const std::uint64_t breaks = engine_->continuity().breaks;
   std::vector<Future<std::optional<Record>>> records;
   for (const auto& [path, deep] : window) records.push_back(engine_->Get(path, kFresh));
 
@@ -181,7 +182,7 @@ Future<void> View::Read(Work window, Work& found) {
     }
     const bool childless = *record && (*record)->stat.ephemeral;
     if (deep && !childless) listings.emplace_back(path, engine_->Children(path, kFresh));
-    changed.emplace(path, NextRow(path, *std::move(record), anew));
+    changed.emplace(path, NextRow(path, *std::move(record), anew, breaks));
   }
   Publish(changed);
 
@@ -200,20 +201,25 @@ Future<void> View::Read(Work window, Work& found) {
 }
 
 // `anew` says that the record has been deleted since its row was made.
-View::RowPtr View::NextRow(const std::string& path, std::optional<Record> record, bool anew) const {
+View::RowPtr View::NextRow(const std::string& path, std::optional<Record> record, bool anew,
+                           std::uint64_t breaks) const {
   if (extent_ == Extent::kSubtree && path == root_) return nullptr;
   if (!record || IsBlank(*record)) {
     return extent_ == Extent::kRecord ? std::make_shared<Row>() : nullptr;
   }
   RowPtr before = RowAt(rows_, path);
-  if (before && before->revision == record->stat.revision && !(anew && before->outdated)) {
-    return before;
-  }
+  const bool same_write =
+      before && before->revision == record->stat.revision && before->bytes == record->value;
+  // Reads are fresh, so a revision falls, or repeats with other bytes, only if the store went back.
+  // A client that only reads may have no other sign of that.
+  const bool rewound = before && (before->breaks != engine_->continuity().breaks ||
+                                  (!same_write && record->stat.revision <= before->revision));
+  if (same_write && !rewound && !(anew && before->outdated)) return before;
 
   auto row = std::make_shared<Row>();
   absl::StatusOr<Erased> decoded = Decode(decoder_, path, *record);
   row->problem = decoded.status();
-  if (decoded.ok() && !anew) {
+  if (decoded.ok() && !anew && !rewound) {
     row->problem = CheckGeneration(before, *decoded);
     row->outdated = !row->problem.ok();
   }
@@ -225,6 +231,7 @@ View::RowPtr View::NextRow(const std::string& path, std::optional<Record> record
   }
   row->bytes = std::move(record->value);
   row->revision = record->stat.revision;
+  row->breaks = breaks;
   return row;
 }
 
@@ -244,6 +251,7 @@ absl::Status View::CheckNotOutdated(const Record& record) const {
   const RowPtr row = RowAt(rows_, root_);
   // A read that the row has overtaken is merely old.
   if (!row || root_deleted_ || record.stat.revision < row->revision) return absl::OkStatus();
+  if (row->breaks != engine_->continuity().breaks) return absl::OkStatus();
   const absl::StatusOr<Erased> decoded = Decode(decoder_, root_, record);
   return decoded.ok() ? CheckGeneration(row, *decoded) : absl::OkStatus();
 }

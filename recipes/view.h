@@ -37,6 +37,7 @@ class View : public std::enable_shared_from_this<View> {
     bool outdated = false;  // the problem is that their generation is lower than that of `value`
     std::string bytes;
     std::int64_t revision = 0;
+    std::uint64_t breaks = 0;  // Continuity::breaks, as the read began
   };
   using RowPtr = std::shared_ptr<const Row>;  // null where there is no row
   using Rows = std::map<std::string, RowPtr, std::less<>>;
@@ -80,7 +81,8 @@ class View : public std::enable_shared_from_this<View> {
   Future<void> Follow();
   Future<void> CatchUp();
   Future<void> Read(Work window, Work& found);
-  RowPtr NextRow(const std::string& path, std::optional<Record> record, bool anew) const;
+  RowPtr NextRow(const std::string& path, std::optional<Record> record, bool anew,
+                 std::uint64_t breaks) const;
   absl::Status CheckGeneration(const RowPtr& before, const Erased& decoded) const;
   void Publish(const Rows& changed);
   void Wake(const std::shared_ptr<Subscriber>& subscriber);

@@ -36,6 +36,17 @@ class LockTest(CommandTest):
         self.assertEqual(holder.wait(), 0)
         self.assertGreater(int(waiter.line()), fence)
 
+    def test_a_raise_lifts_the_tokens_of_a_running_holder_and_of_later_ones(self):
+        holder = self.start("hold", "/h", "me", "--json")
+        holder.event("held")
+        above = 5 << 53
+        for _ in range(2):
+            self.assertEqual(self.json("tokens", "raise", "--above", str(above)), {"epoch": 6})
+        self.assertGreater(holder.event("held")["token"], above)
+        self.assertGreater(int(self.start("lock", "/l", *GUEST).line()), above)
+        for bad in ["many", "1.5", str(2**63 - 1), str(2**63)]:
+            self.error(2, "tokens", "raise", "--above", bad)
+
     def test_readers_and_permits_share(self):
         for path, sharing, refused in [
             ("/r", "--shared", []),

@@ -7,5 +7,6 @@ if have_zookeeper
     dependencies: test_deps + [failover_dep]), timeout: 600)
 endif
 
-test('changing_servers', executable('changing_servers_test', 'terms_test.cc',
+test('changing_servers', executable('changing_servers_test',
+  'limits_test.cc', 'rewind_test.cc', 'terms_test.cc',
   dependencies: test_deps), timeout: 600)
