@@ -27,8 +27,10 @@ Future<const T*> Keep(Simulation& sim, Actor& actor, std::map<std::string, T>& k
                       std::function<Future<T>()> open) {
   while (sim.Busy(actor)) {
     Result<T> opened = co_await open();
-    if (!sim.Succeeded(actor, "open", opened.status())) continue;
-    co_return &kept.emplace(actor.name(), *std::move(opened)).first->second;
+    if (sim.Succeeded(actor, "open", opened.status())) {
+      co_return &kept.emplace(actor.name(), *std::move(opened)).first->second;
+    }
+    (void)co_await sim.Think(actor);
   }
   co_return nullptr;
 }
@@ -214,7 +216,8 @@ class RegisterWorkload final : public Workload {
 
     const State& last = target.history.back();
     const bool unchanged = *record && last.value == seen && !last.writer.empty();
-    if (ErrorOf(status) == Error::kBadVersion && unchanged && sim_.migrations() <= migrations + 1) {
+    const bool carried_over = sim_.migrations() <= migrations + 1 && !sim_.history().raised;
+    if (ErrorOf(status) == Error::kBadVersion && unchanged && carried_over) {
       sim_.Fail(fmt::format("{} is still {}, yet its version was refused", target.path, seen));
     }
     co_return status;

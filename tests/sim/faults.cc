@@ -2,10 +2,13 @@
 // again is hidden by a run that has them all.
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
+#include <limits>
 #include <map>
 #include <set>
 
+#include "core/engine.h"
 #include "core/path.h"
 #include "tests/sim/simulation.h"
 
@@ -16,6 +19,7 @@ using std::chrono::milliseconds;
 using testing::Fault;
 using testing::Operation;
 using testing::Outage;
+using testing::Room;
 using testing::Server;
 
 // By then a client that is cut off has given its session up, and the server is about to.
@@ -27,9 +31,11 @@ class Nemesis : public std::enable_shared_from_this<Nemesis> {
 
   void Start() {
     static constexpr std::array kKinds = {
-        &Nemesis::LoseMessages, &Nemesis::DelayMessages, &Nemesis::LandLate, &Nemesis::Partition,
-        &Nemesis::StopServer,   &Nemesis::Expire,        &Nemesis::Strand,   &Nemesis::Pause,
-        &Nemesis::Restart,      &Nemesis::Muffle,        &Nemesis::Lag,      &Nemesis::Tamper,
+        &Nemesis::LoseMessages,    &Nemesis::DelayMessages, &Nemesis::LandLate,
+        &Nemesis::Partition,       &Nemesis::StopServer,    &Nemesis::Expire,
+        &Nemesis::Strand,          &Nemesis::Pause,         &Nemesis::Restart,
+        &Nemesis::Muffle,          &Nemesis::Lag,           &Nemesis::Tamper,
+        &Nemesis::ShortenTimeouts, &Nemesis::FillUp,        &Nemesis::UseUpNumbers,
     };
     for (std::size_t count = 1 + sim_.Below(4); count > 0; --count) {
       armed_.push_back(sim_.Pick(kKinds));
@@ -217,6 +223,56 @@ class Nemesis : public std::enable_shared_from_this<Nemesis> {
   void Lag(Actor& actor) {
     const auto mend = [this, &actor] { cluster_.LagReads(actor.client, false); };
     if (Begin(actor.name(), "lag", Length(), mend)) cluster_.LagReads(actor.client);
+  }
+
+  // The actor reconnects, and so gets the new timeout. It may be cut off again before the server's
+  // answer to its next heartbeat.
+  void ShortenTimeouts(Actor& actor) {
+    Server& server = AnyServer();
+    const auto mend = [&server] { server.LimitSessionTimeout(kSessionTimeout); };
+    if (Begin(server.name(), "shorten", kLease + Length(), mend)) {
+      server.LimitSessionTimeout(kSessionTimeout / (2 + sim_.Below(4)));
+    }
+    const Duration cut = sim_.UpTo(milliseconds(50));
+    if (!Begin(actor.name(), "cut", cut, [this, &actor] { cluster_.Heal(actor.client); })) return;
+    cluster_.Partition(actor.client, Outage::kReported);
+    if (sim_.OneIn(2)) return;
+    After(cut + milliseconds(1) + sim_.UpTo(milliseconds(20)),
+          [this, &actor] { Partition(actor); });
+  }
+
+  // The actor often needs a new session meanwhile, which has no member record.
+  void FillUp(Actor& actor) {
+    Server& server = AnyServer();
+    const auto mend = [&server] { server.SetRoom(Room::kPlenty); };
+    if (!Begin(server.name(), "fill", Length(), mend)) return;
+    sim_.Note(server.name() + " is full");
+    sim_.RunShort(Shortage::kPassing);
+    server.SetRoom(sim_.OneIn(2) ? Room::kNoPuts : Room::kNoSessions);
+    // Only a guard keeps the delete of such a session out of a store that has moved.
+    for (Actor& any : sim_.actors()) any.straggles |= !server.traits().guarded_writes;
+    if (sim_.OneIn(2)) Restart(actor);
+  }
+
+  void UseUpNumbers(Actor& /*actor*/) {
+    Server& server = AnyServer();
+    const bool may_last = std::ranges::all_of(sim_.workloads(), &Workload::EndsWithoutPuts);
+    if (may_last && sim_.OneIn(4)) return UseUpRevisions(server);
+    const auto mend = [&server] {
+      server.traits().max_sequence = std::numeric_limits<std::int64_t>::max();
+    };
+    if (!Begin(server.name(), "use up", Length(), mend)) return;
+    sim_.Note(server.name() + " is short of sequence numbers");
+    sim_.RunShort(Shortage::kPassing);
+    server.traits().max_sequence = static_cast<std::int64_t>(sim_.Below(20));
+  }
+
+  void UseUpRevisions(Server& server) {
+    const bool overflow = sim_.OneIn(2);
+    sim_.Note(server.name() + " runs out of revisions");
+    sim_.RunShort(overflow ? Shortage::kOverflow : Shortage::kRevisions);
+    server.SkipToRevision(overflow ? internal::LastTokenOf(0) - 5
+                                   : internal::kRevisionLimit - 1'000'000);
   }
 
   void Tamper(Actor& /*actor*/) { sim_.Pick(sim_.workloads())->Tamper(); }

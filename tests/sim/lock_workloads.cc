@@ -101,6 +101,15 @@ class LockWorkload : public Workload {
     owner_ = sim_.store().OwnerOf(path_);
   }
 
+  // A client that starts now cannot know what tokens there were, until a raise.
+  void OnRestore() override {
+    for (Party& party : parties_) party.undermined = party.met_restore = true;
+    owners_.reset();
+    owner_.clear();
+    exclusive_tokens_.clear();
+    highest_ = highest_exclusive_ = last_guarded_ = 0;
+  }
+
   std::string Unsettled() override {
     const std::vector<std::string> left = Ephemerals(sim_.store(), path_);
     return left.empty() ? "" : left.front() + " is left, though no one wants the lock";
@@ -118,6 +127,10 @@ class LockWorkload : public Workload {
     // By a takeover or an outside delete, which it learns of only afterwards.
     bool undermined = false;
     bool released = false;
+    bool met_restore = false;
+    // As it began: the highest token of its own store, and the one that a raise had passed.
+    Token own_floor = 0;
+    Token raised_floor = 0;
   };
 
   virtual Future<void> Contend(Party& party) = 0;
@@ -151,7 +164,8 @@ class LockWorkload : public Workload {
   // Once the faults stop, a suspended lock must be held again or lost.
   Future<void> HoldAndRelease(Party& party, LockHandle& lock) {
     (void)co_await Use(party, lock);
-    while (party.actor.alive && !sim_.Busy(party.actor) && lock.state() == LockState::kSuspended) {
+    while (party.actor.alive && !sim_.Busy(party.actor) && lock.state() == LockState::kSuspended &&
+           sim_.shortage() < Shortage::kRevisions) {
       (void)co_await sim_.Sleep(party.actor, milliseconds(50));
     }
     party.valid_token = nullptr;
@@ -176,6 +190,8 @@ class LockWorkload : public Workload {
     while (sim_.Busy(actor)) {
       std::string name = fmt::format("{}#{}", actor.name(), parties_.size() + departed_.size());
       const auto party = parties_.insert(parties_.end(), Party{actor, std::move(name)});
+      party->own_floor = highest_of_[actor.name()];
+      party->raised_floor = sim_.history().floor;
       const absl::Status status = co_await Contend(*party);
       if (!status.ok()) co_return status;
       departed_.splice(departed_.end(), parties_, party);
@@ -210,12 +226,19 @@ class LockWorkload : public Workload {
     sim_.Note(fmt::format("{} holds {} ({}) with {}", party.name, path_, Name(party.kind), token));
     const bool exclusive = party.kind == ContenderKind::kExclusive;
     if (token < std::exchange(party.token, token)) sim_.Fail(party.name + "'s token went back");
+    if (token <= party.own_floor) {
+      sim_.Fail(
+          fmt::format("{} got {} after its store had {}", party.name, token, party.own_floor));
+    }
+    Token& own = highest_of_[party.actor.name()];
+    own = std::max(own, token);
+    if (party.met_restore) return;
     if (exclusive && !exclusive_tokens_.emplace(token, party.name).second) {
       sim_.Fail(fmt::format("{} has the token of {}", party.name, exclusive_tokens_[token]));
     }
     // It may have been granted before a successor that was quicker to hear.
     if (IsExcused(party)) return;
-    const Token floor = exclusive ? highest_ : highest_exclusive_;
+    const Token floor = std::max(party.raised_floor, exclusive ? highest_ : highest_exclusive_);
     if (token <= floor) {
       sim_.Fail(fmt::format("{} was granted the token {} after {}", party.name, token, floor));
     }
@@ -230,6 +253,7 @@ class LockWorkload : public Workload {
   // Of the lock's records. It is worked out again after each change.
   std::optional<std::vector<std::string>> owners_;
   std::map<Token, std::string> exclusive_tokens_;
+  std::map<std::string, Token> highest_of_;  // by actor
   Token highest_ = 0;
   Token highest_exclusive_ = 0;
   // By value.
@@ -328,6 +352,8 @@ class ElectionWorkload final : public LockWorkload {
  public:
   explicit ElectionWorkload(Simulation& sim) : LockWorkload(sim, "/locks/leader") {}
 
+  bool EndsWithoutPuts() const override { return false; }
+
  private:
   Future<void> Contend(Party& party) override {
     sim_.Note(party.actor, "stands as " + party.name);
@@ -363,6 +389,7 @@ class RegistryWorkload final : public Workload {
   }
 
   void Tamper() override { DeleteAnEphemeral(sim_, kRoot); }
+  bool EndsWithoutPuts() const override { return false; }
 
   std::string Unsettled() override {
     std::map<std::string, Service> expected;

@@ -9,6 +9,7 @@
 #include <map>
 
 #include "core/async.h"
+#include "core/engine.h"
 #include "migration/control.h"
 
 namespace metastore::simulation {
@@ -42,6 +43,13 @@ constexpr std::array<Offer, 10> kOffers = {{
     {"queued locks", QueuedLocks},
     {"elections", Elections},
     {"registry", Registry},
+}};
+
+// Those whose checks allow for a store that goes back.
+constexpr std::array<Offer, 3> kOffersUnderRestores = {{
+    {"resource locks", ResourceLocks},
+    {"queued locks", QueuedLocks},
+    {"elections", Elections},
 }};
 
 testing::ClusterOptions ClusterFor(std::uint64_t seed) {
@@ -153,6 +161,7 @@ Simulation::Simulation(std::uint64_t seed, TraceSink trace)
       chain_(servers_) {
   if (trace_) cluster_.Trace(trace_);
   cluster_.OnWrite([this](const AppliedWrite& write) { OnWrite(write); });
+  history_.ceiling = internal::LastTokenOf(0);
   Note(Describe(store()));
 }
 
@@ -191,7 +200,13 @@ void Simulation::ChooseWorkloads() {
     workload_names_.push_back(offer.name);
     workloads_.push_back(offer.make(*this));
   };
+  if (faulty_ && OneIn(8)) {
+    add(Pick(kOffersUnderRestores));
+    add({"restores", Restores});
+    return add({"raises", Raises});
+  }
   for (std::size_t count = 1 + Below(2); count > 0; --count) add(Pick(kOffers));
+  if (faulty_ && OneIn(8)) add({"raises", Raises});
   if (!OneIn(3)) add({"migrations", Migrations});
 }
 
@@ -248,6 +263,19 @@ void Simulation::Launch(Actor& actor, std::string_view task, std::function<Futur
   });
 }
 
+// Every session ends at once, sooner than its client can know.
+void Simulation::Restore() {
+  ++history_.restores;
+  history_.needs_raise = true;
+  history_.floor = 0;
+  for (Actor& actor : actors_) {
+    actor.deceived_until = cluster_.Now() + kSessionTimeout;
+    actor.straggles = true;
+  }
+  store().Restore();
+  for (const auto& workload : workloads_) workload->OnRestore();
+}
+
 Duration Simulation::UpTo(Duration longest) {
   const Duration bound = longest / (1 << Below(6));
   return Duration(Below(bound.count()));
@@ -292,7 +320,10 @@ bool Simulation::Succeeded(const Actor& actor, std::string_view call, const absl
   const Error kind = ErrorOf(status);
   const bool outage =
       kind == Error::kUnavailable || kind == Error::kTimeout || kind == Error::kOutcomeUnknown;
-  if (actor.alive && !(outage && faulty_) && std::ranges::count(expected, kind) == 0) {
+  const bool explained = (outage && faulty_) ||
+                         (kind == Error::kOverloaded && shortage_ != Shortage::kNone) ||
+                         (kind == Error::kCorrupt && history_.restores > 0);
+  if (actor.alive && !explained && std::ranges::count(expected, kind) == 0) {
     Fail(
         fmt::format("{} {}: unexpected {}: {}", actor.name(), call, Name(kind), MessageOf(status)));
   }
@@ -303,6 +334,10 @@ bool Simulation::Succeeded(const Actor& actor, std::string_view call, const absl
 
 void Simulation::OnWrite(const AppliedWrite& write) {
   if (write.path == internal::kFlagPath) return OnFlag(write);
+  if (write.path == internal::kMarkerPath && write.record) {
+    const std::uint32_t epoch = internal::Marker::Parse(write.record->value)->epoch;
+    history_.ceiling = std::max(history_.ceiling, internal::LastTokenOf(epoch));
+  }
   if (!internal::IsData(write.path)) return;
   const auto home = std::ranges::find(chain_, write.server, &Server::name);
   if (home == chain_.end()) return;
@@ -375,15 +410,16 @@ Future<void> Simulation::ProveWritable(Actor& actor) {
       if (before == migrations() && !store().Read(path)) Fail(path + " went to another store");
       break;
     }
+    (void)co_await Sleep(actor, milliseconds(50));
   }
   co_return absl::OkStatus();
 }
 
 void Simulation::Converge() {
   const auto unfinished = [this] { return Unfinished(/*of_the_dead=*/false); };
-  if (!Await(unfinished)) return;
+  if (!Await(unfinished) || shortage_ == Shortage::kOverflow) return;
   for (Actor& actor : actors_) {
-    if (!actor.alive || actor.job != Job::kWriter) continue;
+    if (!actor.alive || actor.job != Job::kWriter || shortage_ == Shortage::kRevisions) continue;
     Launch(actor, "its last write", [this, &actor] { return ProveWritable(actor); });
   }
   if (!Await(unfinished)) return;

@@ -4,6 +4,7 @@
 
 #include <metastore/testing/cluster.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -51,6 +52,26 @@ struct Actor {
   Subscription session_events = {};
 };
 
+// What has happened to the store's history, and what that promises of later tokens.
+struct History {
+  int restores = 0;
+  bool raised = false;
+  // The latest restore has not been followed by a raise.
+  bool needs_raise = false;
+  // No token so far can be above this.
+  Token ceiling = 0;
+  // A raise has put every later token above this.
+  Token floor = 0;
+};
+
+// What a server has run out of, in order of gravity. It never falls during a run.
+enum class Shortage {
+  kNone,
+  kPassing,    // of room or sequence numbers, until the faults stop
+  kRevisions,  // for good: puts are refused, and a lock cannot heal
+  kOverflow,   // revisions are past their limit, so the latest records cannot be read either
+};
+
 class Simulation;
 
 // Some use of the library, with the checks of what it promises.
@@ -71,6 +92,10 @@ class Workload {
   virtual void OnWrite(const testing::AppliedWrite& /*write*/) {}
   // At the instant that `coordinator` commits a migration. The store is now its target.
   virtual void OnCommit(const Actor& /*coordinator*/) {}
+  // At the instant that the store goes back to a backup.
+  virtual void OnRestore() {}
+  // Whether it can end in a store that takes no more puts.
+  virtual bool EndsWithoutPuts() const { return true; }
   // Asked again and again once all work has ended: what has yet to converge, or nothing.
   virtual std::string Unsettled() { return ""; }
 
@@ -99,6 +124,12 @@ class Simulation {
   // Starts a process, and its share of every workload.
   void Spawn(Job job, std::string slot);
   Options OptionsFor(const Actor& actor);
+
+  History& history() { return history_; }
+  // Takes the store back to its latest backup.
+  void Restore();
+  Shortage shortage() const { return shortage_; }
+  void RunShort(Shortage shortage) { shortage_ = std::max(shortage_, shortage); }
 
   // Whether this run has faults at all. Without any, more is promised.
   bool faulty() const { return faulty_; }
@@ -160,6 +191,8 @@ class Simulation {
   std::deque<Worker> workers_;
   std::vector<std::unique_ptr<Workload>> workloads_;
   std::vector<std::string_view> workload_names_;
+  History history_;
+  Shortage shortage_ = Shortage::kNone;
   bool calm_ = false;
   bool over_ = false;
   Verdict verdict_;
@@ -178,5 +211,7 @@ std::unique_ptr<Workload> QueuedLocks(Simulation& sim);
 std::unique_ptr<Workload> Elections(Simulation& sim);
 std::unique_ptr<Workload> Registry(Simulation& sim);
 std::unique_ptr<Workload> Migrations(Simulation& sim);
+std::unique_ptr<Workload> Raises(Simulation& sim);
+std::unique_ptr<Workload> Restores(Simulation& sim);
 
 }  // namespace metastore::simulation
