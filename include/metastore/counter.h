@@ -30,7 +30,7 @@ class Counter {
 
   // A positive id that no client has had or will have, and larger than those of earlier calls on
   // this handle. There are gaps. What is left of a block is handed out during an outage too.
-  //   kCorrupt:    the record was deleted or set back, so its ids could repeat.
+  //   kCorrupt:    the record or the whole store was deleted or set back, so its ids could repeat.
   //   kOverloaded: all 63-bit ids are used up.
   Future<std::int64_t> Next() const;
 
