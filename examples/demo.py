@@ -32,7 +32,7 @@ def wait_for(what: str, condition: Callable[[], object]) -> None:
 
 def metastore(url: str, *words: str) -> list[dict]:
     line = [servers.command(), "--store", url, "--json", *words]
-    result = subprocess.run(line, capture_output=True, text=True, timeout=60)
+    result = subprocess.run(line, capture_output=True, text=True, timeout=180)
     if result.returncode != 0:
         sys.exit(f"FAILED: metastore {' '.join(words)}\n{result.stderr}")
     return [json.loads(reply) for reply in result.stdout.splitlines()]
@@ -134,11 +134,11 @@ def demo(cleanup: contextlib.ExitStack) -> bool:
     return lost == 0 and failed == 0 and kept == len(workers)
 
 
-def main() -> int:
+def main(story: Callable[[contextlib.ExitStack], bool]) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with contextlib.ExitStack() as cleanup:
-            succeeded = demo(cleanup)
+            succeeded = story(cleanup)
     except KeyboardInterrupt:
         return 130
     say("OK" if succeeded else "FAILED")
@@ -146,4 +146,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(demo))

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 HOST = "127.0.0.1"
 ROOT = Path(__file__).resolve().parents[2]
-START_SECONDS = 90
 
 # A server dies with the thread that started it, so one long-lived thread starts them all.
 _SPAWNER = concurrent.futures.ThreadPoolExecutor(max_workers=1)
@@ -57,6 +56,8 @@ def reserve_port() -> socket.socket:
 
 class Server(abc.ABC):
     """One system of one or more nodes, numbered from 0. A fault without a node hits them all."""
+
+    start_seconds = 90
 
     def __init__(self, nodes: int, settings: dict[str, str]) -> None:
         self.nodes = nodes
@@ -191,7 +192,7 @@ class Server(abc.ABC):
 
     def wait_until(self, condition: Callable[[], bool], what: str) -> None:
         """Polls `condition`, and fails with the logs if a node exits or the wait is too long."""
-        deadline = time.monotonic() + START_SECONDS
+        deadline = time.monotonic() + self.start_seconds
         while not condition():
             exited = [node for node, each in self._processes.items() if each.poll() is not None]
             if exited or time.monotonic() > deadline:
