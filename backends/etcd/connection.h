@@ -8,6 +8,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -30,6 +31,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   const Log& log() const { return context_.log; }
   const Layout& layout() const { return layout_; }
   History& history() { return history_; }
+  // Ancestors of written keys that the user's role does not let it read.
+  std::set<std::string>& hidden_ancestors() { return hidden_ancestors_; }
   // Of the member in use.
   const HostPort& host() const { return current_->host; }
   bool uses_tls() const;
@@ -105,6 +108,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::uint64_t generation_ = 0;
   std::uint64_t logins_ = 0;
   History history_;
+  std::set<std::string> hidden_ancestors_;
   // The last word on the quota was that it is exceeded.
   bool over_quota_ = false;
   absl::Status ended_;

@@ -48,6 +48,7 @@ class EtcdBackend : public Backend, public std::enable_shared_from_this<EtcdBack
     info.timeout = timeout_;
     info.cluster = connection_->history().ClusterName();
     info.full = full_;
+    info.traits.absence_guards = true;
     info.traits.nested_roots = true;
     // A watch of "/" leaves out the root's own value, and keys that do not start with a slash.
     info.traits.hides_changes = true;
@@ -70,6 +71,7 @@ class EtcdBackend : public Backend, public std::enable_shared_from_this<EtcdBack
     missed_heartbeat_ = ErrorOf(renewed) == Error::kTimeout;
     if (renewed.ok()) {
       renewed_at_ = sent;
+      proxy_renews_ = connection_->logs_in_through_proxy();
       watches_->CheckStream();
     }
     if (IsRefusedForGood(renewed)) co_return connection_->Expire(MessageOf(renewed));
@@ -77,9 +79,12 @@ class EtcdBackend : public Backend, public std::enable_shared_from_this<EtcdBack
 
     std::string silence =
         fmt::format("etcd answered no heartbeat within {}", FormatDuration(patience));
-    if (connection_->logs_in_through_proxy()) {
+    if (connection_->logs_in_through_proxy() && !proxy_renews_) {
       silence += "; its grpc-proxy passes no login on when it renews a lease, so list the members";
-      if (IsHalfSpent()) co_return connection_->Expire(silence);
+      if (IsHalfSpent()) {
+        connection_->log().Warn(silence);
+        co_return connection_->Expire(silence);
+      }
     }
     connection_->Suspect(generation, silence);
     co_return MakeError(Error::kUnavailable, silence);
@@ -235,6 +240,8 @@ class EtcdBackend : public Backend, public std::enable_shared_from_this<EtcdBack
   absl::Status full_;
   // When the last heartbeat that was answered was sent.
   Time renewed_at_;
+  // A proxy has renewed the lease for a user with a password, as only older releases let it.
+  bool proxy_renews_ = false;
   bool missed_heartbeat_ = false;
 };
 

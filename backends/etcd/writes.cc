@@ -20,7 +20,7 @@ namespace {
 // Well under etcd's default limit of 1.5 MiB, which one write alone always fits.
 constexpr std::size_t kMaxTxnBytes = 1 << 20;
 // Each takes one of the transaction's operations.
-constexpr int kMaxAncestorsChecked = 64;
+constexpr std::size_t kMaxAncestorsChecked = 64;
 // These fit beside that many ancestors, though each takes two operations.
 constexpr std::size_t kMaxDrawsAtOnce = 28;
 constexpr std::size_t kMaxDrawBytes = 512 << 10;
@@ -55,14 +55,40 @@ void RequireMayWrite(Plan& plan, const Session& session, const std::optional<Gua
   }
   if (!guard) return;
   pb::Compare& compare = plan.Require(Check::kGuardHolds, layout.Key(guard->path));
+  if (guard->absent) return;
   guard->version ? SaysVersion(compare, *guard->version) : SaysPresent(compare);
 }
 
-void RequirePersistent(Plan& plan, const Layout& layout, std::string_view parent) {
-  for (int i = 0; i < kMaxAncestorsChecked && parent != "/"; ++i, parent = ParentOf(parent)) {
-    std::string key = layout.Key(parent);
-    SaysLease(i == 0 ? plan.Require(Check::kAncestorsPersist, key) : plan.And(key), 0);
+std::vector<std::string> AncestorKeys(const Layout& layout, std::string_view parent) {
+  std::vector<std::string> keys;
+  for (; keys.size() < kMaxAncestorsChecked && parent != "/"; parent = ParentOf(parent)) {
+    keys.push_back(layout.Key(parent));
   }
+  return keys;
+}
+
+void RequirePersistent(Plan& plan, const Session& session, std::string_view parent) {
+  bool first = true;
+  for (const std::string& key : AncestorKeys(session.connection->layout(), parent)) {
+    if (session.connection->hidden_ancestors().contains(key)) continue;
+    SaysLease(
+        std::exchange(first, false) ? plan.Require(Check::kAncestorsPersist, key) : plan.And(key),
+        0);
+  }
+}
+
+// A current etcd denies a put whose check of an ancestor is outside the role. This finds such
+// ancestors, for later plans to leave out, and gives whether there are any.
+Future<bool> FindHiddenAncestors(Session session, std::string parent) {
+  const std::vector<std::string> keys = AncestorKeys(session.connection->layout(), parent);
+  const auto found = co_await GetKeys(session, keys);
+  bool any = false;
+  for (std::size_t i = 0; found.ok() && i < keys.size(); ++i) {
+    if (ErrorOf((*found)[i]) != Error::kPermissionDenied) continue;
+    session.connection->hidden_ancestors().insert(keys[i]);
+    any = true;
+  }
+  co_return any;
 }
 
 // The member record, and others of the library's own, stay on the session's first lease.
@@ -79,7 +105,7 @@ Plan PlanWrite(const Session& session, const Write& write, std::int64_t lease) {
   Plan plan;
   // The member record's creation needs no check: etcd refuses a put with a lease that is gone.
   if (!CreatesMemberRecord(session, write)) RequireMayWrite(plan, session, write.guard);
-  if (!write.remove) RequirePersistent(plan, layout, ParentOf(write.path));
+  if (!write.remove) RequirePersistent(plan, session, ParentOf(write.path));
   if (write.if_absent) plan.Require(Check::kAbsent, key);
   if (write.remove || write.ephemeral) {
     const std::string below = layout.Below(write.path);
@@ -106,14 +132,16 @@ absl::Status Refusal(const Session& session, Check failed, const Write& write) {
   const auto error = [&](Error kind, std::string_view what) {
     return MakeError(kind, fmt::format("{} {}", Quote(write.path), what));
   };
+  const Guard guard = write.guard.value_or(Guard());
   switch (failed) {
     case Check::kSessionLives:
       return session.connection->Expire(
           session.flag_revision ? "the migration flag has changed since etcd was found full"
                                 : "the session's member record is gone from etcd");
     case Check::kGuardHolds:
-      return error(Error::kFenced, fmt::format("is guarded by {}, which is gone or has changed",
-                                               Quote(write.guard.value_or(Guard()).path)));
+      return error(Error::kFenced,
+                   fmt::format("is guarded by {}, which {}", Quote(guard.path),
+                               guard.absent ? "exists now" : "is gone or has changed"));
     case Check::kAncestorsPersist:
       return error(Error::kInvalidArgument,
                    "is below an ephemeral record, which takes no children");
@@ -192,7 +220,7 @@ std::size_t CountSharing(std::span<const Job> jobs) {
   return count;
 }
 
-Future<void> Commit(Session session, std::span<const Job> jobs) {
+Future<void> Commit(Session session, std::span<const Job> jobs, bool replanned = false) {
   const Layout& layout = session.connection->layout();
   pb::Txn txn;
   for (const Job& job : jobs) {
@@ -209,6 +237,16 @@ Future<void> Commit(Session session, std::span<const Job> jobs) {
     halves.push_back(Commit(session, jobs.subspan(jobs.size() / 2)));
     auto both = AllOf(std::move(halves));
     co_return co_await both;
+  }
+  if (ErrorOf(reply) == Error::kPermissionDenied && !jobs[0].write->remove && !replanned) {
+    const Job& denied = jobs[0];
+    const auto hidden =
+        co_await FindHiddenAncestors(session, std::string(ParentOf(denied.write->path)));
+    if (hidden.value_or(false)) {
+      const Job again = {denied.write, denied.result, denied.lease,
+                         PlanWrite(session, *denied.write, denied.lease)};
+      co_return co_await Commit(session, std::span(&again, 1), true);
+    }
   }
   int index = 0;
   for (const Job& job : jobs) {
@@ -269,7 +307,7 @@ Plan PlanDraw(const Session& session, const std::string& parent, const Sequence&
   const Layout& layout = session.connection->layout();
   Plan plan;
   RequireMayWrite(plan, session, jobs.empty() ? std::nullopt : jobs[0].write->guard);
-  RequirePersistent(plan, layout, parent);
+  RequirePersistent(plan, session, parent);
   SaysRevision(plan.Require(Check::kCounterUnmoved, layout.CounterKey(parent)),
                seen.counter_revision);
   plan.And(layout.Key(parent)).set_version(seen.parent_version);
@@ -303,6 +341,7 @@ Future<void> Draw(Session session, std::string parent, std::int64_t floor,
   Backoff backoff(std::chrono::milliseconds(1), std::chrono::milliseconds(30));
   std::int64_t skip = 1;
   bool may_create_parent = parent != "/";
+  bool knows_hidden_ancestors = false;
   for (int attempt = 0; attempt < kMaxDrawAttempts; ++attempt) {
     auto reading = ReadSequence(session, parent);
     const auto seen = co_await reading;
@@ -328,6 +367,11 @@ Future<void> Draw(Session session, std::string parent, std::int64_t floor,
       // A role on "/jobs/" does not cover "/jobs".
       may_create_parent = false;
       continue;
+    }
+    if (ErrorOf(reply) == Error::kPermissionDenied &&
+        !std::exchange(knows_hidden_ancestors, true)) {
+      const auto hidden = co_await FindHiddenAncestors(session, parent);
+      if (hidden.value_or(false)) continue;
     }
     if (!reply.ok())
       co_return AboutKey(reply.status(), "write", connection.layout().Key(about.path));

@@ -1,10 +1,13 @@
 // An etcd that fills up, goes back in time, tightens its limits or stands behind its proxy.
 
+#include <functional>
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "backends/etcd/history.h"
+#include "core/async.h"
+#include "core/registry.h"
 #include "testing/suites/bare_session.h"
 #include "tests/support/launched_server.h"
 
@@ -14,6 +17,59 @@ namespace {
 using ::testing::Each;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
+
+// A backend that is connected and has no member record, as on a full store.
+class UnregisteredSession {
+ public:
+  explicit UnregisteredSession(const std::string& url, Duration timeout = kPatience) {
+    BackendContext context;
+    context.url = Must(Url::Parse(url));
+    context.session_timeout = timeout;
+    context.listener = listener_;
+    context.loop = loop_;
+    backend_ = internal::FindScheme("etcd").value().make(context);
+    info_ = Must(OnLoop<SessionInfo>([&] { return backend_->Connect(); }));
+  }
+  ~UnregisteredSession() {
+    OnLoop<void>([&] { return std::exchange(backend_, nullptr)->Close(); }).IgnoreError();
+  }
+
+  const SessionInfo& info() const { return info_; }
+  const Recorder<Duration>& timeouts() const { return listener_->timeouts; }
+  absl::Status Heartbeat() {
+    return OnLoop<void>([&] { return backend_->Heartbeat(); });
+  }
+  Error Apply(const Write& write) {
+    const auto apply = [&] { return backend_->Apply({write}); };
+    return ErrorOf(Must(OnLoop<std::vector<Result<Written>>>(apply)).at(0));
+  }
+
+ private:
+  struct Listener : BackendListener {
+    void OnDisconnected(std::string_view /*cause*/) override {}
+    void OnReconnected() override {}
+    void OnExpired(std::string_view /*cause*/) override {}
+    void OnEvent(Event /*event*/) override {}
+    void OnTimeoutChanged(Duration timeout, Time /*sent*/) override { timeouts(timeout); }
+
+    Recorder<Duration> timeouts;
+  };
+
+  template <typename T>
+  Result<T> OnLoop(const std::function<Future<T>()>& call) {
+    Promise<T> promise;
+    Future<T> future = promise.future();
+    loop_->Post([&call, promise = std::move(promise)]() mutable {
+      internal::Forward(call(), std::move(promise));
+    });
+    return future.Get();
+  }
+
+  std::shared_ptr<EventLoop> loop_ = NewEventLoop();
+  std::shared_ptr<Listener> listener_ = std::make_shared<Listener>();
+  std::shared_ptr<Backend> backend_;
+  SessionInfo info_;
+};
 
 class EtcdChangesTest : public ::testing::Test {
  protected:
@@ -73,6 +129,32 @@ TEST_F(EtcdChangesTest, AFullServerRefusesPutsForCertainAndTakesDeletes) {
   EXPECT_TRUE(Eventually([&] { return session.Apply(Write::Put("/c", "")).ok(); }));
 }
 
+TEST_F(EtcdChangesTest, ASessionThatFindsTheServerFullDeletesUntilAMigrationStarts) {
+  Start({{"quota_backend_bytes", "500000"}});
+  BareSession earlier(url, Options());
+  for (const char* path : {"/a", "/b", "/kept"}) earlier.Put(path);
+  Fill(earlier);
+  const auto unless_present = [](const char* path, const char* other) {
+    Write write = Write::Delete(path);
+    write.guard = Guard{other, std::nullopt, /*absent=*/true};
+    return write;
+  };
+
+  UnregisteredSession session(url);
+  EXPECT_THAT(MessageOf(session.info().full), HasSubstr("quota"));
+  EXPECT_EQ(session.Apply(Write::Put("/c", "")), Error::kOverloaded);
+  EXPECT_EQ(session.Apply(unless_present("/b", "/a")), Error::kFenced);
+  EXPECT_EQ(session.Apply(Write::Delete("/a")), Error::kNone);
+  EXPECT_EQ(session.Apply(unless_present("/b", "/a")), Error::kNone);
+
+  RestartAfter("set_option", {"quota_backend_bytes", "50000000"});
+  Must(server->Call("etcdctl", {"alarm", "disarm"}));
+  Must(server->Call("etcdctl", {"put", "/app/.metastore/migration", "{}"}));
+  ASSERT_TRUE(
+      Eventually([&] { return session.Apply(Write::Delete("/kept")) == Error::kSessionLost; }));
+  EXPECT_TRUE(BareSession(url, Options()).Get("/kept"));
+}
+
 TEST_F(EtcdChangesTest, ARestoreEndsTheSessionThoughItsLeaseWasInTheBackup) {
   Start();
   BareSession session(url, Options());
@@ -109,6 +191,16 @@ TEST_F(EtcdChangesTest, AnotherClusterAtTheSameAddressEndsTheSession) {
   RestartAfter("wipe");
   EXPECT_THAT(EndOf(session), HasSubstr("another etcd cluster"));
   EXPECT_NE(BareSession(url, Options()).info().cluster, session.info().cluster);
+}
+
+TEST_F(EtcdChangesTest, ALeaseThatGetsAnotherTimeToLiveIsReported) {
+  Start();
+  UnregisteredSession session(url, std::chrono::seconds(4));
+
+  // A lease lasts at least one and a half elections.
+  RestartAfter("set_option", {"election_timeout", "3000"});
+  ASSERT_TRUE(Eventually([&] { return session.Heartbeat().ok(); }));
+  EXPECT_TRUE(session.timeouts().Awaits(std::chrono::seconds(5)));
 }
 
 TEST_F(EtcdChangesTest, TighterLimitsSplitBatchesAndAreNamedWhereOneWriteIsTooMuch) {
@@ -173,14 +265,23 @@ TEST_F(EtcdChangesTest, HeartbeatsAndWatchesWorkThroughTheProxy) {
   for (int i = 0; i < 2; ++i) EXPECT_EQ(Outcome(session.Call(&Backend::Heartbeat)), Error::kNone);
 }
 
-TEST(EtcdHistoryTest, PutsStopBeforeARevisionOutgrowsAToken) {
-  using internal::etcd::kEndOfRevisions;
-  internal::etcd::History history;
-  history.NoteRevision(kEndOfRevisions / 2);
-  EXPECT_EQ(history.CheckRevisionsLeft(), absl::OkStatus());
+TEST_F(EtcdChangesTest, ABumpedRevisionResyncsWatchesAndPutsStopBeforeItOutgrowsAToken) {
+  Start();
+  BareSession session(url, Options());
+  Must(session.Call(&Backend::Watch, "/a"));
+  session.Put("/a");
+  constexpr std::int64_t kEnd = std::int64_t{1} << 52;
 
-  history.NoteRevision(kEndOfRevisions - 1000);
-  EXPECT_THAT(MessageOf(history.CheckRevisionsLeft()), HasSubstr("--bump-revision"));
+  Must(server->Call("bump_revision", {std::to_string(kEnd / 2)}));
+  ASSERT_TRUE(session.events().Awaits({EventType::kResync, "/a"}));
+  EXPECT_GT(session.Put("/a").stat.revision, kEnd / 2);
+
+  Must(server->Call("bump_revision", {std::to_string(kEnd - 1)}));
+  ASSERT_TRUE(Eventually([&] { return session.Call(&Backend::Heartbeat).Get().ok(); }));
+  const absl::Status refusal = session.Apply(Write::Put("/b", "")).status();
+  EXPECT_EQ(ErrorOf(refusal), Error::kOverloaded);
+  EXPECT_THAT(MessageOf(refusal), HasSubstr("--bump-revision"));
+  EXPECT_TRUE(session.Get("/a"));
 }
 
 }  // namespace

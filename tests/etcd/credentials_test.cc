@@ -209,6 +209,20 @@ TEST_F(EtcdCredentialsTest, ARoleBelowAParentDrawsNumbersWithoutWritingThatParen
   EXPECT_THAT(MessageOf(store.Put("/other", "").Get().status()), HasSubstr("/app/other"));
 }
 
+TEST_F(EtcdCredentialsTest, ARoleThatMayNotReadTheAncestorsWritesAndDrawsBelowThem) {
+  StartWithPasswords();
+  Must(server->Call("add_user", {"narrow", "secret", "readwrite", "/app/.metastore/"}));
+  Grant("narrow", "/app/teams/ours/");
+  Write draw = Write::Put("/teams/ours/jobs/", "");
+  draw.sequential = true;
+
+  for (const Write& write : {Write::Put("/teams/ours/a", ""), draw}) {
+    BareSession session(url, With(Login("narrow", "secret")));
+    EXPECT_THAT(session.Apply({write, Write::Put("/teams/theirs/a", "")}),
+                ElementsAre(Error::kNone, Error::kPermissionDenied));
+  }
+}
+
 TEST_F(EtcdCredentialsTest, ARoleSpreadsEphemeralRecordsOverLeasesThatActAsOneSession) {
   StartWithPasswords();
   Options options = With(Login("app", "secret"));

@@ -6,6 +6,7 @@ option: max_txn_ops="16" gives --max-txn-ops=16. $ETCD_BIN names another program
 """
 
 import http.client
+import json
 import os
 import shutil
 import socket
@@ -160,6 +161,22 @@ class Server(base.Server):
     def restore(self) -> None:
         self.wipe()
         shutil.copytree(self.folder / "backup", self.node_folder() / "data")
+
+    def bump_revision(self, revision: int) -> None:
+        """Restarts a lone member at this revision, as a restore with --bump-revision leaves it.
+
+        Debian's etcdctl cannot do that. etcd starts no lower than its last compaction, so this
+        compacts, and then raises the revision of the compaction in the database file.
+        """
+        now = json.loads(self.etcdctl("get", "/", "-w", "json"))["header"]["revision"]
+        self.etcdctl("compaction", "--physical", now)
+        self._processes[0].terminate()
+        self._processes[0].wait()
+        self.kill()
+        file = self.node_folder() / "data/member/snap/db"
+        old, new = (b"CompactRev" + each.to_bytes(8, "big") for each in (now, revision))
+        file.write_bytes(file.read_bytes().replace(old, new))
+        self.restart()
 
     def _may_be_full(self, node: int) -> bool:
         return (
