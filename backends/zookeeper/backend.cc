@@ -56,10 +56,7 @@ class ZooKeeperBackend final : public Backend,
 
     SessionInfo info;
     info.id = session_->id();
-    info.timeout = session_->timeout();
-    // A follower tells the leader of a heartbeat only at their next ping. If it dies before that,
-    // the session runs out as if that heartbeat had never come.
-    if (!session_->standalone()) info.timeout -= info.timeout / 6;
+    info.timeout = session_->assured_timeout();
     // With fewer and larger batches, client and server take turns to be idle.
     info.traits.max_batch_operations = 256;
     info.traits.max_batches_in_flight = 4;
@@ -88,7 +85,9 @@ class ZooKeeperBackend final : public Backend,
   Future<std::vector<std::string>> Children(std::string path, bool fresh) override {
     if (chroot_.IsSystem(path)) co_return std::vector<std::string>();
     std::vector<std::string> server_paths = {chroot_.ToServer(path)};
-    auto nodes = co_await reader_->Read(Query::kChildren, std::move(server_paths), fresh);
+    const Query query =
+        reader_->Watches(server_paths[0]) ? Query::kWatchedChildren : Query::kChildren;
+    auto nodes = co_await reader_->Read(query, std::move(server_paths), fresh);
     METASTORE_CO_CHECK(nodes);
     Node& node = nodes->front();
     if (node.code != Code::kOk && node.code != Code::kNoNode) co_return ToStatus(node.code, path);
@@ -174,6 +173,11 @@ class ZooKeeperBackend final : public Backend,
     hooks.expired = [weak = weak_from_this()](const absl::Status& cause) {
       if (const auto self = weak.lock()) self->reader_->Stop(self->session_->connection().status());
       if (const auto listener = OnConnectionChanged(weak)) listener->OnExpired(MessageOf(cause));
+    };
+    hooks.timeout_changed = [weak = weak_from_this()](Duration timeout, Time sent) {
+      const auto self = weak.lock();
+      const auto listener = self && self->announced_ ? self->context_.listener.lock() : nullptr;
+      if (listener) listener->OnTimeoutChanged(timeout, sent);
     };
     return hooks;
   }

@@ -241,12 +241,14 @@ bool Batch::AllowForAcls(std::size_t bytes) {
   return std::exchange(setting_.acl_bytes, std::max(setting_.acl_bytes, bytes)) < bytes;
 }
 
-std::vector<Op>& Batch::Plan() {
+std::vector<Op>& Batch::Plan(std::size_t budget) {
   ops_.clear();
   roles_.clear();
   creating_.clear();
   checked_ = nullptr;
-  bytes_ = planned_ = 0;
+  planned_ = 0;
+  bytes_ = kRequestFraming;
+  budget_ = budget - std::min(budget, Op().bytes() + setting_.stamp.size());
   const std::size_t limit = std::min(open_.size(), std::exchange(cut_, {}).value_or(limit_));
   ops_.reserve(limit + 1);
   roles_.reserve(limit + 1);
@@ -277,8 +279,9 @@ bool Batch::PlanItem(std::size_t index) {
   std::vector<Op> own = OpsFor(item);
   // An earlier write of the plan makes this record, as its parent.
   if (!creating_.empty() && !item.write.sequential && creating_.contains(item.path)) return false;
-  const std::size_t own_bytes = own.back().bytes() + item.path.size() + item.guard.size();
-  if (!ops_.empty() && bytes_ + own_bytes > kBatchBytes) return false;
+  const std::size_t own_bytes = own.back().bytes() + setting_.acl_bytes + 2 * Op().bytes() +
+                                item.path.size() + item.guard.size();
+  if (!ops_.empty() && bytes_ + own_bytes > budget_) return false;
 
   if (const auto& guard = item.write.guard) {
     if (checked_ == nullptr || checked_->guard != item.guard ||
@@ -297,7 +300,10 @@ bool Batch::PlanItem(std::size_t index) {
     for (; !missing.empty(); missing.pop_back()) {
       Add({.kind = Op::Kind::kCreate, .path = std::string(missing.back())}, Role::kParent, index);
       creating_.insert(missing.back());
-      if (bytes_ + (missing.size() == 1 ? own_bytes : 0) > kBatchBytes) return false;
+      // The next parent is no larger than the write would be without its value.
+      if (bytes_ + own_bytes - (missing.size() > 1 ? item.write.value.size() : 0) > budget_) {
+        return false;
+      }
     }
     if (!item.write.sequential && SeenAbsent(item.path)) creating_.insert(item.path);
   }
@@ -312,7 +318,15 @@ void Batch::Add(Op op, Role role, std::size_t item) {
   roles_.push_back({role, item});
 }
 
+bool Batch::plan_can_shrink() const {
+  const auto is_parent = [](const Step& step) { return step.role == Role::kParent; };
+  const auto is_write = [](const Step& step) { return step.role == Role::kWrite; };
+  const auto parents = std::ranges::count_if(roles_, is_parent);
+  return planned_ > 1 || parents + (std::ranges::any_of(roles_, is_write) ? 1 : 0) > 1;
+}
+
 void Batch::DropLastStep() {
+  bytes_ -= ops_.back().bytes() + setting_.acl_bytes;
   ops_.pop_back();
   roles_.pop_back();
 }
@@ -456,14 +470,17 @@ void Batch::Fail(Item& item, const absl::Status& error) {
 
 void Batch::FailPlan(const absl::Status& error) {
   for (const Step& step : roles_) {
-    if (step.role == Role::kWrite) Fail(items_[step.item], error);
+    const bool only_parents =
+        step.role == Role::kParent && ErrorOf(error) != Error::kOutcomeUnknown;
+    if (step.role == Role::kWrite || only_parents) Fail(items_[step.item], error);
   }
   DropSettled();
 }
 
-void Batch::FailCreates(const absl::Status& error) {
+void Batch::FailCreates(const absl::Status& error, bool only_ephemeral) {
   for (std::size_t i = 0; i < ops_.size(); ++i) {
-    if (ops_[i].kind == Op::Kind::kCreate) Fail(items_[roles_[i].item], error);
+    if (ops_[i].kind != Op::Kind::kCreate || (only_ephemeral && !ops_[i].ephemeral)) continue;
+    Fail(items_[roles_[i].item], error);
   }
   DropSettled();
 }

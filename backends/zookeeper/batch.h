@@ -54,17 +54,21 @@ class Batch {
   std::vector<std::string> Questions() const;
   void Learn(const std::vector<std::string>& paths, const std::vector<Node>& nodes);
 
-  // The next transaction. It refers to values that the batch holds.
-  std::vector<Op>& Plan();
+  // The next transaction. It refers to values that the batch holds. It is over `budget` bytes only
+  // if it has no more than one write, or one missing parent, with its guard and the stamp.
+  std::vector<Op>& Plan(std::size_t budget = kBatchBytes);
+  // At most the size of its request, and whether a smaller budget would make that smaller.
+  std::size_t plan_bytes() const { return bytes_; }
+  bool plan_can_shrink() const;
   // Makes later plans leave this much room for each create's access list. False if they did.
   bool AllowForAcls(std::size_t bytes);
   bool plan_uses_stamp() const { return !roles_.empty() && roles_.back().role == Role::kStamp; }
   Chore Digest(Verdict verdict);
 
-  // Fails the writes of the plan.
+  // Fails the writes of the plan. An unknown outcome spares one of which it has only the parents.
   void FailPlan(const absl::Status& error);
-  // Fails those of them that need the stamp.
-  void FailCreates(const absl::Status& error);
+  // Fails those of them that create a record.
+  void FailCreates(const absl::Status& error, bool only_ephemeral = false);
   // Fails every write that is still open. None of them is on its way.
   void FailRest(const absl::Status& error);
 
@@ -126,6 +130,7 @@ class Batch {
   std::vector<Step> roles_;
   std::size_t planned_ = 0;
   std::size_t bytes_ = 0;
+  std::size_t budget_ = 0;
   // Missing records that the plan creates.
   std::unordered_set<std::string_view> creating_;
   // The guard that the plan checked last, unless it has written that record since.

@@ -211,6 +211,9 @@ void Connection::OnFailure(int result, int error_number) {
   }
   std::string cause = ToLower(std::generic_category().message(error_number));
   if (error_number == EHOSTDOWN) cause = "closed the connection";  // its word for end of file
+  const bool hung_up =
+      error_number == EHOSTDOWN || error_number == ECONNRESET || error_number == EPIPE;
+  if (hung_up && opened_.pending()) cause = kTurnedAway;
   if (result == ZOPERATIONTIMEOUT) cause = "stopped answering";
   if (result == ZRUNTIMEINCONSISTENCY) cause = "does not speak ZooKeeper's protocol";
   Abort(MakeError(Error::kUnavailable, fmt::format("{}: {}", address_.ToString(), cause)));

@@ -47,15 +47,16 @@ absl::Status ToStatus(Code code, std::string_view path) {
     case Code::kSessionMoved:
       return MakeError(Error::kUnavailable, "the session has moved to another ZooKeeper server");
     case Code::kThrottled:
-      return MakeError(Error::kUnavailable, "ZooKeeper is shedding load");
+      return MakeError(Error::kUnavailable, "ZooKeeper is throttling requests, to shed load");
     case Code::kNotReadOnly:
       return MakeError(Error::kUnavailable, "the ZooKeeper server has no quorum");
     case Code::kAuthFailed:
       return MakeError(Error::kUnauthenticated, "ZooKeeper refused the digest credentials");
     case Code::kAuthRequired:
       return MakeError(Error::kUnauthenticated,
-                       "ZooKeeper admits only authenticated clients; give a username and password "
-                       "(SASL is not supported)");
+                       "ZooKeeper admits only authenticated clients; give a username and password, "
+                       "and have digest among its enforce.auth.schemes: SASL, which "
+                       "sessionRequireClientSASLAuth demands, is not supported");
     case Code::kUnimplemented:
       return MakeError(Error::kUnsupported, "the server is too old; use ZooKeeper 3.6 or later");
     default:
@@ -66,6 +67,15 @@ absl::Status ToStatus(Code code, std::string_view path) {
 bool IsAboutSession(Code code) {
   return code == Code::kSessionExpired || code == Code::kSessionMoved || code == Code::kThrottled ||
          code == Code::kNotReadOnly || code == Code::kAuthFailed || code == Code::kAuthRequired;
+}
+
+absl::Status CheckZxid(std::int64_t zxid) {
+  if (zxid >= 0 && zxid < std::int64_t{1} << 52) return absl::OkStatus();
+  return MakeError(Error::kUnsupported,
+                   fmt::format("ZooKeeper's zxid {:#x} is too high for fencing tokens, which have "
+                               "room for 1,048,575 of its epochs; dump the store, and restore it "
+                               "to a new ensemble",
+                               zxid));
 }
 
 Version ToVersion(std::int32_t version) { return Version(static_cast<std::uint32_t>(version)); }

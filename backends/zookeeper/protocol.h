@@ -22,12 +22,21 @@ inline constexpr std::string_view kStampsPath = "/.metastore/stamps";
 // The child that is created and deleted in one step, to use up a sequence number.
 inline constexpr std::string_view kFillerName = ".metastore-filler";
 
-// A server drops the connection on a request over 1 MiB, and cannot read back a transaction that
-// is. Batches stop well short of that, since their sizes are estimates.
+// By default a server drops the connection on a request over 1 MiB, and cannot read back a
+// transaction that is. Batches stop well short of that, since their sizes are estimates.
 inline constexpr std::size_t kBatchBytes = 768 << 10;
 // With these, the largest single write fits too.
 inline constexpr std::size_t kMaxChrootBytes = 1024;
 inline constexpr std::size_t kMaxAclBytes = 8192;
+
+// At most what a request holds besides its steps.
+inline constexpr std::size_t kRequestFraming = 32;
+
+// A server that turns a connection away does not say why.
+inline constexpr std::string_view kTurnedAway =
+    "closed the connection without granting a session, as a server does when this host has reached "
+    "its maxClientCnxns, when it has no quorum or is read-only, or when the port needs TLS, and as "
+    "a proxy does with no server behind it";
 
 // A parent's counter stops here, and then gives every child this number, or a negative one.
 inline constexpr std::int64_t kEndOfSequence = std::numeric_limits<std::int32_t>::max();
@@ -35,7 +44,7 @@ inline constexpr std::int64_t kEndOfSequence = std::numeric_limits<std::int32_t>
 // The server's result codes. It may send others.
 enum class Code : std::int32_t {
   kOk = 0,
-  kMarshallingError = -5,
+  kMarshallingError = -5,  // any exception in the server
   kUnimplemented = -6,
   kBadArguments = -8,
   kNewConfigNoQuorum = -13,
@@ -82,7 +91,8 @@ struct Acl {
   friend bool operator==(const Acl&, const Acl&) = default;
 };
 
-enum class Query { kData, kChildren, kDescendants };
+// kWatchedChildren is kChildren, with a one-time watch on them if the connection can have watches.
+enum class Query { kData, kChildren, kWatchedChildren, kDescendants };
 
 // The answer to a Query about one path.
 struct Node {
@@ -134,6 +144,8 @@ absl::Status ToStatus(Code code, std::string_view path);
 // Whether the request was turned away whole, for a reason that has nothing to do with its paths.
 bool IsAboutSession(Code code);
 
+// An error if a server's transactions have reached numbers that are too high for revisions.
+absl::Status CheckZxid(std::int64_t zxid);
 // Versions are 32 bits, and wrap. A store sees them unsigned.
 Version ToVersion(std::int32_t version);
 Stat ToStat(const NodeStat& node, SessionId reader);

@@ -2,18 +2,23 @@
 
 #include <metastore/backend.h>
 
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "backends/zookeeper/listing_audit.h"
 #include "backends/zookeeper/session.h"
 #include "backends/zookeeper/side_connection.h"
 
 namespace metastore::internal::zk {
 
-// Reads and watches. It keeps a side connection to the session's server, and reads through the
-// session's own connection while it has none. Paths are the server's.
+// Reads and watches, on a side connection to the session's server. Paths are the server's.
+//
+// Without a side connection it reads through the session's own. If that lasts, as it does on a
+// server that has no connection to spare or no recursive watches, it polls: watchers get a kResync
+// each second, and so find every change by reading.
 class Reader : public std::enable_shared_from_this<Reader> {
  public:
   Reader(const BackendContext& context, std::shared_ptr<Session> session);
@@ -28,7 +33,7 @@ class Reader : public std::enable_shared_from_this<Reader> {
   // One node for each path. It sees every write that was noted, and every change that was reported.
   Future<std::vector<Node>> Read(Query query, std::vector<std::string> paths, bool fresh);
   // Call this on each answer to a transaction.
-  void NoteWrite() { behind_ = behind_ || (ready_ && !same_server_); }
+  void NoteWrite() { doubts_ += ready_ && !same_server_ ? 1 : 0; }
   // How many values one request can ask for, if they are as large as the recent ones.
   std::size_t window() const { return window_; }
 
@@ -36,17 +41,26 @@ class Reader : public std::enable_shared_from_this<Reader> {
   Future<void> Watch(std::string path);
   void Unwatch(const std::string& path);
   Future<void> FlushWatches();
+  // Whether `path` is at or below a watch.
+  bool Watches(std::string_view path) const;
 
  private:
   using Armed = std::shared_ptr<Promise<void>>;
 
   Future<void> Run();
   Future<void> Attach(HostPort address);
-  Future<void> ReadConfig(std::shared_ptr<SideConnection> side);
-  void Arm(const std::string& path, Armed armed);
-  void OnChange(EventType type, std::string_view path);
-  void Report(EventType type, std::string_view path);
+  void OnSideEnded();
+  void Poll();
+  Future<void> ReadConfig(std::shared_ptr<Channel> channel);
+  Future<std::size_t> CountForOneRequest(Query query, std::span<const std::string> paths);
   void Adapt(const std::vector<Node>& nodes);
+
+  Future<void> Arm(std::string path, Armed armed);
+  bool IsAuditedRoot(const std::string& path) const;
+  void OnChange(EventType type, std::string_view path);
+  void OnListing(const std::string& path, const Node& listing);
+  void ScheduleAudit();
+  void Report(EventType type, std::string_view path);
 
   const std::shared_ptr<EventLoop> loop_;
   const Log log_;
@@ -59,14 +73,25 @@ class Reader : public std::enable_shared_from_this<Reader> {
   std::shared_ptr<SideConnection> side_;
   // The side connection has caught up, and has its watches.
   bool ready_ = false;
+  // Woken when it is, and at each poll.
   std::vector<Promise<void>> awaiting_ready_;
   bool same_server_ = true;
-  // The next read goes to a server that may lack something that the other has shown.
-  bool behind_ = false;
-
-  // Each promise is pending until its watch is first set.
-  std::map<std::string, Armed> watches_;
+  // Counts the times that one connection's server may have shown what the other's lacks. A read
+  // needs a barrier first, unless one has succeeded since the latest of them.
+  std::uint64_t doubts_ = 0;
+  std::uint64_t doubts_settled_ = 0;
   std::size_t window_ = 16;
+
+  // Why the last side connection ended, and how many polls have stood in for it.
+  std::string obstacle_;
+  int polls_ = 0;
+  Timer poll_timer_;
+
+  // Each promise is pending until its watch first works.
+  std::map<std::string, Armed, std::less<>> watches_;
+  ListingAudit audit_;
+  Timer audit_timer_;
+  Time audit_at_;
 };
 
 }  // namespace metastore::internal::zk

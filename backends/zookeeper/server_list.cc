@@ -8,6 +8,7 @@
 #include <array>
 #include <atomic>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <tuple>
 #include <utility>
@@ -60,6 +61,8 @@ Lookup ResolveBySystem(const std::string& name) {
 // Shared by the sessions of one store, which all run on its loop.
 struct ServerList::Memory {
   std::vector<HostPort> members;
+  // The server that listed them, until its address has been found among theirs.
+  std::optional<HostPort> unproven_source;
   // The addresses of servers that have left.
   std::vector<HostPort> departed;
   std::atomic<Clock::time_point> last_used = Clock::now();
@@ -99,6 +102,7 @@ void ServerList::Refresh() {
   for (const HostPort& host : memory_->members) wanted.insert(host.host);
   std::erase_if(names_, [&](const auto& entry) { return !wanted.contains(entry.first); });
   for (const std::string& name : wanted) LookUp(name);
+  CheckSource();
 }
 
 // Each lookup has a thread, so that one slow name delays no other, and none delays the loop.
@@ -129,6 +133,7 @@ void ServerList::OnLookup(const std::string& name, absl::StatusOr<std::vector<st
   entry.resolving = false;
   entry.problem = found.status();
   if (found.ok()) entry.addresses = *std::move(found);
+  CheckSource();
   on_lookup_();
 }
 
@@ -147,17 +152,36 @@ std::vector<std::string> ServerList::Problems() const {
   return problems;
 }
 
-void ServerList::SetMembers(std::vector<HostPort> members) {
+void ServerList::SetMembers(std::vector<HostPort> members, const HostPort& source) {
   std::vector<HostPort>& departed = memory_->departed;
+  // A session stays with one ensemble, so the server that it is on may have left the list since.
+  const bool proven =
+      (std::exchange(has_listed_, true) || Contains(departed, source)) && !memory_->unproven_source;
+  if (!proven) memory_->unproven_source = source;
   for (const HostPort& member : memory_->members) {
     if (Contains(members, member)) continue;
     for (const HostPort& address : AddressesOf({member})) departed.push_back(address);
   }
   if (departed.size() > kMaxDeparted)
     departed.erase(departed.begin(), departed.end() - kMaxDeparted);
-  if (members == memory_->members) return;
-  memory_->members = std::move(members);
-  Refresh();
+  if (members != memory_->members) {
+    memory_->members = std::move(members);
+    Refresh();
+  }
+  CheckSource();
+}
+
+void ServerList::CheckSource() {
+  std::optional<HostPort>& source = memory_->unproven_source;
+  if (source && IsMember(*source)) source.reset();
+}
+
+bool ServerList::IsOfThisStore(const HostPort& address, const std::vector<HostPort>& listed) const {
+  const auto another_member = [&](const HostPort& host) {
+    return Contains(memory_->members, host) && !Contains(AddressesOf({host}), address);
+  };
+  return Contains(AddressesOf(given_), address) || listed == memory_->members ||
+         std::ranges::any_of(listed, another_member);
 }
 
 std::vector<HostPort> ServerList::AddressesOf(const std::vector<HostPort>& hosts) const {
@@ -175,7 +199,8 @@ std::vector<HostPort> ServerList::AddressesOf(const std::vector<HostPort>& hosts
 
 std::vector<HostPort> ServerList::Addresses() const {
   const std::vector<HostPort> given = AddressesOf(given_);
-  const std::vector<HostPort> members = AddressesOf(memory_->members);
+  std::vector<HostPort> members;
+  if (!memory_->unproven_source) members = AddressesOf(memory_->members);
   std::vector<HostPort> all = given;
   std::copy_if(members.begin(), members.end(), std::back_inserter(all),
                [&](const HostPort& member) { return !Contains(given, member); });

@@ -18,6 +18,9 @@ absl::StatusOr<std::vector<std::string>> ResolveBySystem(const std::string& name
 
 // Where a session can connect: the hosts of its URL, and the members of the ensemble. The members
 // are remembered for the store's later sessions, since no host of the URL may be left by then.
+//
+// The list of members is data, so a server that starts from a copy of another store's files lists
+// that store's. A list is therefore used only if the server that gave it is in it.
 class ServerList : public std::enable_shared_from_this<ServerList> {
  public:
   // `on_lookup` is called when a lookup ends.
@@ -32,7 +35,11 @@ class ServerList : public std::enable_shared_from_this<ServerList> {
   // Why names have no address, for people.
   std::vector<std::string> Problems() const;
 
-  void SetMembers(std::vector<HostPort> members);
+  // `source` is the address of the server that listed them.
+  void SetMembers(std::vector<HostPort> members, const HostPort& source);
+  // Whether a new session may stay at `address`, whose server has `listed` these members. The
+  // address of a former member may have gone to another store, with which it shares no one else.
+  bool IsOfThisStore(const HostPort& address, const std::vector<HostPort>& listed) const;
 
   // Numeric, with the most promising first.
   std::vector<HostPort> Addresses() const;
@@ -48,6 +55,7 @@ class ServerList : public std::enable_shared_from_this<ServerList> {
   };
 
   static std::shared_ptr<Memory> Recall(const std::string& store);
+  void CheckSource();
   void LookUp(const std::string& name);
   void OnLookup(const std::string& name, absl::StatusOr<std::vector<std::string>> found);
   std::vector<HostPort> AddressesOf(const std::vector<HostPort>& hosts) const;
@@ -60,6 +68,7 @@ class ServerList : public std::enable_shared_from_this<ServerList> {
   const std::string salt_;
   const std::shared_ptr<Memory> memory_;
   std::map<std::string, Name> names_;
+  bool has_listed_ = false;
 };
 
 }  // namespace metastore::internal::zk

@@ -11,10 +11,15 @@ namespace {
 using std::chrono::milliseconds;
 
 constexpr milliseconds kCloseLimit(1500);
+constexpr milliseconds kFirstSurveyLimit(2000);
 // How long a known address waits for word that it has changed.
 constexpr milliseconds kLookupGrace(200);
 
 bool WorthRetrying(const absl::Status& status) { return ErrorOf(status) == Error::kUnavailable; }
+
+absl::Status Silent(const HostPort& address) {
+  return MakeError(Error::kUnavailable, address.ToString() + ": does not answer");
+}
 
 bool Follows(const Url& url) {
   const auto parameter = url.parameters.find(kFollowParameter);
@@ -66,6 +71,7 @@ Future<void> Session::Run(Promise<void> started) {
 Future<void> Session::Recover() {
   ready_ = false;
   absl::Status status = connection_->ended();
+  absl::Status told = status;
   if (over_.ok()) hooks_.disconnected(status);
 
   Backoff backoff(milliseconds(20), std::min<Duration>(timeout_ / 20, milliseconds(500)));
@@ -74,7 +80,7 @@ Future<void> Session::Recover() {
     last_round = !over_.ok();
     status = co_await TryEachServer();
     if (!WorthRetrying(status)) break;
-    log_.Debug(MessageOf(status));
+    if (over_.ok() && std::exchange(told, status) != status) hooks_.disconnected(status);
     const Time next_round = loop_->Now() + backoff.Next(*loop_);
     while (over_.ok() && loop_->Now() < next_round) {
       (co_await wake_->Wait(next_round)).IgnoreError();
@@ -112,7 +118,10 @@ Future<void> Session::TryEachServer() {
     tried.push_back(*address);
     // Servers that are silent must leave time for the rest.
     const Duration limit = timeout_ / (servers_->Addresses().size() > 1 ? 6 : 1);
-    const absl::Status status = co_await TryServer(*address, limit);
+    absl::Status status;
+    if (ticket_ && over_.ok()) status = co_await Survey(*address, limit);
+    if (status.ok() && !given_up_) status = co_await TryServer(*address, limit);
+    if (given_up_) break;
     if (!WorthRetrying(status)) co_return status;
     problems.push_back(MessageOf(status));
   }
@@ -133,16 +142,49 @@ std::optional<HostPort> Session::NextServer(const std::vector<HostPort>& tried) 
   return last_resort;
 }
 
+// Looks at a server through a session that owns nothing, before it is asked to resume this one.
+//
+// That request clamps the timeout anew, even if its reply never arrives, so a shorter timeout must
+// be known beforehand. And a server that was restored from a backup may know the session, though
+// not what it has done since.
+Future<void> Session::Survey(HostPort address, Duration limit) {
+  const auto survey = survey_ = std::make_shared<SideConnection>(*loop_);
+  // A server that is still starting may accept a connection and then forget it, so even the only
+  // server gets little time at first. One that is just slow gets more at each try.
+  const Duration patience = kFirstSurveyLimit * (1 << std::min(silent_surveys_, 10));
+  Timer deadline(*loop_);
+  deadline.After(std::min(limit, patience), [&] { survey->Close(); });
+  absl::Status status = co_await survey->Open(address, timeout_, access_.digest);
+  if (status.ok()) status = co_await survey->Barrier();
+  if (!status.ok() && !deadline.armed()) {
+    ++silent_surveys_;
+    co_return Silent(address);
+  }
+  (co_await survey->Finish()).IgnoreError();
+  METASTORE_CO_CHECK(status);
+
+  if (survey->last_zxid() < last_zxid_) {
+    co_return MakeError(
+        Error::kSessionLost,
+        fmt::format(
+            "ZooKeeper at {} has been wiped or restored from a backup: it is at zxid {:#x}, "
+            "and this session has seen {:#x}",
+            address.ToString(), survey->last_zxid(), last_zxid_));
+  }
+  SetTimeout(std::min(timeout_, survey->granted_timeout()), loop_->Now());
+  co_return CheckZxid(survey->last_zxid());
+}
+
 Future<void> Session::TryServer(HostPort address, Duration limit) {
   const auto connection = std::make_shared<Connection>(*loop_, log_, address, access_,
                                                        [wake = wake_] { wake->Notify(); });
   connection_ = connection;
   Timer deadline(*loop_);
-  deadline.After(limit, [&] {
-    connection->Abort(MakeError(Error::kUnavailable, address.ToString() + ": does not answer"));
-  });
+  deadline.After(limit, [&] { connection->Abort(Silent(address)); });
+  const Time sent = loop_->Now();
   const absl::Status opened = co_await connection->Open(timeout_, ticket_);
   METASTORE_CO_CHECK(opened);
+  if (ticket_) SetTimeout(std::min(timeout_, connection->granted_timeout()), sent);
 
   // The server may be behind the last one. The barrier also settles the writes that were lost.
   const std::string config_path(kConfigPath);
@@ -151,17 +193,28 @@ Future<void> Session::TryServer(HostPort address, Duration limit) {
   absl::Status status = co_await barrier;
   const Result<std::vector<Node>> config = co_await reading;
   status.Update(config.status());
+  if (status.ok() && IsAboutSession(config->front().code)) {
+    status = ToStatus(config->front().code, kConfigPath);
+  }
+  if (status.ok() && !ticket_ &&
+      !servers_->IsOfThisStore(address, MembersOf(config->front(), address))) {
+    status = MakeError(Error::kUnavailable,
+                       address.ToString() + ": was a member, but now serves another store");
+  }
   if (!status.ok()) {
     connection->Abort(status);
     co_return WorthRetrying(status) ? connection->ended() : status;
   }
 
   moved_ = ticket_.has_value();
+  silent_surveys_ = 0;
   ticket_ = connection->ticket();
-  timeout_ = connection->granted_timeout();
   last_server_ = address;
   ready_ = true;
+  request_limit_ = std::make_shared<RequestLimit>(*loop_, connection, access_.digest);
+  standalone_ = false;
   OnConfig(config->front());
+  SetTimeout(connection->granted_timeout(), sent);
   if (!standalone_) connection->SetPatience(timeout_ / 3);
   log_.Info(fmt::format("ZooKeeper session {:#x} is on {}", id(), address.ToString()));
   co_return absl::OkStatus();
@@ -170,10 +223,27 @@ Future<void> Session::TryServer(HostPort address, Duration limit) {
 void Session::OnConfig(const Node& config) {
   if (config.code != Code::kOk) return;
   standalone_ = config.data.empty();
-  if (!follow_) return;
+  if (follow_) servers_->SetMembers(MembersOf(config, last_server_), last_server_);
+}
+
+std::vector<HostPort> Session::MembersOf(const Node& config, const HostPort& source) const {
   const absl::StatusOr<Ensemble> ensemble = ParseEnsemble(config.data);
-  if (!ensemble.ok()) return log_.Warn(MessageOf(ensemble.status()));
-  servers_->SetMembers(ClientAddresses(*ensemble, last_server_));
+  if (ensemble.ok()) return ClientAddresses(*ensemble, source);
+  if (follow_) log_.Warn(MessageOf(ensemble.status()));
+  return {};
+}
+
+// A follower tells the leader of a heartbeat only at their next ping. If it dies before that, the
+// session runs out as if that heartbeat had never come.
+Duration Session::assured_timeout() const {
+  return standalone_ ? timeout_ : timeout_ - timeout_ / 6;
+}
+
+void Session::SetTimeout(Duration timeout, Time sent) {
+  timeout_ = timeout;
+  const Duration told = std::exchange(told_timeout_, assured_timeout());
+  const bool changed = told != Duration::zero() && told != told_timeout_;
+  if (changed && over_.ok()) hooks_.timeout_changed(told_timeout_, sent);
 }
 
 absl::StatusOr<std::shared_ptr<Connection>> Session::connection() const {
@@ -203,6 +273,7 @@ Future<void> Session::Close() {
 
 void Session::GiveUp() {
   given_up_ = true;
+  if (survey_) survey_->Close();
   if (connection_) connection_->Abort(over_);
   wake_->Notify();
 }

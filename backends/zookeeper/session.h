@@ -2,13 +2,16 @@
 
 #include <metastore/backend.h>
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 
 #include "backends/zookeeper/connection.h"
+#include "backends/zookeeper/request_limit.h"
 #include "backends/zookeeper/server_list.h"
+#include "backends/zookeeper/side_connection.h"
 #include "core/async.h"
 
 namespace metastore::internal::zk {
@@ -21,9 +24,12 @@ class Session : public std::enable_shared_from_this<Session> {
  public:
   // Told of each change after Start has succeeded, and before Close. Never from inside a call.
   struct Hooks {
+    // It is called again if there is a new cause.
     std::function<void(const absl::Status& cause)> disconnected = [](const absl::Status&) {};
     std::function<void()> reconnected = [] {};
     std::function<void(const absl::Status& cause)> expired = [](const absl::Status&) {};
+    // With assured_timeout(), which holds for a request that was `sent` then or later.
+    std::function<void(Duration timeout, Time sent)> timeout_changed = [](Duration, Time) {};
   };
 
   Session(const BackendContext& context, Resolver resolver);
@@ -40,6 +46,10 @@ class Session : public std::enable_shared_from_this<Session> {
   // These hold once Start has succeeded.
   SessionId id() const { return ticket_->session; }
   Duration timeout() const { return timeout_; }
+  // How long the session surely lasts after a heartbeat is sent.
+  Duration assured_timeout() const;
+  // That of the present connection, or else of the last.
+  const std::shared_ptr<RequestLimit>& request_limit() const { return request_limit_; }
   const Access& access() const { return access_; }
   bool standalone() const { return standalone_; }
 
@@ -49,12 +59,17 @@ class Session : public std::enable_shared_from_this<Session> {
 
   // Takes note of the value of kConfigPath.
   void OnConfig(const Node& config);
+  // Takes note of a transaction that a server has shown to be committed.
+  void NoteZxid(std::int64_t zxid) { last_zxid_ = std::max(last_zxid_, zxid); }
 
  private:
   Future<void> Run(Promise<void> started);
   Future<void> Recover();
   Future<void> TryEachServer();
+  Future<void> Survey(HostPort address, Duration limit);
   Future<void> TryServer(HostPort address, Duration limit);
+  std::vector<HostPort> MembersOf(const Node& config, const HostPort& source) const;
+  void SetTimeout(Duration timeout, Time sent);
   std::optional<HostPort> NextServer(const std::vector<HostPort>& tried) const;
   void GiveUp();
 
@@ -64,7 +79,10 @@ class Session : public std::enable_shared_from_this<Session> {
   const bool follow_;
   Access access_;
   Hooks hooks_;
+  // What a server has granted, or may be about to; and the last assured_timeout() that was told.
   Duration timeout_;
+  Duration told_timeout_{};
+  std::int64_t last_zxid_ = 0;
 
   // Wakes Run when a connection or a lookup ends, and at Close.
   const std::shared_ptr<Signal> wake_;
@@ -72,6 +90,9 @@ class Session : public std::enable_shared_from_this<Session> {
   // The latest connection, which is `ready_` once it may be used.
   std::shared_ptr<Connection> connection_;
   bool ready_ = false;
+  std::shared_ptr<RequestLimit> request_limit_;
+  std::shared_ptr<SideConnection> survey_;
+  int silent_surveys_ = 0;  // since the last connection
   std::optional<Ticket> ticket_;
   // The server that the session was last on, and whether it has been on another connection.
   HostPort last_server_;

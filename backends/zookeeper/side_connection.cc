@@ -8,6 +8,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <limits>
@@ -26,7 +27,9 @@ constexpr int kMaxSilentTicks = 4;
 constexpr std::size_t kReadBytes = 128 << 10;
 
 absl::Status Broken(std::string_view cause) { return MakeError(Error::kUnavailable, cause); }
-absl::Status SystemError() { return Broken(ToLower(std::generic_category().message(errno))); }
+absl::Status SystemError(int number) {
+  return Broken(ToLower(std::generic_category().message(number)));
+}
 absl::Status Malformed() { return Broken("sent a malformed reply"); }
 bool ShouldWait() { return errno == EAGAIN || errno == EINTR || errno == EINPROGRESS; }
 
@@ -42,22 +45,22 @@ absl::StatusOr<int> Dial(const HostPort& address) {
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> target(found, freeaddrinfo);
 
   const int fd = socket(target->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-  if (fd < 0) return SystemError();
+  if (fd < 0) return SystemError(errno);
   const int on = 1;
   setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
   if (connect(fd, target->ai_addr, target->ai_addrlen) == 0 || ShouldWait()) return fd;
-  absl::Status error = SystemError();
+  absl::Status error = SystemError(errno);
   close(fd);
   return error;
 }
 
 }  // namespace
 
-SideConnection::SideConnection(EventLoop& loop, ChangeHandler on_change, Task on_end)
-    : loop_(loop), on_change_(std::move(on_change)), on_end_(std::move(on_end)), timer_(loop) {}
+SideConnection::SideConnection(EventLoop& loop, Handlers handlers)
+    : loop_(loop), handlers_(std::move(handlers)), timer_(loop) {}
 
 SideConnection::~SideConnection() {
-  on_end_ = nullptr;
+  handlers_.on_end = nullptr;
   Close();
 }
 
@@ -83,20 +86,23 @@ wire::Xid SideConnection::NextXid() {
   return last_xid_;
 }
 
-// Any failure ends the connection. So a read behind a failed barrier is never answered, and a
-// watch that could not be set is set on the next connection.
+// A failure ends the connection, so a watch that could not be set is set on the next one. The
+// exception is a read or a barrier that the server has throttled: a new session would add to its
+// load.
 template <typename T, typename Decode>
-Future<T> SideConnection::Request(wire::Xid xid, std::string_view frame, Decode decode) {
+Future<T> SideConnection::Request(wire::Xid xid, std::string_view frame, Decode decode,
+                                  bool may_shed) {
   if (!ended_.ok()) return Future<T>::Ready(ended_);
   Promise<T> promise;
   Future<T> future = promise.future();
-  auto complete = [this, decode, promise = std::move(promise)](const wire::Reply* reply) mutable {
+  auto complete = [this, decode = std::move(decode), may_shed,
+                   promise = std::move(promise)](const wire::Reply* reply) mutable {
     if (reply == nullptr) {
       promise.Set(ended_);
       return ended_;
     }
     Result<T> result = decode(*reply);
-    if (!result.ok()) return StatusOf(result);
+    if (!result.ok() && !(reply->code == Code::kThrottled && may_shed)) return StatusOf(result);
     promise.Set(std::move(result));
     return absl::OkStatus();
   };
@@ -115,41 +121,43 @@ Future<void> SideConnection::Barrier() {
 }
 
 Future<std::vector<Node>> SideConnection::Read(Query query, std::span<const std::string> paths) {
-  if (query == Query::kDescendants) {
-    std::vector<Future<Node>> counts;
-    for (const std::string& path : paths) counts.push_back(Count(path));
-    return Collect(std::move(counts));
+  if (query == Query::kDescendants || query == Query::kWatchedChildren) {
+    std::vector<Future<Node>> reads;
+    reads.reserve(paths.size());
+    for (const std::string& path : paths) reads.push_back(ReadAlone(query, path));
+    return Collect(std::move(reads));
   }
+  auto decode = [count = paths.size()](const wire::Reply& reply) -> Result<std::vector<Node>> {
+    if (reply.code != Code::kOk) return ToStatus(reply.code, "/");
+    auto nodes = wire::DecodeResults(reply.body, count);
+    if (!nodes) return Malformed();
+    return *std::move(nodes);
+  };
   const wire::Xid xid = NextXid();
-  return Request<std::vector<Node>>(
-      xid, wire::EncodeRead(xid, query, paths),
-      [count = paths.size()](const wire::Reply& reply) -> Result<std::vector<Node>> {
-        if (reply.code != Code::kOk) return ToStatus(reply.code, "/");
-        auto nodes = wire::DecodeResults(reply.body, count);
-        if (!nodes) return Malformed();
-        return *std::move(nodes);
-      });
+  return Request<std::vector<Node>>(xid, wire::EncodeRead(xid, query, paths), decode);
 }
 
-Future<Node> SideConnection::Count(std::string_view path) {
+Future<Node> SideConnection::ReadAlone(Query query, const std::string& path) {
+  auto decode = [this, query, path](const wire::Reply& reply) -> Result<Node> {
+    if (IsAboutSession(reply.code)) return ToStatus(reply.code, "/");
+    auto node = wire::DecodeReadAlone(query, reply);
+    if (!node) return Malformed();
+    if (query == Query::kWatchedChildren) handlers_.on_listing(path, *node);
+    return *std::move(node);
+  };
   const wire::Xid xid = NextXid();
-  return Request<Node>(xid, wire::EncodeCount(xid, path),
-                       [](const wire::Reply& reply) -> Result<Node> {
-                         if (IsAboutSession(reply.code)) return ToStatus(reply.code, "/");
-                         Node node;
-                         node.code = reply.code;
-                         if (node.code != Code::kOk) return node;
-                         const auto count = wire::DecodeCount(reply.body);
-                         if (!count) return Malformed();
-                         node.descendants = *count;
-                         return node;
-                       });
+  return Request<Node>(xid, wire::EncodeReadAlone(xid, query, path), std::move(decode));
 }
 
 Future<void> SideConnection::Watch(std::string_view path) {
   const wire::Xid xid = NextXid();
-  return Request<void>(xid, wire::EncodeWatch(xid, path),
-                       [](const wire::Reply& reply) { return ToStatus(reply.code, "/"); });
+  const auto decode = [](const wire::Reply& reply) {
+    if (reply.code != Code::kMarshallingError) return ToStatus(reply.code, "/");
+    return MakeError(Error::kUnsupported,
+                     "has no recursive watches; take WatchManagerOptimized out of its "
+                     "watchManagerName");
+  };
+  return Request<void>(xid, wire::EncodeWatch(xid, path), decode, /*may_shed=*/false);
 }
 
 void SideConnection::Unwatch(std::string_view path) {
@@ -165,6 +173,15 @@ void SideConnection::Close() {
   End(Broken("the connection is closed"));
 }
 
+Future<void> SideConnection::Finish() {
+  if (!ended_.ok()) return Future<void>::Ready(absl::OkStatus());
+  Future<void> finished = finished_.future();
+  const wire::Xid xid = NextXid();
+  pending_.push_back({xid, [](const wire::Reply* /*reply*/) { return absl::OkStatus(); }});
+  Send(wire::EncodeClose(xid));
+  return finished;
+}
+
 void SideConnection::Send(std::string_view frame) {
   output_.append(frame);
   if ((events_ & POLLOUT) == 0) Flush();
@@ -172,7 +189,7 @@ void SideConnection::Send(std::string_view frame) {
 
 void SideConnection::Flush() {
   const ssize_t sent = send(socket_, output_.data(), output_.size(), MSG_NOSIGNAL);
-  if (sent < 0 && !ShouldWait()) return End(SystemError());
+  if (sent < 0 && !ShouldWait()) return OnSocketError(errno);
   if (sent > 0) output_.erase(0, static_cast<std::size_t>(sent));
 
   const int events = POLLIN | (output_.empty() ? 0 : POLLOUT);
@@ -187,7 +204,7 @@ void SideConnection::Receive() {
   if (input_.size() < received_ + kReadBytes) input_.resize(received_ + kReadBytes);
   const ssize_t count = recv(socket_, &input_[received_], kReadBytes, 0);
   if (count < 0 && ShouldWait()) return;
-  if (count <= 0) return End(count == 0 ? Broken("closed the connection") : SystemError());
+  if (count <= 0) return OnSocketError(count == 0 ? EPIPE : errno);
   silent_ticks_ = 0;
 
   std::string_view unread(input_.data(), received_ + static_cast<std::size_t>(count));
@@ -217,19 +234,27 @@ absl::Status SideConnection::OnHandshake(std::string_view frame) {
 absl::Status SideConnection::OnFrame(std::string_view frame) {
   const auto reply = wire::DecodeReply(frame);
   if (!reply) return Malformed();
+  last_zxid_ = std::max(last_zxid_, reply->zxid);
   if (reply->xid == wire::kPingXid || reply->xid == wire::kAuthXid) {
     return ToStatus(reply->code, "/");
   }
   if (reply->xid == wire::kEventXid) {
     const auto notification = wire::DecodeNotification(reply->body);
     if (!notification) return Malformed();
-    if (notification->type) on_change_(*notification->type, notification->path);
+    if (notification->type && handlers_.on_change) {
+      handlers_.on_change(*notification->type, notification->path);
+    }
     return absl::OkStatus();
   }
   if (pending_.empty() || pending_.front().xid != reply->xid) return Malformed();
-  // After an error the request stays, for End to fail.
-  absl::Status status = pending_.front().complete(&*reply);
-  if (status.ok()) pending_.pop_front();
+  // It leaves the queue first, since a handler may end the connection.
+  Pending request = std::move(pending_.front());
+  pending_.pop_front();
+  absl::Status status = request.complete(&*reply);
+  if (!status.ok()) {
+    End(status);
+    request.complete(nullptr).IgnoreError();
+  }
   return status;
 }
 
@@ -239,18 +264,27 @@ void SideConnection::OnTimer() {
   if (!opened_.pending()) Send(wire::EncodePing());
 }
 
+void SideConnection::OnSocketError(int error_number) {
+  hung_up_ = error_number == EPIPE || error_number == ECONNRESET;
+  if (!hung_up_) return End(SystemError(error_number));
+  End(Broken(opened_.pending() ? kTurnedAway : "closed the connection"));
+}
+
 void SideConnection::End(const absl::Status& cause) {
   if (!ended_.ok()) return;
   // What befalls this session says nothing of the store's, so almost any cause is worth a retry.
-  const Error kind = ErrorOf(cause) == Error::kUnsupported ? ErrorOf(cause) : Error::kUnavailable;
+  const bool lasting =
+      ErrorOf(cause) == Error::kUnsupported || ErrorOf(cause) == Error::kUnauthenticated;
+  const Error kind = lasting ? ErrorOf(cause) : Error::kUnavailable;
   ended_ = MakeError(kind, fmt::format("{}: {}", name_, MessageOf(cause)));
   timer_.Cancel();
   if (socket_ >= 0) {
     loop_.ForgetDescriptor(socket_);
     close(std::exchange(socket_, -1));
   }
-  if (on_end_) on_end_();
+  if (handlers_.on_end) handlers_.on_end();
   opened_.Set(ended_);
+  finished_.Set(absl::OkStatus());
   for (Pending& request : std::exchange(pending_, {})) request.complete(nullptr).IgnoreError();
 }
 

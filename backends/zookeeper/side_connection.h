@@ -16,11 +16,18 @@ namespace metastore::internal::zk {
 // one request. It has a session of its own, which owns nothing, changes nothing and ends with it.
 class SideConnection final : public Channel {
  public:
-  // Gets the server's path. It is never called inside a call to the connection.
-  using ChangeHandler = absl::AnyInvocable<void(EventType, std::string_view)>;
+  // They get the server's paths, as each message arrives, and so in the server's order.
+  struct Handlers {
+    // These two are never called inside a call to the connection.
+    absl::AnyInvocable<void(EventType, std::string_view)> on_change;
+    // For each path of a read of Query::kWatchedChildren.
+    absl::AnyInvocable<void(const std::string&, const Node&)> on_listing;
+    // It is called once, maybe inside a call, so it should only signal.
+    Task on_end;
+  };
 
-  // `on_end` is called once, maybe inside a call, so it should only signal.
-  SideConnection(EventLoop& loop, ChangeHandler on_change, Task on_end);
+  // One that sets no watch needs no handlers.
+  explicit SideConnection(EventLoop& loop, Handlers handlers = {});
   ~SideConnection() override;
   SideConnection(const SideConnection&) = delete;
   SideConnection& operator=(const SideConnection&) = delete;
@@ -29,17 +36,25 @@ class SideConnection final : public Channel {
   Future<void> Open(const HostPort& address, Duration session_timeout, std::string digest);
 
   SessionId session() const { return session_; }
+  Duration granted_timeout() const { return timeout_; }
+  // The server had applied this transaction when it last replied.
+  std::int64_t last_zxid() const { return last_zxid_; }
   // Why the connection ended; OK until then.
   const absl::Status& ended() const { return ended_; }
+  // It was the other side that ended it.
+  bool hung_up() const { return hung_up_; }
 
   // Every change that was committed before a barrier is reported before it completes.
   Future<void> Barrier() override;
   Future<std::vector<Node>> Read(Query query, std::span<const std::string> paths) override;
+  //   kUnsupported: the server has no recursive watches.
   Future<void> Watch(std::string_view path);
   void Unwatch(std::string_view path);
 
   // Asks the server to end the session, and hangs up without waiting.
   void Close();
+  // Likewise, but waits for the server to hang up, which frees its place under maxClientCnxns.
+  Future<void> Finish();
 
  private:
   struct Pending {
@@ -50,19 +65,19 @@ class SideConnection final : public Channel {
 
   wire::Xid NextXid();
   template <typename T, typename Decode>
-  Future<T> Request(wire::Xid xid, std::string_view frame, Decode decode);
-  Future<Node> Count(std::string_view path);
+  Future<T> Request(wire::Xid xid, std::string_view frame, Decode decode, bool may_shed = true);
+  Future<Node> ReadAlone(Query query, const std::string& path);
   void Send(std::string_view frame);
   void Flush();
   void Receive();
   absl::Status OnHandshake(std::string_view frame);
   absl::Status OnFrame(std::string_view frame);
   void OnTimer();
+  void OnSocketError(int error_number);
   void End(const absl::Status& cause);
 
   EventLoop& loop_;
-  ChangeHandler on_change_;
-  Task on_end_;
+  Handlers handlers_;
 
   std::string name_;
   std::string digest_;
@@ -75,7 +90,10 @@ class SideConnection final : public Channel {
 
   Promise<void> opened_;
   SessionId session_ = 0;
+  std::int64_t last_zxid_ = 0;
   absl::Status ended_;
+  bool hung_up_ = false;
+  Promise<void> finished_;
   wire::Xid last_xid_ = 0;
   std::deque<Pending> pending_;
 

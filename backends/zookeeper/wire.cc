@@ -145,6 +145,8 @@ std::optional<EventType> ToEventType(std::int32_t type) {
       return EventType::kDeleted;
     case 3:
       return EventType::kModified;
+    case 4:
+      return EventType::kChildrenChanged;
     default:
       return std::nullopt;
   }
@@ -191,8 +193,11 @@ std::string EncodeRead(Xid xid, Query query, std::span<const std::string> paths)
   return out.EndOfSteps().Finish();
 }
 
-std::string EncodeCount(Xid xid, std::string_view path) {
-  return Encoder(xid, Opcode::kGetAllChildrenNumber).String(path).Finish();
+std::string EncodeReadAlone(Xid xid, Query query, std::string_view path) {
+  if (query == Query::kDescendants) {
+    return Encoder(xid, Opcode::kGetAllChildrenNumber).String(path).Finish();
+  }
+  return Encoder(xid, Opcode::kGetChildren).String(path).Bool(true /* watch */).Finish();
 }
 
 std::string EncodeWatch(Xid xid, std::string_view path) {
@@ -229,7 +234,7 @@ std::optional<Reply> DecodeReply(std::string_view frame) {
   Decoder in(frame);
   Reply reply;
   reply.xid = in.Int();
-  in.Long();  // zxid
+  reply.zxid = in.Long();
   reply.code = static_cast<Code>(in.Int());
   reply.body = in.rest();
   if (!in.ok()) return std::nullopt;
@@ -246,11 +251,18 @@ std::optional<Notification> DecodeNotification(std::string_view body) {
   return notification;
 }
 
-std::optional<std::int32_t> DecodeCount(std::string_view body) {
-  Decoder in(body);
-  const std::int32_t count = in.Int();
-  if (!in.ok() || count < 0) return std::nullopt;
-  return count;
+std::optional<Node> DecodeReadAlone(Query query, const Reply& reply) {
+  Node node;
+  node.code = reply.code;
+  if (node.code != Code::kOk) return node;
+  Decoder in(reply.body);
+  if (query == Query::kDescendants) {
+    node.descendants = in.Int();
+  } else {
+    DecodeResult(in, Opcode::kGetChildren, node);
+  }
+  if (!in.ok() || node.descendants < 0) return std::nullopt;
+  return node;
 }
 
 std::optional<std::vector<Node>> DecodeResults(std::string_view body, std::size_t count) {

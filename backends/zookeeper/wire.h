@@ -29,9 +29,10 @@ std::string EncodePing();
 std::string EncodeClose(Xid xid);
 // A transaction that checks the root and changes nothing.
 std::string EncodeBarrier(Xid xid);
-// Not for Query::kDescendants, which takes one EncodeCount for each path.
+// For Query::kData and kChildren. The server ignores a watch in such a request.
 std::string EncodeRead(Xid xid, Query query, std::span<const std::string> paths);
-std::string EncodeCount(Xid xid, std::string_view path);
+// For the other queries.
+std::string EncodeReadAlone(Xid xid, Query query, std::string_view path);
 // A persistent, recursive watch.
 std::string EncodeWatch(Xid xid, std::string_view path);
 std::string EncodeUnwatch(Xid xid, std::string_view path);
@@ -47,6 +48,8 @@ struct Handshake {
 
 struct Reply {
   Xid xid = 0;
+  // Of the last transaction that the server has applied. Not every reply has it.
+  std::int64_t zxid = 0;
   Code code = Code::kOk;
   std::string_view body;
 };
@@ -61,7 +64,7 @@ struct Notification {
 std::optional<Handshake> DecodeHandshake(std::string_view frame);
 std::optional<Reply> DecodeReply(std::string_view frame);
 std::optional<Notification> DecodeNotification(std::string_view body);
-std::optional<std::int32_t> DecodeCount(std::string_view body);
+std::optional<Node> DecodeReadAlone(Query query, const Reply& reply);
 // The reply to a read or a barrier, which must have exactly `count` results.
 std::optional<std::vector<Node>> DecodeResults(std::string_view body, std::size_t count);
 

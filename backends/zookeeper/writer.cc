@@ -15,11 +15,33 @@ namespace {
 // A sequence cannot be set, only used up, which takes minutes for this many numbers.
 constexpr std::int64_t kMaxAdvance = 10'000'000;
 constexpr std::size_t kMaxFillersAtOnce = 1000;
+// In a transaction, each path has its length in front.
+constexpr std::size_t kLengthOfPath = 4;
 
 // For a step that only prepares a write, and that does no harm if it is repeated.
 absl::Status AsPreparation(const absl::Status& status) {
   if (ErrorOf(status) != Error::kOutcomeUnknown) return status;
   return MakeError(Error::kUnavailable, MessageOf(status));
+}
+
+bool CreatesEphemeral(const Op& op) { return op.kind == Op::Kind::kCreate && op.ephemeral; }
+
+// What `ops` would add to the transaction that ends the session.
+std::size_t EphemeralBytes(const std::vector<Op>& ops) {
+  constexpr std::size_t kDigits = 10;
+  std::size_t bytes = 0;
+  for (const Op& op : ops) {
+    if (CreatesEphemeral(op))
+      bytes += op.path.size() + kLengthOfPath + (op.sequential ? kDigits : 0);
+  }
+  return bytes;
+}
+
+absl::Status TooLarge(std::string_view server_path, std::size_t bytes) {
+  return MakeError(Error::kInvalidArgument,
+                   fmt::format("a write to the znode {} takes {} bytes, and ZooKeeper refuses a "
+                               "request of that size; raise jute.maxbuffer on its servers",
+                               Quote(server_path), FormatCount(bytes)));
 }
 
 }  // namespace
@@ -48,7 +70,8 @@ Future<void> Writer::Advance(Batch& batch, bool first) {
     if (batch.done()) co_return absl::OkStatus();
   }
 
-  std::vector<Op>& ops = batch.Plan();
+  const std::shared_ptr<RequestLimit> limit = session_.request_limit();
+  std::vector<Op>& ops = batch.Plan(limit->budget());
   if (batch.plan_uses_stamp() && !has_stamp_) {
     const absl::Status stamped = co_await Ensure(StampPath(), true);
     if (!stamped.ok()) {
@@ -65,12 +88,21 @@ Future<void> Writer::Advance(Batch& batch, bool first) {
   }
   if (batch.AllowForAcls(acl_bytes)) co_return absl::OkStatus();
 
+  const std::size_t reserved = EphemeralBytes(ops);
+  ephemeral_bytes_ += reserved;
+  const Result<bool> fits = co_await CheckSizes(batch, ops, *limit);
+  if (!fits.ok() || !*fits) {
+    ephemeral_bytes_ -= reserved;
+    co_return fits.status();
+  }
   Result<Verdict> verdict;
   if (*refusal) {
     verdict = **std::move(refusal);
   } else {
     verdict = co_await Commit(ops);
   }
+  if (ErrorOf(verdict) != Error::kOutcomeUnknown) ephemeral_bytes_ -= reserved;
+  if (verdict.ok() && verdict->code == Code::kOk) NoteEphemerals(ops, *verdict);
   if (!verdict.ok()) {
     batch.FailPlan(verdict.status());
     co_return verdict.status();
@@ -84,12 +116,61 @@ Future<void> Writer::Advance(Batch& batch, bool first) {
   co_return absl::OkStatus();
 }
 
+// Whether the plan may be sent. If not, the next one is smaller, or lacks the writes at fault.
+Future<bool> Writer::CheckSizes(Batch& batch, const std::vector<Op>& ops, RequestLimit& limit) {
+  const Result<bool> request_fits = co_await limit.Admits(batch.plan_bytes());
+  METASTORE_CO_CHECK(request_fits);
+  if (!*request_fits) {
+    const Op& last = ops[ops.size() - (batch.plan_uses_stamp() ? 2 : 1)];
+    if (!batch.plan_can_shrink()) batch.FailPlan(TooLarge(last.path, batch.plan_bytes()));
+    co_return false;
+  }
+  if (EphemeralBytes(ops) == 0) co_return true;
+
+  // The store keeps a session's ephemeral paths within the default limit. This is for a lower one.
+  // The sum is rounded up, or each new path would be a new size to try.
+  constexpr std::size_t kStep = 4 << 10;
+  const Result<bool> end_fits = co_await limit.Admits((ephemeral_bytes_ / kStep + 1) * kStep);
+  METASTORE_CO_CHECK(end_fits);
+  if (!*end_fits) {
+    batch.FailCreates(MakeError(Error::kOverloaded,
+                                "this session's ephemeral paths would add up to more than "
+                                "ZooKeeper's jute.maxbuffer, and a server cannot restart after "
+                                "ending such a session; use fewer, or raise that limit"),
+                      /*only_ephemeral=*/true);
+  }
+  co_return *end_fits;
+}
+
+void Writer::NoteEphemerals(const std::vector<Op>& ops, const Verdict& verdict) {
+  for (std::size_t i = 0; i < ops.size(); ++i) {
+    const Op& op = ops[i];
+    const std::string& path = op.sequential ? verdict.results[i].numbered_path : op.path;
+    if (CreatesEphemeral(op)) {
+      if (ephemerals_.insert(std::hash<std::string>()(path)).second) {
+        ephemeral_bytes_ += path.size() + kLengthOfPath;
+      }
+    } else if (op.kind == Op::Kind::kDelete &&
+               ephemerals_.erase(std::hash<std::string>()(path)) > 0) {
+      ephemeral_bytes_ -= path.size() + kLengthOfPath;
+    }
+  }
+}
+
 Future<Verdict> Writer::Commit(const std::vector<Op>& ops) {
   const auto connection = session_.connection();
   METASTORE_CO_CHECK(connection);
   Result<Verdict> verdict = co_await (*connection)->Commit(ops);
   reader_.NoteWrite();
-  if (!verdict.ok() || verdict->code != Code::kQuotaExceeded) co_return verdict;
+  METASTORE_CO_CHECK(verdict);
+  for (const OpResult& result : verdict->results) {
+    // Only the member record, a session's first write, can fail here, and it ends with the session.
+    // The epoch changes only while the session has no connection, and Session then checks it.
+    const absl::Status in_range = CheckZxid(result.stat.mzxid);
+    METASTORE_CO_CHECK(in_range);
+    session_.NoteZxid(result.stat.mzxid);
+  }
+  if (verdict->code != Code::kQuotaExceeded) co_return verdict;
 
   const std::string& path = ops[verdict->culprit].path;
   const auto quota = co_await FindQuota(reader_, path);
@@ -145,10 +226,19 @@ Future<void> Writer::SkipNumbers(std::string server_parent, std::int64_t count) 
   const Op create = {.kind = Op::Kind::kCreate, .path = JoinPath(server_parent, kFillerName)};
   const Op remove = {.kind = Op::Kind::kDelete, .path = create.path};
   const std::size_t pair_bytes = create.bytes() + AclBytes(session_.access()) + remove.bytes();
-  const std::size_t most_steps = 2 * std::min(kMaxFillersAtOnce, kBatchBytes / pair_bytes);
   while (count > 0) {
+    const std::shared_ptr<RequestLimit> limit = session_.request_limit();
+    const std::size_t room = (limit->budget() - kRequestFraming) / pair_bytes;
+    const std::size_t pairs = std::clamp<std::size_t>(
+        room, 1, std::min(kMaxFillersAtOnce, static_cast<std::size_t>(count)));
+    const std::size_t bytes = kRequestFraming + pairs * pair_bytes;
+    const Result<bool> admitted = co_await limit->Admits(bytes);
+    METASTORE_CO_CHECK(admitted);
+    if (!*admitted && pairs == 1) co_return TooLarge(create.path, bytes);
+    if (!*admitted) continue;
+
     std::vector<Op> ops;
-    for (; count > 0 && ops.size() < most_steps; --count) ops.insert(ops.end(), {create, remove});
+    for (; ops.size() < 2 * pairs; --count) ops.insert(ops.end(), {create, remove});
     const Result<Verdict> verdict = co_await Commit(ops);
     if (!verdict.ok()) co_return AsPreparation(verdict.status());
     METASTORE_CO_CHECK(verdict->explanation);

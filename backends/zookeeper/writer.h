@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "backends/zookeeper/batch.h"
@@ -34,6 +35,8 @@ class Writer {
  private:
   std::string StampPath() const;
   Future<void> Advance(Batch& batch, bool first);
+  Future<bool> CheckSizes(Batch& batch, const std::vector<Op>& ops, RequestLimit& limit);
+  void NoteEphemerals(const std::vector<Op>& ops, const Verdict& verdict);
   Future<Verdict> Commit(const std::vector<Op>& ops);
   Future<void> Ensure(std::string path, bool ephemeral);
   Future<void> SkipNumbers(std::string server_parent, std::int64_t count);
@@ -43,6 +46,10 @@ class Writer {
   Reader& reader_;
   AclInheritance inheritance_;
   bool has_stamp_ = false;
+  // The hashes of the paths of this session's ephemeral nodes, and at most what those paths add to
+  // the transaction that ends it, counting creates that are on their way.
+  std::unordered_set<std::size_t> ephemerals_;
+  std::size_t ephemeral_bytes_ = 0;
   // What the last batch left for the next one's Setting.
   bool expect_absent_ = false;
   bool check_sequences_ = false;

@@ -1,12 +1,13 @@
-"""Debian's ZooKeeper: standalone with one node, and otherwise an ensemble that can be reconfigured.
+"""ZooKeeper: standalone with one node, and otherwise an ensemble that can be reconfigured.
 
 Node N has the id N + 1. Each setting becomes a line of zoo.cfg. The user "super", with the password
-"secret", may do anything.
+"secret", may do anything. It is Debian's, unless $ZOOKEEPER_CLASSPATH names another's jars.
 """
 
 import base64
 import contextlib
 import hashlib
+import os
 import re
 import socket
 import struct
@@ -41,7 +42,7 @@ class Server(base.Server):
             "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
             f"-Dzookeeper.DigestAuthenticationProvider.superDigest={SUPER_DIGEST}",
             "-cp",
-            CLASS_PATH,
+            os.environ.get("ZOOKEEPER_CLASSPATH") or CLASS_PATH,
             "org.apache.zookeeper.server.quorum.QuorumPeerMain",
             str(folder / "zoo.cfg"),
         ]

@@ -51,9 +51,22 @@ class Server(zookeeper.Server):
         with self._super_user() as client:
             client.create(path, None, makepath=True)
 
+    def list_members(self, *addresses: str) -> None:
+        """Makes a standalone server list an ensemble, as it does on a copy of a member's files."""
+        lines = [f"server.{i + 1}=127.0.0.1:1:2;{each}\n" for i, each in enumerate(addresses)]
+        with self._super_user() as client:
+            client.set("/zookeeper/config", "".join(lines).encode())
+
     def is_null(self, path: str) -> bool:
         with self._super_user() as client:
             return client.get(path)[0] is None
+
+    def figure(self, name: str) -> str:
+        """One of those that mntr gives."""
+        return dict(line.split("\t") for line in self._ask(0, "mntr").splitlines())[f"zk_{name}"]
+
+    def is_read_only(self) -> bool:
+        return "Mode: read-only" in self._ask(0, "srvr")
 
     # The rest is for a standalone server.
 
@@ -66,20 +79,16 @@ class Server(zookeeper.Server):
     def back_up(self) -> None:
         shutil.copytree(self.node_folder() / "version-2", self.folder / "backup")
 
-    def restore(self, backup: str = "") -> None:
-        """Starts again from its own backup, or from another server's folder of data."""
+    def restore(self) -> None:
         self._erase()
-        shutil.copytree(backup or self.folder / "backup", self.node_folder() / "version-2")
+        shutil.copytree(self.folder / "backup", self.node_folder() / "version-2")
         self.restart()
-
-    def data_folder(self) -> str:
-        return str(self.node_folder() / "version-2")
 
     def wipe(self) -> None:
         self._erase()
         self.restart()
 
-    def age(self, path: str, version: int, children_created: int) -> None:
+    def age(self, path: str, version: int, children_created: int, zxid: int = 1) -> None:
         """Starts again with one znode, just below the root, whose counters stand as given."""
         snapshot = b"ZKSN" + struct.pack(">iqii", 2, -1, 0, 0)  # no sessions or access lists
         for each in ("", "/zookeeper", "/zookeeper/quota", "/zookeeper/config", path):
@@ -90,7 +99,7 @@ class Server(zookeeper.Server):
         snapshot += struct.pack(">q", zlib.adler32(snapshot)) + _counted(b"/")
         self._erase()
         (self.node_folder() / "version-2").mkdir()
-        (self.node_folder() / "version-2/snapshot.1").write_bytes(snapshot)
+        (self.node_folder() / f"version-2/snapshot.{zxid:x}").write_bytes(snapshot)
         self.restart()
 
     def _erase(self) -> None:

@@ -48,6 +48,7 @@ class Relay:
         self._ports = itertools.cycle(ports)
         self._links: set[_Link] = set()
         self._barred: set[int] = set()
+        self._deafened: set[int] = set()
         self._favourite: int | None = None
         self._listener = socket.create_server((RELAY_HOST, ports[0]))
         threading.Thread(target=self._accept, daemon=True).start()
@@ -62,6 +63,10 @@ class Relay:
         """Breaks it, and refuses the session from now on."""
         self._barred.add(session)
         self.cut(session)
+
+    def deafen(self, session: int) -> None:
+        """From now on, the session's requests to resume reach the server, and get no reply."""
+        self._deafened.add(session)
 
     def mute(self, session: int) -> None:
         """Drops the replies on its present connection."""
@@ -110,6 +115,9 @@ class Relay:
             return
         link.server.sendall(request)
         reply = receive_frame(link.server)
+        if link.session in self._deafened:
+            link.client.recv(1)  # until the client gives up
+            return
         link.session, password = struct.unpack_from(">Q4x16s", reply, 12)
         self.passwords[link.session] = password
         link.client.sendall(reply)

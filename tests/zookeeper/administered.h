@@ -35,6 +35,22 @@ class AdministeredTest : public ::testing::Test {
     options.inherit_acls = inherit;
     return options;
   }
+  // The stores opened from now on can be disturbed.
+  void UseRelay() {
+    url_ = Admin("relayed_url");
+    root_ = url_.substr(url_.rfind('/'));
+  }
+  void Disturb(const std::string& fault, SessionId session) {
+    Admin("disturb", {fault, std::to_string(session)});
+  }
+  static SessionId SessionOf(const Store& store) {
+    return Must(store.Put("/probe", "", {.ephemeral = true})).stat.session;
+  }
+  // The error of a store that cannot be opened.
+  absl::Status Refusal(Options options) const {
+    options.timeout = std::chrono::seconds(3);
+    return Connect(url_, options).Get().status();
+  }
   Store OpenStore() const { return OpenStore(options_); }
   Store OpenStore(const Options& options) const { return Must(Connect(url_, options)); }
 
@@ -43,6 +59,17 @@ class AdministeredTest : public ::testing::Test {
   std::string root_;  // the chroot of `url_`
   Options options_;
 };
+
+// Keeps all that a store's session events say.
+inline Subscription RecordCauses(const Store& store, const Recorder<std::string>& causes) {
+  return store.OnSessionEvent([causes](const SessionEvent& event) { causes(event.detail); });
+}
+
+inline bool AwaitsWords(const Recorder<std::string>& causes, const std::string& words) {
+  return Eventually([&] {
+    return ::testing::Value(causes.items(), ::testing::Contains(::testing::HasSubstr(words)));
+  });
+}
 
 // On an error: its kind, and a part of its message.
 MATCHER_P2(FailsWith, kind, words, "") {

@@ -200,8 +200,13 @@ TEST_F(ZooKeeperTest, WithoutTheSideConnectionCallsGoOnAndWatchersAreToldToResyn
   EXPECT_FALSE(Must(store.Get("/w/absent")));
   EXPECT_THAT(Must(store.Children("/w")), ElementsAre("missed"));
 
-  Disturb("favour", 0);
+  // It polls meanwhile, so only an event shows that the side connection is back.
   EXPECT_TRUE(events.Awaits({EventType::kResync, "/w"}));
+  Disturb("favour", 0);
+  EXPECT_TRUE(Eventually([&] {
+    Must(store.Put("/w/missed", "v"));
+    return events.Saw({EventType::kModified, "/w/missed"});
+  }));
   Must(store.Put("/w/seen", ""));
   EXPECT_TRUE(events.Awaits({EventType::kCreated, "/w/seen"}));
 }

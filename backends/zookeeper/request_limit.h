@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backends/zookeeper/connection.h"
+
+namespace metastore::internal::zk {
+
+// Finds out how large a request the server of one connection takes: its jute.maxbuffer.
+//
+// A server does not tell its limit. It hangs up on a request that is over it, which leaves every
+// write in flight in doubt. So a size is first tried out with a read, on a connection made for
+// that. Where no such connection can be had, the size is taken to fit.
+class RequestLimit : public std::enable_shared_from_this<RequestLimit> {
+ public:
+  // `digest` is as in Access.
+  RequestLimit(EventLoop& loop, std::shared_ptr<Connection> connection, std::string digest)
+      : loop_(loop), connection_(std::move(connection)), digest_(std::move(digest)) {}
+
+  // Whether a request of this size may be sent. If not, budget() is now smaller than it.
+  //   kUnavailable: the connection has ended.
+  Future<bool> Admits(std::size_t bytes);
+  // The size at which to cut batches.
+  std::size_t budget() const;
+
+ private:
+  Future<void> Narrow(std::size_t bytes);
+  Future<bool> HangsUpOn(std::size_t bytes);
+
+  EventLoop& loop_;
+  const std::shared_ptr<Connection> connection_;
+  const std::string digest_;
+
+  // The limit is at least `taken_`, and below `refused_`. Small requests go untried.
+  std::size_t taken_ = 8 << 10;
+  std::optional<std::size_t> refused_;
+  // One size is tried at a time.
+  bool trying_ = false;
+  std::vector<Promise<void>> awaiting_turn_;
+};
+
+}  // namespace metastore::internal::zk
