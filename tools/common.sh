@@ -69,11 +69,11 @@ build_chaos_checker() {
 }
 
 # Makes build/etcd, a current release, from its Go module. The tests run on it, in place of
-# Debian's, if it is given to them as $ETCD_BIN. Without debug data it compiles faster.
+# Debian's, if it is given to them as $ETCD_BIN.
 build_current_etcd() {
   need_go
   flock build/etcd.lock nice -n 19 go build -C tests/servers/current_etcd -buildvcs=false \
-    -gcflags=all=-dwarf=false -ldflags=-s -o "$PWD/build/etcd" go.etcd.io/etcd/server/v3
+    -o "$PWD/build/etcd" go.etcd.io/etcd/server/v3
 }
 
 # Leaves the class path of Pulsar's metadata layer in $PULSAR_CLASSPATH.

@@ -9,6 +9,7 @@
 
 #include "backends/etcd/connection.h"
 #include "backends/etcd/leases.h"
+#include "backends/etcd/other_counters.h"
 #include "backends/etcd/reads.h"
 #include "backends/etcd/room.h"
 #include "backends/etcd/scan.h"
@@ -150,10 +151,7 @@ class EtcdBackend : public Backend, public std::enable_shared_from_this<EtcdBack
   }
 
   Future<std::int64_t> NextSequence(std::string parent) override {
-    auto reading = ReadSequence(session_, std::move(parent));
-    const auto sequence = co_await reading;
-    METASTORE_CO_CHECK(sequence);
-    co_return sequence->next;
+    return NextSequenceOfAnyRoot(session_, std::move(parent));
   }
 
   Future<void> AdvanceSequence(std::string parent, std::int64_t next) override {

@@ -112,13 +112,17 @@ std::int64_t PulsarsNextNumber(const pb::Pair& parent) {
   return parent.value().empty() && parent.lease() == 0 ? parent.version() : 0;
 }
 
-absl::StatusOr<std::int64_t> CounterValue(const pb::Pair& counter) {
-  if (counter.version() == 0) return 0;
-  const auto next = ParseNumber<std::int64_t>(Trim(counter.value()));
+absl::StatusOr<std::int64_t> ParseCounter(std::string_view key, std::string_view value) {
+  const auto next = ParseNumber<std::int64_t>(Trim(value));
   if (next && *next >= 0) return *next;
   return MakeError(Error::kCorrupt,
                    fmt::format("etcd's key {} holds {}; set it to the next sequence number",
-                               Quote(counter.key()), Quote(counter.value())));
+                               Quote(key), Quote(value)));
+}
+
+absl::StatusOr<std::int64_t> CounterValue(const pb::Pair& counter) {
+  if (counter.version() == 0) return 0;
+  return ParseCounter(counter.key(), counter.value());
 }
 
 Future<std::vector<pb::RangeReply>> ReadRanges(Session session, std::vector<pb::Range> ranges) {

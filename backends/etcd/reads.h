@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "backends/etcd/connection.h"
@@ -45,6 +46,7 @@ Record TakeRecord(pb::Pair& pair, std::int64_t own_lease);
 // For stats whose session MayBeExtraLease: puts the lease's owner there.
 Future<void> NameOwners(Session session, std::vector<Stat*> stats);
 std::int64_t PulsarsNextNumber(const pb::Pair& parent);
+absl::StatusOr<std::int64_t> ParseCounter(std::string_view key, std::string_view value);
 // 0 if the counter is absent.
 absl::StatusOr<std::int64_t> CounterValue(const pb::Pair& counter);
 

@@ -5,10 +5,12 @@
 #include <algorithm>
 #include <functional>
 #include <map>
+#include <optional>
 #include <span>
 #include <utility>
 
 #include "backends/etcd/leases.h"
+#include "backends/etcd/other_counters.h"
 #include "backends/etcd/reads.h"
 #include "core/async.h"
 #include "core/path.h"
@@ -60,9 +62,14 @@ class Scanner {
       : session_(std::move(session)), options_(options), handler_(std::move(handler)) {}
 
   Future<void> Run(std::string path) {
+    if (options_.census) {
+      const absl::Status read = co_await others_.emplace(session_, path).ReadOuter();
+      METASTORE_CO_CHECK(read);
+    }
     auto top = path == "/" ? ScanRoot() : ScanOne(path);
     absl::Status status = co_await top;
     if (status.ok()) status = co_await Walk(layout().Below(path));
+    if (status.ok() && others_) status = co_await DeliverLone();
     if (!status.ok() || !options_.census || path != "/") co_return status;
 
     const auto may_read = co_await MayReadOutsiders(session_);
@@ -129,6 +136,7 @@ class Scanner {
       const auto& found = records->front();
       METASTORE_CO_CHECK(found);
       if (*found) root.record = **found;
+      others_->Apply(entries);
     }
     if (root.next_sequence == 0 && root.record.value.empty()) co_return absl::OkStatus();
     co_return co_await Hand(std::move(entries));
@@ -214,6 +222,12 @@ class Scanner {
       created[path] = counter.create_revision();
     }
 
+    if (others_) {
+      auto gathering = Patiently<void>(session_, [&] { return others_->ReadInner(page.range); });
+      const absl::Status gathered = co_await gathering;
+      METASTORE_CO_CHECK(gathered);
+    }
+
     std::vector<Entry> entries = TakeEntries(page.range);
     for (Entry& entry : entries) {
       if (const auto parent = parents.extract(entry.path)) {
@@ -224,7 +238,16 @@ class Scanner {
       // A counter that is newer than the page may have a parent that is newer too.
       if (created.at(path) <= page.revision) entries.push_back(std::move(parent));
     }
+    if (others_) others_->Apply(entries);
     co_return co_await Hand(std::move(entries));
+  }
+
+  Future<void> DeliverLone() {
+    auto taking = Patiently<std::vector<Entry>>(session_, [&] { return others_->TakeLone(); });
+    auto entries = co_await taking;
+    METASTORE_CO_CHECK(entries);
+    std::erase_if(*entries, [&](const Entry& entry) { return !Wants(entry.path); });
+    co_return co_await Hand(*std::move(entries));
   }
 
   Future<void> DeliverOutsiders(Page page) {
@@ -273,6 +296,8 @@ class Scanner {
   Session session_;
   ScanOptions options_;
   PageHandler handler_;
+  // In a census.
+  std::optional<OtherCounters> others_;
 };
 
 // The counters outside `skip` whose parents have no key.

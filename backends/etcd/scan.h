@@ -1,6 +1,7 @@
 // Scans and counts of whole subtrees.
 //
 // A counter whose parent has no key is an entry too: an empty record at the counter's revision.
+// Count includes those of this root only, since nothing short of a scan finds the roots inside it.
 #pragma once
 
 #include <metastore/backend.h>

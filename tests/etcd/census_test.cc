@@ -97,6 +97,47 @@ TEST_F(EtcdCensusTest, ACounterWithoutItsParentIsFoundAndCanBeDeleted) {
   EXPECT_THAT(Census(session), ElementsAre(Key("/m")));
 }
 
+TEST_F(EtcdCensusTest, TheCountersOfRootsAroundAndInsideAreFound) {
+  BareSession outer(top, Options());
+  BareSession session(top + "/app", Options());
+  BareSession inner(top + "/app/x", Options());
+  const auto advance = [](BareSession& by, const char* parent, std::int64_t next) {
+    Must(by.Call(&Backend::AdvanceSequence, parent, next));
+  };
+  advance(outer, "/app", 11);
+  advance(outer, "/app/q", 12);
+  advance(session, "/q", 5);
+  advance(outer, "/app/keyless", 13);
+  advance(outer, "/app-other", 99);
+  advance(inner, "/", 14);
+  advance(inner, "/-early", 15);
+  advance(inner, "/q", 16);
+  advance(inner, "/keyless", 17);
+  // These put the inner root's counters on a later page than the root itself.
+  session.Put("/x");
+  for (int i = 0; i < 50; ++i) session.Put("/x/-filler" + std::to_string(i));
+  for (const char* key : {"/app/keyless", "/app/x/keyless"}) {
+    Must(server->Call("etcdctl", {"del", key}));
+  }
+
+  std::map<std::string, std::int64_t> found;
+  const PageHandler collect = [&](const std::vector<Entry>& page) {
+    for (const Entry& entry : page) {
+      if (entry.next_sequence <= 1) continue;
+      EXPECT_TRUE(found.emplace(entry.path, entry.next_sequence).second) << entry.path;
+    }
+    return Future<void>::Ready(absl::OkStatus());
+  };
+  Must(session.Call(&Backend::Scan, "/", ScanOptions{.census = true}, collect));
+  const std::map<std::string, std::int64_t> expected = {
+      {"/", 11},         {"/q", 12},   {"/keyless", 13},  {"/x", 14},
+      {"/x/-early", 15}, {"/x/q", 16}, {"/x/keyless", 17}};
+  EXPECT_EQ(found, expected);
+  for (const auto& [parent, next] : expected) {
+    EXPECT_EQ(Must(session.Call(&Backend::NextSequence, parent)), next) << parent;
+  }
+}
+
 TEST_F(EtcdCensusTest, ARoleThatEndsAtThePrefixTakesACensusOfItsOwnKeys) {
   PutKeys({"/app", "/app/a"});
   Must(server->Call("add_user", {"app", "secret", "readwrite", "/app/"}));
@@ -107,6 +148,7 @@ TEST_F(EtcdCensusTest, ARoleThatEndsAtThePrefixTakesACensusOfItsOwnKeys) {
   BareSession session(top + "/app", options);
 
   EXPECT_THAT(Census(session), ElementsAre(Key("/a")));
+  EXPECT_EQ(Must(session.Call(&Backend::NextSequence, "/a")), 0);
   EXPECT_EQ(Outcome(session.Call(&Backend::CheckRoom, 1, 9'000'000)), Error::kOverloaded);
 }
 
