@@ -48,7 +48,7 @@ class InteropTest(unittest.TestCase):
         key = f"{self.prefix}/a/b/c"
         self.assertEqual(self.server.etcdctl("get", key, "--print-value-only"), EVERY_BYTE + b"\n")
         keys = self.server.etcdctl("get", f"{self.prefix}/", "--prefix", "--keys-only")
-        self.assertEqual(keys.decode().split(), [key])
+        self.assertEqual(keys.decode().split(), [f"{self.prefix}/.metastore/identity", key])
 
     def test_we_read_and_list_what_etcdctl_wrote_in_pulsars_layout(self):
         self.url = f"etcd:http://{self.server.address()}"
