@@ -11,6 +11,8 @@ constexpr Option kTo = {.name = "to", .value = "URL", .help = "the target", .req
 constexpr Option kReuseTarget = {"reuse-target", "",
                                  "use a target left by an unclean stop, whose process is dead"};
 constexpr Option kDropAcls = {"drop-acls", "", "copy records although their ACLs are lost"};
+constexpr Option kMaxPause = {"max-pause", "DURATION",
+                              "fail if writes pause for this long (default 10s)"};
 constexpr Option kExclude = {"exclude", "PATH", "leave a subtree or key behind; may be repeated"};
 constexpr Option kDropPlacement = {
     "drop-placement", "", "copy records although their partition keys and indexes are lost"};
@@ -168,8 +170,8 @@ std::vector<Command> MigrationCommands() {
        .operands = "",
        .run = MigratePlan,
        .summary = "say go or no-go, pausing nobody",
-       .options = {kTo, kExclude, kReuseTarget, kDropAcls, kDropPlacement, kLargeCounters,
-                   kIgnoreOuterRoots},
+       .options = {kTo, kMaxPause, kExclude, kReuseTarget, kDropAcls, kDropPlacement,
+                   kLargeCounters, kIgnoreOuterRoots},
        .examples = {"--store zk://zk1/prod migrate plan --to oxia://db1/prod"}},
       {.name = "migrate start",
        .operands = "",
@@ -177,7 +179,7 @@ std::vector<Command> MigrationCommands() {
        .summary = "move the store and its running clients",
        .details = "Runs to the end. Ctrl-C aborts it, and clients go on with the source.",
        .options = {kTo,
-                   {"max-pause", "DURATION", "fail if writes pause for this long (default 10s)"},
+                   kMaxPause,
                    {"rehearse", "", "do everything but the commit, the pause included"},
                    {"offline", "", "copy everything during the pause"},
                    kReuseTarget,

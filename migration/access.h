@@ -1,17 +1,20 @@
 // Which access lists an operator's tools give to the data that they write. By default a login keeps
-// its records to itself, and that would lock out a service that has no login.
+// its records to itself. That protects a service with the same login, and locks out any other.
 #pragma once
 
 #include <memory>
 
-#include "core/session.h"
+#include "migration/operator.h"
 
 namespace metastore::internal {
 
-// Whether a client of `url` would give its records the default access list of its login.
-bool KeepsRecordsToItself(const Url& url, const Options& options);
+// Decides without writing to the target.
+//   kMigrationFailed: the service could be locked out or exposed, so the operator has to choose.
+Future<InheritAcls> ChooseAclsOfCopies(std::shared_ptr<Operator> op,
+                                       std::shared_ptr<Session> source, Url target, bool drop_acls);
 
-// Whether the store has data, and its top level is open to all: its service needs no login.
-Future<bool> IsOpenToAll(std::shared_ptr<Session> store);
+// kPermissionDenied, with advice, if the records that `store` creates would be closed to a service
+// that evidently has no login.
+Future<void> CheckNoLockout(std::shared_ptr<Session> store, Options options);
 
 }  // namespace metastore::internal

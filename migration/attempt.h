@@ -43,7 +43,6 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   Prospect AsProspect() const;
   Future<void> Claim();
   Future<void> ExamineRoots();
-  Future<InheritAcls> ChooseAcls();
   Future<void> ExamineTarget();
   Future<void> Select();
   Future<void> ExamineSource();

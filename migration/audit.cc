@@ -1,8 +1,11 @@
 #include "migration/audit.h"
 
 #include <algorithm>
+#include <set>
 
+#include "core/path.h"
 #include "migration/pulsar/pulsar.h"
+#include "migration/roots.h"
 #include "migration/versions.h"
 
 namespace metastore::internal {
@@ -44,10 +47,19 @@ Future<std::vector<std::string>> LeftBehind(Audit audit) {
     const auto lineage = copied->extract(KeyOf(entry.path));
     return lineage && (stat.ephemeral || lineage.mapped().source_revision == stat.revision);
   };
+  // A client of an inner root registers before it learns that it may not write.
+  std::set<std::string> above_inner_roots;
   std::uint64_t done = 0;
   const PageHandler find_written = [&](const std::vector<Entry>& page) {
     for (const Entry& entry : page) {
       if (entry.path == "/" || !selection.Takes(entry.path)) continue;
+      if (const auto root = InnerRootOf(entry.path)) {
+        for (std::string_view path = *root; path != "/"; path = ParentOf(path)) {
+          above_inner_roots.emplace(path);
+        }
+        if (copied.ok()) copied->erase(KeyOf(entry.path));
+        continue;
+      }
       const bool intact = was_copied(entry) && !selection.ObstacleOf(entry);
       if (!intact && (audit.ephemerals || !entry.record.stat.ephemeral)) add_change(entry);
     }
@@ -62,6 +74,7 @@ Future<std::vector<std::string>> LeftBehind(Audit audit) {
     if (ValidatePath(path).ok()) {
       const auto record = co_await audit.source->Read(path);
       if (record.ok() && !*record) continue;
+      if (record.ok() && (*record)->value.empty() && above_inner_roots.contains(path)) continue;
     }
     paths.push_back(std::move(path));
   }

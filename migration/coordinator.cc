@@ -248,6 +248,8 @@ Future<void> Attempt::AuditSource(MigrationReport* report) {
   METASTORE_CO_CHECK(go_on);
   const auto control = co_await ReadControl(source_);
   METASTORE_CO_CHECK(control);
+  const absl::Status told = co_await TellInnerRoots(source_, inner_roots_, control->flag);
+  if (!told.ok()) report->notes.push_back("an inner root was not told: " + MessageOf(told));
   if (!target_) {
     const auto target = co_await op_->Dial(target_url_, /*read_only=*/true);
     METASTORE_CO_CHECK(target);

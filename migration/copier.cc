@@ -47,8 +47,8 @@ void Copier::Notice(const Event& event, bool in_source) {
   if (event.type == EventType::kResync) needs_survey_ = true;
   if (event.type == EventType::kResync || event.type == EventType::kChildrenChanged) return;
   if (setup_.selection->Skips(event.path)) return;
-  if (!ValidatePath(event.path).ok()) return NoticeStray(event.path);
   if (setup_.selection->Takes(event.path)) {
+    if (!ValidatePath(event.path).ok()) return NoticeStray(event.path);
     MarkDirty(event.path);
   } else if (in_source && event.type == EventType::kDeleted) {
     left_out_.erase(event.path);
@@ -364,17 +364,17 @@ Future<void> Copier::ReadCounter(std::string parent, Counters* found) {
 Future<void> Copier::Admit(const std::vector<std::string>& paths,
                            const std::vector<std::optional<Record>>& records) {
   Entry entry;
-  std::vector<std::string> unknown;
+  std::vector<std::string> present;
   for (std::size_t i = 0; i < paths.size(); ++i) {
     if (!records[i]) continue;
     entry.path = paths[i];
     entry.record = *records[i];
     const absl::Status movable = setup_.selection->Check(entry);
     METASTORE_CO_CHECK(movable);
-    if (!tracked_.contains(KeyOf(paths[i]))) unknown.push_back(paths[i]);
+    present.push_back(paths[i]);
   }
-  if (unknown.empty() || !setup_.selection->minds_acls()) co_return absl::OkStatus();
-  const auto restricted = co_await setup_.source->Restricted(std::move(unknown));
+  if (present.empty() || !setup_.selection->minds_acls()) co_return absl::OkStatus();
+  const auto restricted = co_await setup_.source->Restricted(std::move(present));
   if (!restricted.ok() || restricted->empty()) co_return restricted.status();
   entry.path = restricted->front();
   entry.restricted = true;

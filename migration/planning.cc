@@ -125,7 +125,11 @@ Future<void> Attempt::ExamineRoots() {
     co_return Failed("the source lies in a store that has moved: " + MessageOf(stale));
   }
   const absl::Status told = co_await outer_roots_.Notify(op_);
-  if (told.ok() || options_.ignore_outer_roots) co_return stopped_;
+  if (told.ok()) co_return stopped_;
+  if (options_.ignore_outer_roots) {
+    plan_.notes.push_back("clients of a root around the source go unseen: " + MessageOf(told));
+    co_return stopped_;
+  }
   plan_.blockers.push_back(fmt::format(
       "cannot look for clients of the roots around the source, nor warn later ones ({}); use a "
       "login that may write there, or if no client opens them, pass --ignore-outer-roots",
@@ -133,19 +137,12 @@ Future<void> Attempt::ExamineRoots() {
   co_return stopped_;
 }
 
-// Copies of records that were open to all stay so, whoever the operator logs in as.
-Future<InheritAcls> Attempt::ChooseAcls() {
-  if (!KeepsRecordsToItself(target_url_, op_->options())) co_return InheritAcls::kNever;
-  if (options_.drop_acls || target_url_.scheme != op_->source().scheme) {
-    // The library's records are then closed too, so a client that is locked out fails its probe.
-    co_return InheritAcls::kNever;
-  }
-  const auto open = co_await IsOpenToAll(source_);
-  co_return open.value_or(false) ? InheritAcls::kAlways : InheritAcls::kNever;
-}
-
 Future<void> Attempt::ExamineTarget() {
-  const auto acls = co_await ChooseAcls();
+  const auto acls = co_await ChooseAclsOfCopies(op_, source_, target_url_, options_.drop_acls);
+  if (!acls.ok()) {
+    plan_.blockers.push_back(MessageOf(acls.status()));
+    co_return stopped_;
+  }
   const auto target = co_await op_->Dial(target_url_, /*read_only=*/false, kTriesAtTarget, *acls);
   if (!target.ok()) {
     plan_.blockers.push_back(MessageOf(target.status()));
@@ -177,6 +174,7 @@ Future<void> Attempt::ExamineSource() {
   METASTORE_CO_CHECK(survey);
   Block(survey->plan.blockers);
   survey->plan.blockers = plan_.blockers;
+  survey->plan.notes.insert(survey->plan.notes.end(), plan_.notes.begin(), plan_.notes.end());
   plan_ = std::move(survey->plan);
   demands_ = std::move(survey->demands);
   inner_roots_ = std::move(survey->inner_roots);

@@ -94,22 +94,6 @@ Future<void> ConcludeRestore(std::shared_ptr<Switchboard> board, Route route, st
   co_return co_await RaiseEpoch(board, route, epoch);
 }
 
-// Restored records take the access lists of a store that is open to all, whatever the login.
-absl::StatusOr<InheritAcls> ChooseAcls(std::string_view url, Options options) {
-  const absl::StatusOr<Url> parsed = Url::Parse(url);
-  if (!parsed.ok() || !internal::KeepsRecordsToItself(*parsed, options)) {
-    return InheritAcls::kOwnRecords;
-  }
-  options.read_only = true;
-  const absl::StatusOr<Store> store = internal::OpenDualStore(url, options);
-  if (!store.ok()) return store.status();
-  const auto board = BoardOf(*store);
-  const auto route = HoldRoute(board);
-  if (!route.ok()) return route.status();
-  const auto open = board->Run([&] { return internal::IsOpenToAll((*route)->session); }).Get();
-  return open.value_or(false) ? InheritAcls::kAlways : InheritAcls::kOwnRecords;
-}
-
 class Restorer {
  public:
   Restorer(Store store, const RestoreOptions& options)
@@ -163,6 +147,11 @@ class Restorer {
     const auto board = BoardOf(store_);
     const auto route = HoldRoute(board);
     if (!route.ok()) return route.status();
+    // The store may have moved away as part of a larger one.
+    const absl::Status admitted =
+        board->Run([&] { return Future<void>::Ready((*route)->admit(internal::kMarkerPath)); })
+            .Get();
+    if (!admitted.ok()) return admitted;
     const auto total =
         board->Run([&] { return CheckCounters(**route, counters_, options_.large_counters); })
             .Get();
@@ -188,6 +177,7 @@ class Restorer {
       const auto found = reads[i].Get();
       if (!found.ok()) return found.status();
       if (!*found) {
+        if (absl::Status status = MayCreate(); !status.ok()) return status;
         needed.emplace_back(i, PutOptions{.if_absent = true});
       } else if ((*found)->value != records[i].value) {
         if (absl::Status status = MayReplace(records[i].path, **found); !status.ok()) return status;
@@ -212,6 +202,14 @@ class Restorer {
     return absl::OkStatus();
   }
 
+  absl::Status MayCreate() {
+    if (std::exchange(lockout_checked_, true)) return absl::OkStatus();
+    const auto board = BoardOf(store_);
+    const auto route = HoldRoute(board);
+    if (!route.ok()) return route.status();
+    return board->Run([&] { return CheckNoLockout((*route)->session, board->options()); }).Get();
+  }
+
   absl::Status MayReplace(const std::string& path, const Record& found) const {
     if (options_.overwrite) return absl::OkStatus();
     // An implied parent, which a child earlier in the dump may have made.
@@ -228,6 +226,7 @@ class Restorer {
   const Store store_;
   const RestoreOptions& options_;
   Counters counters_;
+  bool lockout_checked_ = false;
   std::uint64_t records_ = 0;
 };
 
@@ -238,10 +237,8 @@ absl::StatusOr<std::uint64_t> Restore(std::string_view url, std::istream& in,
   if (restore.above_token >> internal::kRevisionBits >= internal::kMaxEpoch) {
     return MakeError(Error::kInvalidArgument, "fencing tokens have no room above the one given");
   }
-  const absl::StatusOr<InheritAcls> acls = ChooseAcls(url, options);
-  if (!acls.ok()) return acls.status();
   Options writing = options;
-  writing.inherit_acls = std::max(options.inherit_acls, *acls);
+  writing.inherit_acls = std::max(options.inherit_acls, InheritAcls::kOwnRecords);
   absl::StatusOr<Store> store = internal::OpenDualStore(url, writing);
   if (!store.ok()) return store.status();
   Restorer restorer(*std::move(store), restore);

@@ -15,6 +15,7 @@ namespace metastore::internal {
 namespace {
 
 constexpr const char* kNoticesPath = "/.metastore/inner";
+constexpr const char* kOuterFlagPath = "/.metastore/outer";
 constexpr int kNoticeFormat = 1;
 
 // Innermost first.
@@ -39,32 +40,39 @@ struct OtherRoot {
 
 Future<OtherRoot> ReadOtherRoot(std::shared_ptr<Session> session, Url root) {
   std::vector<std::string> paths;
-  for (const char* path : {kMarkerPath, kFlagPath, kPulsarFlagPath}) {
+  // The claim is read before the flags. If a pause shows without it, then either its coordinator is
+  // dead and can never commit, or it began after this session registered, and will find that out.
+  for (const char* path : {kClaimPath, kMarkerPath, kFlagPath, kPulsarFlagPath}) {
     paths.push_back(root.path + path);
   }
-  const auto readings = co_await session->ReadFromTop(paths);
+  auto readings = co_await session->ReadFromTop(paths);
   METASTORE_CO_CHECK(readings);
-  OtherRoot other;
-  for (std::size_t i = 0; i < paths.size(); ++i) {
-    const Result<std::optional<Record>>& record = (*readings)[i];
-    if (ErrorOf(record) == Error::kPermissionDenied) continue;
+  for (Result<std::optional<Record>>& record : *readings) {
+    if (ErrorOf(record) == Error::kPermissionDenied) record = std::optional<Record>();
     METASTORE_CO_CHECK(record);
-    if (i == 0) other.marker = *record;
-    if (i == 0 || !*record) continue;
-    const absl::StatusOr<Flag> flag = Flag::Parse((*record)->value);
+  }
+  const bool claimed = (*readings)[0]->has_value();
+  OtherRoot other;
+  other.marker = *(*readings)[1];
+  for (std::size_t i = 2; i < paths.size(); ++i) {
+    const std::optional<Record>& record = *(*readings)[i];
+    if (!record) continue;
+    const absl::StatusOr<Flag> flag = Flag::Parse(record->value);
     if (!flag.ok()) co_return Annotate(flag.status(), "cannot read the flag " + Quote(paths[i]));
-    if (flag->phase != MigrationPhase::kCompleted && (other.flag || !flag->pauses())) continue;
+    const bool under_way = flag->pauses() && (claimed || !flag->ours());
+    if (flag->phase != MigrationPhase::kCompleted && (other.flag || !under_way)) continue;
     other.flag = *flag;
-    other.flag_revision = (*record)->stat.revision;
+    other.flag_revision = record->stat.revision;
   }
   co_return other;
 }
 
-// When a migration last claimed the store of this marker as its target; 0 if none has.
+// When the store of this marker was last put to use; 0 if it never was. In a subtree that has
+// moved, only a migration into an empty root can write a marker.
 std::int64_t FilledAt(const std::optional<Record>& record) {
   if (!record) return 0;
   const absl::StatusOr<Marker> marker = Marker::Parse(record->value);
-  return marker.ok() && !marker->source.empty() ? record->stat.revision : 0;
+  return marker.ok() && marker->state != Marker::State::kVacant ? record->stat.revision : 0;
 }
 
 }  // namespace
@@ -103,12 +111,22 @@ Future<void> MovedSubtrees::ReadOuter(std::shared_ptr<Session> session, Control 
   // The way back leads to a fresh root inside the store that has moved. Such a root is in service
   // again, and can be told by a marker that is newer than the flag.
   std::int64_t filled_at = FilledAt(control.marker_record);
+  const auto told = co_await session->Read(kOuterFlagPath);
+  METASTORE_CO_CHECK(told);
   for (std::size_t i = 0; i < roots.size(); ++i) {
     Future<OtherRoot> reading = std::move(reads[i]);
     const auto other = co_await reading;
     METASTORE_CO_CHECK(other);
     if (other->flag && other->flag_revision > filled_at) Add(roots[i], *other->flag);
     filled_at = std::max(filled_at, FilledAt(other->marker));
+  }
+  if (*told && (*told)->stat.revision > filled_at) {
+    const absl::StatusOr<Flag> flag = Flag::Parse((*told)->value);
+    METASTORE_CO_CHECK(flag);
+    const bool known = std::ranges::any_of(subtrees_, [&](const auto& subtree) {
+      return subtree->root.path.size() < own_root_.size();
+    });
+    if (!known) Add(session->url(), *flag);
   }
   co_return absl::OkStatus();
 }
@@ -157,27 +175,32 @@ absl::Status MovedSubtrees::Admit(std::string_view path) const {
     if (!root.empty() && !IsWithin(from_top, root)) continue;
     const std::string within = from_top == root ? "/" : from_top.substr(root.size());
     if (within != "/" && subtree->left_behind.Find(within) != nullptr) continue;
-    return MakeError(Error::kReadOnly,
-                     fmt::format("cannot write {}: {}, where it is {}; open that store instead",
-                                 Quote(path), subtree->news, Quote(within)));
+    return MakeError(Error::kReadOnly, fmt::format("cannot write {}: {}; open that store instead",
+                                                   Quote(path), subtree->news));
   }
   return absl::OkStatus();
 }
 
 Future<void> OuterRoots::Notify(std::shared_ptr<Operator> op) {
   const std::vector<Url> roots = RootsAround(op->source());
+  absl::Status status;
   for (const Url& root : roots) {
-    const auto session = co_await op->Dial(root, /*read_only=*/false);
-    METASTORE_CO_CHECK(session);
-    sessions_.push_back(*session);
-    const std::string path = op->source().path.substr(root.path.size());
-    Write write = Write::Put(fmt::format("{}/{:016x}", kNoticesPath, KeyOf(path)),
-                             Json::Object().Set("format", kNoticeFormat).Set("path", path).Dump());
-    // If it exists it has this value, which Swap takes for success.
-    const auto written = co_await Swap(*session, std::nullopt, write);
-    if (!written.ok()) co_return Annotate(written.status(), root.ToString());
+    const absl::Status told = co_await NotifyOne(op, root);
+    status.Update(told);
   }
-  co_return absl::OkStatus();
+  co_return status;
+}
+
+Future<void> OuterRoots::NotifyOne(std::shared_ptr<Operator> op, Url root) {
+  const auto session = co_await op->Dial(root, /*read_only=*/false);
+  METASTORE_CO_CHECK(session);
+  sessions_.push_back(*session);
+  const std::string path = op->source().path.substr(root.path.size());
+  Write write = Write::Put(fmt::format("{}/{:016x}", kNoticesPath, KeyOf(path)),
+                           Json::Object().Set("format", kNoticeFormat).Set("path", path).Dump());
+  // If it exists it has this value, which Swap takes for success.
+  const auto written = co_await Swap(*session, std::nullopt, write);
+  co_return written.ok() ? absl::OkStatus() : Annotate(written.status(), root.ToString());
 }
 
 Future<std::string> OuterRoots::Blocker() const {
@@ -202,6 +225,17 @@ Future<void> OuterRoots::Close() {
   closing.reserve(sessions_.size());
   for (const std::shared_ptr<Session>& session : sessions_) closing.push_back(session->Close());
   return AllOf(std::move(closing));
+}
+
+Future<void> TellInnerRoots(std::shared_ptr<Session> source, InnerEpochs roots, Flag committed) {
+  if (!source->traits().nested_roots) co_return absl::OkStatus();
+  committed.excluded.clear();
+  for (const auto& root : roots) {
+    Write write = Write::Put(root.first + kOuterFlagPath, committed.Serialize());
+    const auto written = co_await source->Commit(write);
+    METASTORE_CO_CHECK(written);
+  }
+  co_return absl::OkStatus();
 }
 
 Future<void> RaiseInnerEpochs(std::shared_ptr<Session> target, InnerEpochs roots,

@@ -56,18 +56,23 @@ class MovedSubtrees {
 // A coordinator's sessions at the roots that enclose its source.
 class OuterRoots {
  public:
-  // Leaves a notice at each. An error names the root that could not be told.
+  // Leaves a notice at each. An error names the first that could not be told.
   Future<void> Notify(std::shared_ptr<Operator> op);
   // Empty if no client is opened by one of them.
   Future<std::string> Blocker() const;
   Future<void> Close();
 
  private:
+  Future<void> NotifyOne(std::shared_ptr<Operator> op, Url root);
+
   std::vector<std::shared_ptr<Session>> sessions_;
 };
 
 // The epoch that each root inside a store has there.
 using InnerEpochs = std::map<std::string, std::uint32_t>;
+
+// Leaves a copy of the committed flag in each inner root, for clients whose login ends there.
+Future<void> TellInnerRoots(std::shared_ptr<Session> source, InnerEpochs roots, Flag committed);
 
 // Gives each inner root a marker in the target, so that its fencing tokens rise as well.
 Future<void> RaiseInnerEpochs(std::shared_ptr<Session> target, InnerEpochs roots,

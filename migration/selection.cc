@@ -24,6 +24,9 @@ const std::string* Outermost(const std::set<std::string, std::less<>>& names,
   }
 }
 
+// A backend cannot be asked to skip a name that has bytes in this form.
+bool HasEscapes(std::string_view name) { return name.find("\\x") != std::string_view::npos; }
+
 bool HasMoved(const Entry& entry) {
   if (!entry.path.ends_with(kFlagPath)) return false;
   const absl::StatusOr<Flag> flag = Flag::Parse(entry.record.value);
@@ -77,19 +80,20 @@ Selection::Selection(Exclusions exclusions, const Traits& source, const Traits& 
   if (exclusions_.Find(kPulsarRoot) == nullptr) skipped_.emplace_back(kPulsarRoot);
   for (std::string& name : exclusions_.names()) {
     const bool below_pulsars = IsWithin(name, kPulsarRoot) && name != kPulsarRoot;
-    if (name != "/" && !below_pulsars && *exclusions_.Find(name) == name) {
+    if (name != "/" && !below_pulsars && !HasEscapes(name) && *exclusions_.Find(name) == name) {
       skipped_.push_back(std::move(name));
     }
   }
 }
 
 bool Selection::Skips(std::string_view path) const {
-  return !IsData(path) || exclusions_.Find(path) != nullptr;
+  const std::string* name = exclusions_.Find(path);
+  return !IsData(path) || (name != nullptr && !HasEscapes(*name));
 }
 
 bool Selection::Takes(std::string_view path) const {
   // The marker of an inner root is written anew, by RaiseInnerEpochs.
-  return !Skips(path) && !path.ends_with(kMarkerPath) &&
+  return IsData(path) && exclusions_.Find(path) == nullptr && !path.ends_with(kMarkerPath) &&
          !(places_for_pulsar_ && pulsar::IsLeftOut(path));
 }
 

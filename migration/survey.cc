@@ -14,7 +14,7 @@ namespace metastore::internal {
 namespace {
 
 constexpr std::size_t kMostObstacles = 10'000;
-constexpr std::size_t kMostBranches = 100;
+constexpr std::size_t kMostBranches = 2000;
 
 // The sessions whose ephemeral records will get twins.
 Future<std::set<SessionId>> ParticipatingSessions(std::shared_ptr<Session> source) {

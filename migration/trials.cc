@@ -1,4 +1,4 @@
-// Small trials in the target, of what could fail the copy halfway. They write only the library's
+// Small trials of what could fail a move halfway. They write only the library's
 // own records, and remove them again.
 #include <fmt/core.h>
 
@@ -42,8 +42,9 @@ Future<void> TryLargestValue(std::shared_ptr<Session> target, std::size_t bytes)
                   FormatCount(bytes)));
 }
 
-// A role may cover only some subtrees. These puts cannot apply, because their guard names a record
-// that does not exist, but a server checks the caller's rights before that.
+// A role may cover only some subtrees, and a server may reserve one. These puts cannot apply,
+// because their guard names a record that does not exist, but a server checks the caller's rights
+// before that.
 Future<void> TryRights(std::shared_ptr<Session> target, std::set<std::string> branches) {
   if (!target->traits().nested_roots || !target->traits().guarded_writes) {
     co_return absl::OkStatus();
@@ -56,7 +57,8 @@ Future<void> TryRights(std::shared_ptr<Session> target, std::set<std::string> br
   const auto outcomes = co_await target->CommitAll(writes);
   METASTORE_CO_CHECK(outcomes);
   for (std::size_t i = 0; i < writes.size(); ++i) {
-    if (ErrorOf((*outcomes)[i]) != Error::kPermissionDenied) continue;
+    const Error kind = ErrorOf((*outcomes)[i]);
+    if (kind != Error::kPermissionDenied && kind != Error::kInvalidArgument) continue;
     co_return Annotate((*outcomes)[i].status(),
                        fmt::format("cannot write {} in the target", Quote(writes[i].path)));
   }
@@ -103,6 +105,20 @@ Future<void> TryVersions(Prospect prospect, std::int64_t highest, MigrationPlan*
   co_return absl::OkStatus();
 }
 
+// The pause ends with this count, which is slow where the server cannot skip what is excluded.
+Future<void> TryCount(Prospect prospect) {
+  const std::shared_ptr<Session>& source = prospect.source;
+  if (!source->traits().hides_changes || prospect.options.offline) co_return absl::OkStatus();
+  const Time began = source->loop().Now();
+  (void)co_await source->Count(prospect.selection->skipped());
+  const Duration took = source->loop().Now() - began;
+  if (took < prospect.options.max_pause) co_return absl::OkStatus();
+  co_return MakeError(Error::kMigrationFailed,
+                      fmt::format("counting the source's records takes {}, and the pause must do "
+                                  "that; raise --max-pause, or exclude fewer subtrees",
+                                  FormatDuration(took)));
+}
+
 }  // namespace
 
 Future<void> TryTarget(Prospect prospect, Demands demands, bool import_versions,
@@ -112,6 +128,7 @@ Future<void> TryTarget(Prospect prospect, Demands demands, bool import_versions,
   trials.emplace_back([&] {
     return target->CheckRoom(demands.records, demands.bytes + demands.records * kLineageBytes);
   });
+  trials.emplace_back([&] { return TryCount(prospect); });
   trials.emplace_back([&] { return TryRights(target, demands.branches); });
   trials.emplace_back([&] { return TrySequences(target, demands.sequence_numbers, plan); });
   if (import_versions) {

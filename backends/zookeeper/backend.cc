@@ -62,6 +62,7 @@ class ZooKeeperBackend final : public Backend,
     info.traits.max_batches_in_flight = 4;
     info.traits.max_ephemeral_bytes = kMaxEphemeralBytes;
     info.traits.ephemeral_overhead += chroot_.size();
+    info.traits.access_lists = true;
     info.traits.null_values = true;
     info.traits.nested_roots = true;
     info.traits.hides_changes = true;

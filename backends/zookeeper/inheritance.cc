@@ -55,7 +55,9 @@ InheritedAcl Inherit(std::vector<Acl> shown, std::string_view username, bool sha
 AclInheritance::AclInheritance(const BackendContext& context, const Chroot& chroot,
                                Session& session)
     : mode_(context.inherit_acls),
-      enabled_(!context.credentials.username.empty() && Trim(context.credentials.acl).empty()),
+      has_acl_(!Trim(context.credentials.acl).empty()),
+      enabled_(!context.credentials.username.empty() &&
+               (!has_acl_ || mode_ == InheritAcls::kAlways)),
       private_root_(chroot.ToServer(kPrivateRoot)),
       session_(session) {}
 
@@ -93,6 +95,8 @@ Future<std::optional<Verdict>> AclInheritance::Assign(std::vector<Op>& ops) {
       InheritedAcl inherited = Inherit(parent.acl, access.username, op.path == private_root_);
       if (parent.code != Code::kOk && parent.code != Code::kNoAuth) {
         refusal = Verdict{.code = parent.code, .culprit = i};
+      } else if (!inherited.complete && has_acl_) {
+        inherited.acl.clear();
       } else if (!inherited.complete && !op.ephemeral && mode_ != InheritAcls::kNever) {
         // An ephemeral node leaves with its creator, and a service may protect what it makes.
         refusal = CannotCopy(ops, i);

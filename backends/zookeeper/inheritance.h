@@ -37,6 +37,8 @@ class AclInheritance {
 
   const InheritAcls mode_;
   // The credentials have a username, and leave the access list to us.
+  // The credentials name a list, which serves where the parent's cannot be copied.
+  const bool has_acl_;
   const bool enabled_;
   const std::string private_root_;  // the server's
   Session& session_;

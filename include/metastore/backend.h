@@ -41,6 +41,8 @@ struct Traits {
 
   // Write::placement is honoured.
   bool places_records = false;
+  // Each record has an access list, and by default a login keeps what it creates to itself.
+  bool access_lists = false;
   // Write::null_value is honoured.
   bool null_values = false;
   // The URL's path is a subtree of one tree, which other URLs reach from above or below.

@@ -45,7 +45,7 @@ struct Credentials {
 enum class InheritAcls {
   kNever,       // all get the default of Credentials::acl
   kOwnRecords,  // those of the library, at and below "/.metastore"
-  kAlways,
+  kAlways,      // all, and in preference to an `acl` in the credentials
 };
 
 struct Options {

@@ -5,9 +5,9 @@ from tests.cli.harness import CommandTest
 
 
 class LoginCase(CommandTest):
-    def login(self, name, *endpoints):
-        file = self.folder / name
-        entry = f"username = {name}\npassword = secret\n"
+    def login(self, name, *endpoints, acl=""):
+        file = self.folder / (name + acl)
+        entry = f"username = {name}\npassword = secret\n" + (acl and f"acl = {acl}\n")
         file.write_text("".join(f"[{endpoint}]\n{entry}" for endpoint in endpoints))
         return "--credentials", str(file)
 
@@ -30,10 +30,24 @@ class ZooKeeperLoginTest(LoginCase):
             self.call("put", "/app/b", "2")
         self.assertEqual(self.text("--store", self.target, "get", "/app/a"), "2")
 
-    def test_a_restore_into_an_open_store_stays_open(self):
+    def test_a_restore_into_an_open_store_asks_whom_to_admit(self):
         dump = self.call("dump").stdout.replace(b"/app", b"/restored")
-        self.call(*self.ops, "restore", stdin=dump)
-        self.call("put", "/restored/a", "2")
+        self.assertIn("acl =", self.error(1, *self.ops, "restore", stdin=dump))
+        self.error(3, "get", "/restored/a")
+
+    def test_a_move_that_no_client_can_try_asks_whom_to_admit(self):
+        move = ["migrate", "start", "--to", self.target, "--drop-acls"]
+        self.assertIn("acl =", self.error(4, *self.ops, *move))
+        generous = self.login("ops", f"zk://{self.server.address()}", acl="world:anyone:cdrwa")
+        self.call(*generous, *move)
+        self.call("put", "/app/a", "2")
+
+    def test_a_plan_leaves_the_roots_around_its_source_open(self):
+        private = self.login("ops", f"zk://{self.server.address()}", acl="auth::cdrwa")
+        outer = self.server.new_url()
+        self.call("--store", outer + "/app", "put", "/a", "1")
+        self.call(*private, "--store", outer + "/app", "migrate", "plan", "--to", self.target)
+        self.call("--store", outer, "put", "/b", "1")
 
     def test_a_restore_into_a_new_store_is_still_protected_by_the_login(self):
         self.call(*self.ops, "--store", self.target, "restore", stdin=self.call("dump").stdout)
@@ -66,3 +80,15 @@ class EtcdRoleTest(LoginCase):
         away += ["--to", self.server.new_url()]
         self.assertIn("--ignore-outer-roots", self.error(4, *away))
         self.call(*away, "--ignore-outer-roots")
+
+    def test_a_client_whose_role_ends_at_an_inner_root_hears_of_the_move(self):
+        guarded = self.enterContext(servers.start("etcd"))
+        guarded.add_user("ops", "secret", "readwrite", "/")
+        guarded.add_user("app", "secret", "readwrite", "/old/x/")
+        guarded.require_passwords()
+        endpoint = f"etcd://{guarded.address()}"
+        inner = [*self.login("app", endpoint), "--store", guarded.url("old/x")]
+        self.call(*inner, "put", "/q/n-", "1", "--sequential")
+        ops = [*self.login("ops", endpoint), "--store", guarded.url("old")]
+        self.call(*ops, "migrate", "start", "--to", self.url)
+        self.assertIn("has moved", self.error(1, *inner, "put", "/a", "1"))

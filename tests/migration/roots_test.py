@@ -56,6 +56,7 @@ class ZooKeeperRootsTest(CommandTest):
             self.error(1, "--store", url, "lock", path + "/m", "--no-wait", "--", "true")
         self.error(1, "--store", self.url + "/never/used", "put", "/a", "after")
         self.assertEqual(self.text("--store", self.outer, "get", "/app/x/a"), "before")
+        self.call("migrate", "retire")
         self.call("--store", self.outer, "put", "/application", "after")
         self.call("--store", self.outer, "put", "/app/kept/a", "after")
         self.call("--store", self.url + "/kept", "put", "/a", "after")
@@ -71,9 +72,18 @@ class ZooKeeperRootsTest(CommandTest):
         self.say(admin, f"put {path} '{json.dumps(flag | {'phase': 'FAILED'})}'")
         wait_for(lambda: "error" not in self.say(late, "put /app/x/a after"))
 
+    def test_the_pause_of_a_dead_coordinator_stops_no_one(self):
+        self.call("migrate", "plan", "--to", self.target)
+        flag = {"phase": "COPYING", "targetUrl": self.target, "attempt": "dead"}
+        path = "/app/pulsar/migration-coordinator/migration"
+        self.call("--store", self.outer, "put", path, json.dumps(flag))
+        for url in (self.outer + "/app/x", self.outer):
+            self.call("--store", url, "put", "/app/a", "after")
+
     def test_the_way_back_may_lead_into_the_moved_root(self):
         self.move()
         self.call("--store", self.target, "migrate", "start", "--to", self.url + "/back")
+        self.call("restore", stdin=self.call("dump").stdout)
         self.call("put", "/x/a", "after")
         self.call("--store", self.url + "/back/x", "put", "/b", "after")
         self.assertEqual(self.text("--store", self.url + "/back", "get", "/x/a"), "after")
