@@ -48,7 +48,10 @@ Future<OtherRoot> ReadOtherRoot(std::shared_ptr<Session> session, Url root) {
   auto readings = co_await session->ReadFromTop(paths);
   METASTORE_CO_CHECK(readings);
   for (Result<std::optional<Record>>& record : *readings) {
-    if (ErrorOf(record) == Error::kPermissionDenied) record = std::optional<Record>();
+    // A wrapper of a backend may pass on its traits, and not this call.
+    const Error kind = ErrorOf(record);
+    if (kind == Error::kPermissionDenied || kind == Error::kUnsupported)
+      record = std::optional<Record>();
     METASTORE_CO_CHECK(record);
   }
   const bool claimed = (*readings)[0]->has_value();

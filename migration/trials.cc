@@ -128,6 +128,9 @@ Future<void> TryTarget(Prospect prospect, Demands demands, bool import_versions,
   trials.emplace_back([&] {
     return target->CheckRoom(demands.records, demands.bytes + demands.records * kLineageBytes);
   });
+  // The copy relies on both stores' watches, which a server may lack.
+  trials.emplace_back([&] { return prospect.source->FlushWatches(); });
+  trials.emplace_back([&] { return target->FlushWatches(); });
   trials.emplace_back([&] { return TryCount(prospect); });
   trials.emplace_back([&] { return TryRights(target, demands.branches); });
   trials.emplace_back([&] { return TrySequences(target, demands.sequence_numbers, plan); });
