@@ -51,6 +51,7 @@ class EtcdBackend : public Backend, public std::enable_shared_from_this<EtcdBack
     info.full = full_;
     info.traits.absence_guards = true;
     info.traits.nested_roots = true;
+    info.traits.ordered_revisions = true;
     // A watch of "/" leaves out the root's own value, and keys that do not start with a slash.
     info.traits.hides_changes = true;
     info.traits.max_sequence = kEndOfSequence;

@@ -69,6 +69,7 @@ void VisitLevel(const Table::Rows& rows, const std::string& prefix, std::size_t 
 Traits TraitsOf(Scope scope) {
   Traits traits;
   traits.scope = scope;
+  traits.ordered_revisions = true;
   traits.guarded_writes = scope == Scope::kSession;
   traits.atomic_sequences = scope == Scope::kSession;
   traits.imports_versions = scope == Scope::kIdentity;

@@ -63,7 +63,6 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
     info.traits.atomic_sequences = false;
     info.traits.imports_versions = !router_->legacy();
     info.traits.places_records = true;
-    info.traits.ordered_revisions = false;
     info.traits.max_sequence = kEndOfSequence;
     co_return info;
   }

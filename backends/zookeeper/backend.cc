@@ -65,6 +65,7 @@ class ZooKeeperBackend final : public Backend,
     info.traits.access_lists = true;
     info.traits.null_values = true;
     info.traits.nested_roots = true;
+    info.traits.ordered_revisions = true;
     info.traits.hides_changes = true;
     info.traits.max_sequence = kEndOfSequence;
     info.traits.steps_sequences = true;

@@ -50,8 +50,9 @@ struct Traits {
   bool nested_roots = false;
   // Some changes reach no watcher, such as those to a record that it may not read. Count works.
   bool hides_changes = false;
-  // A later write has no lower revision than an earlier one, whatever their paths.
-  bool ordered_revisions = true;
+  // A later write has no lower revision than an earlier one, whatever their paths. A client then
+  // takes a revision that has fallen for a sign that the store was restored.
+  bool ordered_revisions = false;
   // The highest `next` that AdvanceSequence takes.
   std::int64_t max_sequence = std::numeric_limits<std::int64_t>::max();
   // AdvanceSequence spends a write on each number that it passes.
