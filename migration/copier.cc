@@ -110,10 +110,13 @@ Write Copier::CopyOf(const std::string& path, Record original) {
 }
 
 // Takes the outcome of a write to `path`. It is an error only if another look cannot help.
-absl::Status Copier::Judge(const absl::Status& outcome, const std::string& path) {
+absl::Status Copier::Judge(const absl::Status& outcome, const std::string& path, bool creates) {
   if (outcome.ok()) return outcome;
   if (!NeedsAnotherLook(outcome)) return CannotCopy(outcome, path);
-  if (ErrorOf(outcome) == Error::kOutcomeUnknown) unanswered_ = CannotCopy(outcome, path);
+  if (ErrorOf(outcome) == Error::kOutcomeUnknown) {
+    unanswered_ = CannotCopy(outcome, path);
+    if (!setup_.guard && creates) may_land_late_.insert(path);
+  }
   placed_.erase(KeyOf(path));
   MarkDirty(path);
   return absl::OkStatus();
@@ -313,7 +316,7 @@ Future<void> Copier::Import(std::vector<Write> writes, std::vector<Stat> origina
   for (std::size_t i = 0; i < paths.size(); ++i) {
     const Result<Written>& outcome = (*outcomes)[i];
     if (outcome.ok()) Track(paths[i], originals[i], outcome->stat.revision);
-    const absl::Status judged = Judge(outcome.status(), paths[i]);
+    const absl::Status judged = Judge(outcome.status(), paths[i], /*creates=*/true);
     METASTORE_CO_CHECK(judged);
   }
   co_return absl::OkStatus();
@@ -407,7 +410,7 @@ Future<void> Copier::Sync(std::vector<std::string> paths) {
     const std::string& path = paths[written_for[i]];
     const absl::Status& status = (*outcomes)[i].status();
     if (ErrorOf(status) != Error::kNotEmpty) {
-      const absl::Status judged = Judge(status, path);
+      const absl::Status judged = Judge(status, path, !(*targets)[written_for[i]]);
       METASTORE_CO_CHECK(judged);
       MarkDirty(path);
       // A parent that was kept for this child may go now.
@@ -424,7 +427,7 @@ Future<void> Copier::Sync(std::vector<std::string> paths) {
     blank.guard = setup_.guard;
     blank.if_version = parent.stat.version;
     const auto blanked = co_await setup_.target->Commit(blank);
-    const absl::Status judged = Judge(blanked.status(), path);
+    const absl::Status judged = Judge(blanked.status(), path, /*creates=*/false);
     METASTORE_CO_CHECK(judged);
     MarkDirty(path);
   }
@@ -452,6 +455,13 @@ absl::StatusOr<std::optional<Write>> Copier::Remedy(const std::string& path,
                                                     const std::optional<Record>& target) {
   const PathKey key = KeyOf(path);
   const bool ephemeral = source && source->stat.ephemeral;
+  // A late create fails while the copy exists. Without one it would bring the record back.
+  if (!source && may_land_late_.contains(path)) {
+    return MakeError(Error::kMigrationFailed,
+                     fmt::format("{} was deleted while its copy, which the target never answered, "
+                                 "may still arrive; start again",
+                                 Quote(path)));
+  }
   const bool equal = source && target && IsCopy(path, *source, *target);
   if (ephemeral && !equal) {
     without_twin_.insert(path);

@@ -92,7 +92,7 @@ class Copier {
   Future<bool> CarryRoot();
   Future<void> Admit(const std::vector<std::string>& paths,
                      const std::vector<std::optional<Record>>& records);
-  absl::Status Judge(const absl::Status& outcome, const std::string& path);
+  absl::Status Judge(const absl::Status& outcome, const std::string& path, bool creates);
   Future<void> Sync(std::vector<std::string> paths);
   bool IsCopy(const std::string& path, const Record& source, const Record& target) const;
   absl::StatusOr<std::optional<Write>> Remedy(const std::string& path, std::optional<Record> source,
@@ -121,6 +121,8 @@ class Copier {
   // The error of a write that went unanswered in this round, and how many rounds in a row had one.
   absl::Status unanswered_;
   int unanswered_rounds_ = 0;
+  // In a target that cannot guard, the create of each of these was never answered and may yet land.
+  std::set<std::string> may_land_late_;
 
   // The next number that each sequence has been given in the target.
   Counters counters_;

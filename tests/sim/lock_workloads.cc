@@ -443,6 +443,9 @@ class RegistryWorkload final : public Workload {
   Future<void> Register(Actor& actor, const ServiceRegistry& registry, Instance& instance) {
     const RegisterOptions options{.read_only = sim_.OneIn(3)};
     auto registration = co_await registry.Register(actor.slot, "address", options);
+    // The delayed put of an earlier run can take the id meanwhile.
+    const bool rerun = std::ranges::count(sim_.actors(), actor.slot, &Actor::slot) > 1;
+    if (rerun && ErrorOf(registration) == Error::kLockBusy) co_return absl::OkStatus();
     if (!sim_.Succeeded(actor, "register", registration.status())) co_return absl::OkStatus();
     instance.expired = false;
     instance.registration = *std::move(registration);
