@@ -164,7 +164,7 @@ Future<void> Session::Establish() {
   // OnTimeoutChanged may have run between the backend's answer and this line.
   const Duration reported = info_.timeout;
   info_ = *info;
-  if (reported != Duration::zero()) info_.timeout = reported;
+  if (reported != Duration::zero()) info_.timeout = std::min(info_.timeout, reported);
 
   member_ = Json::Object().Set("format", kMemberFormat).Set("identity", client_->identity);
   member_.Set("name", client_->options.name).Set("host", HostName());
@@ -292,10 +292,10 @@ void Session::OnReconnected() {
   changes_.Notify();
 }
 
-// One server granted this, and it may be cut off from the rest, so it can only bring the deadline
-// forward. The heartbeat that follows at once moves the deadline on.
+// Only a shorter timeout counts. A server may store just the first one with the session, and then a
+// new leader goes back to that without telling anyone.
 void Session::OnTimeoutChanged(Duration timeout, Time sent) {
-  if (!CheckAlive() || timeout == info_.timeout) return;
+  if (!CheckAlive() || (info_.timeout != Duration::zero() && timeout >= info_.timeout)) return;
   client_->log.Info(fmt::format("{} now grants a session timeout of {}", url_.ToString(),
                                 FormatDuration(timeout)));
   info_.timeout = timeout;

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "core/path.h"
 #include "core/text.h"
 #include "migration/selection.h"
@@ -217,13 +219,20 @@ Future<void> Participant::CreateTwins(std::vector<Entry> originals) {
                                     FormatCount(traits.max_ephemeral_bytes)));
   }
   std::vector<Write> writes;
+  std::int64_t highest = 0;
   for (Entry& original : originals) {
     Write& write = writes.emplace_back(Write::Put(original.path, std::move(original.record.value)));
     write.ephemeral = write.if_absent = true;
     const std::int64_t version = original.record.stat.version.number();
     if (!flag_.ours() && session_->traits().imports_versions && version >= 0) {
       write.import_version = version;
+      highest = std::max(highest, version);
     }
+  }
+  // Pulsar's coordinator does not do this, and a later write of a twin must get a higher revision.
+  if (highest > 0) {
+    const absl::Status raised = co_await session_->RaiseVersions(highest);
+    METASTORE_CO_CHECK(raised);
   }
   const Time deadline = board_->loop()->Now() + kLongestWaitForTwin;
   while (!writes.empty() && !over_) {

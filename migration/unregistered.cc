@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "migration/control.h"
+#include "migration/roots.h"
 
 namespace metastore::internal {
 namespace {
@@ -30,6 +31,15 @@ Future<Session::Outcomes> DeleteUnlessMoving(std::shared_ptr<Session> session,
   METASTORE_CO_CHECK(before);
   if (!TakesWrites(*before)) co_return moving;
 
+  // No guard reaches the flag of an overlapping root, so those are read before and after too.
+  auto moved = co_await MovedSubtrees::Read(session, *before);
+  METASTORE_CO_CHECK(moved);
+  std::vector<std::string> paths;
+  for (const Write& write : deletes) {
+    const absl::Status admitted = moved->Admit(paths.emplace_back(write.path));
+    METASTORE_CO_CHECK(admitted);
+  }
+
   const std::optional<Guard> guard = GuardOnFlag(*before, session->traits());
   std::vector<bool> on_flag;
   for (Write& write : deletes) {
@@ -44,9 +54,12 @@ Future<Session::Outcomes> DeleteUnlessMoving(std::shared_ptr<Session> session,
     const auto after = co_await ReadControl(session);
     in_time = after.ok() && TakesWrites(*after);
   }
+  moved = co_await MovedSubtrees::Read(session, *before);
   for (std::size_t i = 0; i < outcomes->size(); ++i) {
     Result<Written>& outcome = (*outcomes)[i];
-    if (on_flag[i]) {
+    if (outcome.ok() && !(moved.ok() && moved->Admit(paths[i]).ok())) {
+      outcome = MakeError(Error::kOutcomeUnknown, "another root may have moved before it landed");
+    } else if (on_flag[i]) {
       if (ErrorOf(outcome) == Error::kFenced) outcome = moving;
     } else if (!in_time && outcome.ok()) {
       outcome = MakeError(Error::kOutcomeUnknown, "a migration may have begun before it landed");

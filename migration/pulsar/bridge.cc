@@ -101,7 +101,9 @@ class Bridge {
     const Time deadline = Now() + kLongestWaitForClaim;
     while (Now() < deadline) {
       const auto claimed = co_await Swap(source_, std::nullopt, claim);
-      if (ErrorOf(claimed) != Error::kBadVersion) co_return claimed.status();
+      if (ErrorOf(claimed) != Error::kBadVersion) METASTORE_CO_CHECK(claimed);
+      // This bridge's own earlier session wrote the same value, and its record is about to go.
+      if (claimed.ok() && claimed->stat.in_this_session) co_return absl::OkStatus();
       const absl::Status rested = co_await Rest(Now() + std::chrono::seconds(1));
       METASTORE_CO_CHECK(rested);
     }

@@ -46,6 +46,19 @@ TEST_P(TermsTest, ALongerTimeoutAloneDoesNotMoveTheDeadline) {
   EXPECT_EQ(lock.ValidToken(), std::nullopt);
 }
 
+TEST_P(TermsTest, AHolderNeverCountsOnMoreThanItsFirstTimeout) {
+  server.LimitSessionTimeout(2s);
+  Client& dave = cluster.AddClient("dave");
+  const LockHandle lock = Take(Mutex(dave.store(), "/m").Lock());
+  server.LimitSessionTimeout(1min);
+  Reconnect(dave);
+  cluster.Advance(10s);
+  ASSERT_TRUE(lock.ValidToken());
+  cluster.Partition(dave);
+  cluster.Advance(2s);
+  EXPECT_EQ(lock.ValidToken(), std::nullopt);
+}
+
 TEST_P(TermsTest, AWaiterWhoseWatchIsRefusedStillGetsItsTurn) {
   const LockHandle first = Take(Mutex(alice.store(), "/m").Lock());
   cluster.Intercept(Match().From(bob).Of(Operation::Kind::kWatch), Fault::kFail,
