@@ -158,9 +158,16 @@ void TokensRaise(Context& context, const Arguments& arguments) {
     Refuse(fmt::format("--above takes a fencing token, which is a whole number, not {}",
                        internal::Quote(text)));
   }
-  const std::uint32_t epoch = AwaitWrite(RaiseTokens(context.Writer(), *above));
+  Call call(RaiseTokens(context.Writer(), *above));
+  if (!call.Wait()) {
+    Fail(Error::kOutcomeUnknown,
+         "interrupted; run it again, since clients of release 0.1.0 may take no writes until then");
+  }
+  const std::uint32_t epoch = Must(call.Get());
   context.Print(Json::Object().Set("epoch", epoch),
-                fmt::format("every later token is above {} (epoch {})\n", *above, epoch));
+                fmt::format("every later token is above {} (epoch {}); restart clients of release "
+                            "0.1.0 that hold or wait for locks\n",
+                            *above, epoch));
 }
 
 void ConfigGet(Context& context, const Arguments& arguments) {

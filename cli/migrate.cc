@@ -45,6 +45,12 @@ std::string Section(std::string_view title, const std::vector<std::string>& item
   return items.empty() ? "" : fmt::format("{}:\n{}", title, Lines(items, "  "));
 }
 
+// The library lists so many paths that were left behind, and no more.
+std::string Cut(const std::vector<std::string>& paths) {
+  if (paths.size() < 1000) return "";
+  return "  only the first 1,000 are listed; there may be more\n";
+}
+
 void PrintStatus(const Context& context, const MigrationStatus& status) {
   std::string text = fmt::format("phase: {}\n", Name(status.phase));
   if (!status.target.empty()) text += Lines({status.target}, "target: ");
@@ -129,20 +135,20 @@ void MigrateStart(Context& context, const Arguments& arguments) {
   const MigrationReport report = Migrate(context, arguments);
   const auto pause = std::chrono::round<std::chrono::milliseconds>(report.pause);
   const bool moved = report.phase == MigrationPhase::kCompleted;
-  context.Print(
-      Json::Object()
-          .Set("phase", Name(report.phase))
-          .Set("target", report.target)
-          .Set("records", report.records)
-          .Set("pause_ms", pause.count())
-          .Set("excluded", Json::Array(report.excluded))
-          .Set("notes", Json::Array(report.notes))
-          .Set("left_behind", Json::Array(report.left_behind)),
-      fmt::format("{} {} record{} to {}; writes paused for {}\n{}{}{}",
-                  moved ? "moved" : "rehearsed moving", FormatCount(report.records),
-                  report.records == 1 ? "" : "s", Printable(report.target),
-                  internal::FormatDuration(pause), Section("excluded", report.excluded),
-                  Section("notes", report.notes), Section("left behind", report.left_behind)));
+  context.Print(Json::Object()
+                    .Set("phase", Name(report.phase))
+                    .Set("target", report.target)
+                    .Set("records", report.records)
+                    .Set("pause_ms", pause.count())
+                    .Set("excluded", Json::Array(report.excluded))
+                    .Set("notes", Json::Array(report.notes))
+                    .Set("left_behind", Json::Array(report.left_behind)),
+                fmt::format("{} {} record{} to {}; writes paused for {}\n{}{}{}",
+                            moved ? "moved" : "rehearsed moving", FormatCount(report.records),
+                            report.records == 1 ? "" : "s", Printable(report.target),
+                            internal::FormatDuration(pause), Section("excluded", report.excluded),
+                            Section("notes", report.notes),
+                            Section("left behind", report.left_behind) + Cut(report.left_behind)));
   if (!report.audit.ok()) {
     Fail(
         Error::kOutcomeUnknown,
@@ -194,7 +200,8 @@ void MigrateRetire(Context& context, const Arguments& /*arguments*/) {
   const std::string obstacles =
       Section("restart these clients with the new URL", found.clients) +
       Section("written here after the commit; copy what you need, and stop the writer",
-              found.changed);
+              found.changed) +
+      Cut(found.changed);
   context.Print(Json::Object()
                     .Set("clients", Json::Array(found.clients))
                     .Set("changed", Json::Array(found.changed))

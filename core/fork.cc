@@ -5,7 +5,10 @@
 #include <array>
 #include <atomic>
 #include <chrono>
+#include <limits>
 #include <thread>
+
+#include "core/simulation.h"
 
 namespace metastore::internal {
 namespace {
@@ -14,6 +17,9 @@ namespace {
 // waiting for the thread that forks. The parent must not hang for the child's sake.
 constexpr std::chrono::seconds kLongestWaitForGuards{2};
 constexpr std::chrono::microseconds kGuardPollInterval{50};
+
+// A simulation has neither threads nor sockets, so it goes on in a child, as a death test needs.
+constexpr unsigned kSimulated = std::numeric_limits<unsigned>::max();
 
 // Threads are spread over several counts, so that they seldom share a cache line.
 struct alignas(64) GuardCount {
@@ -58,10 +64,11 @@ void AfterForkInChild() {
 
 }  // namespace
 
-ProcessBound::ProcessBound() : forks_(forks_so_far.load(std::memory_order_relaxed)) {}
+ProcessBound::ProcessBound()
+    : forks_(IsSimulating() ? kSimulated : forks_so_far.load(std::memory_order_relaxed)) {}
 
 bool ProcessBound::inherited() const {
-  return forks_ != forks_so_far.load(std::memory_order_relaxed);
+  return forks_ != forks_so_far.load(std::memory_order_relaxed) && forks_ != kSimulated;
 }
 
 bool IsInherited(const Executor* executor) {

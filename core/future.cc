@@ -8,6 +8,7 @@
 
 #include "core/async.h"
 #include "core/fork.h"
+#include "core/simulation.h"
 
 namespace metastore {
 namespace {
@@ -126,6 +127,8 @@ absl::Status CurrentExceptionAsStatus() {
 }
 
 bool MayBlock() { return dynamic_cast<EventLoop*>(Executor::Current()) == nullptr; }
+
+bool IsSimulating() { return current_driver != nullptr; }
 
 BlockingDriver::BlockingDriver() : previous_(std::exchange(current_driver, this)) {}
 

@@ -265,8 +265,9 @@ Future<void> Attempt::AuditSource(MigrationReport* report) {
   audit.selection = selection_;
   audit.checkpoint = AsCheckpoint();
   auto paths = co_await LeftBehind(audit);
-  if (paths.ok()) report->left_behind = *std::move(paths);
-  co_return paths.status();
+  METASTORE_CO_CHECK(paths);
+  report->left_behind = *std::move(paths);
+  co_return absl::OkStatus();
 }
 
 // Gives what to tell the operator: OK if the attempt committed after all.

@@ -1,4 +1,5 @@
 // The stream is written on the caller's thread, which may block.
+#include <fmt/core.h>
 #include <metastore/dump.h>
 
 #include <ostream>
@@ -8,6 +9,7 @@
 #include "migration/control.h"
 #include "migration/dual_store.h"
 #include "migration/dump_format.h"
+#include "migration/roots.h"
 
 namespace metastore {
 namespace {
@@ -47,6 +49,13 @@ class Dumper {
         control->marker.epoch == route->epoch) {
       co_return MakeError(Error::kMigrationFailed,
                           "the store holds a partial copy; dump " + control->marker.source);
+    }
+    const auto moved = co_await internal::MovedSubtrees::Read(route->session, *control);
+    METASTORE_CO_CHECK(moved);
+    if (const std::string* news = moved->NewsOf(path)) {
+      co_return MakeError(
+          Error::kMigrationFailed,
+          fmt::format("{} may be stale here: {}; dump that store", Quote(path), *news));
     }
     text_ = internal::DumpHeader(path, route->epoch);
     const PageHandler take = [this](std::vector<Entry> page) { return Take(std::move(page)); };

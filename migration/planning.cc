@@ -74,6 +74,10 @@ Prospect Attempt::AsProspect() const {
 
 Future<void> Attempt::Claim() {
   const auto source = co_await op_->Dial(op_->source(), /*read_only=*/false);
+  if (ErrorOf(source) == Error::kOverloaded) {
+    co_return Failed(MessageOf(source.status()) +
+                     "; a move writes a few records in its source, so make room there first");
+  }
   METASTORE_CO_CHECK(source);
   source_ = *source;
   subscriptions_.push_back(source_->OnChange([this] {
@@ -92,6 +96,9 @@ Future<void> Attempt::Claim() {
   METASTORE_CO_CHECK(marked);
   auto control = co_await ReadControl(source_);
   METASTORE_CO_CHECK(control);
+  if (!claimed.ok() && control->flag.phase == MigrationPhase::kCompleted) {
+    co_return Failed("the source has already moved to " + control->flag.target);
+  }
   if (!claimed.ok()) {
     co_return Failed(fmt::format(
         "another migration is under way, run by {}; wait for it or abort it. The claim of a "
@@ -121,8 +128,8 @@ Future<void> Attempt::ExamineRoots() {
   if (!source_->traits().nested_roots) co_return absl::OkStatus();
   const auto moved = co_await MovedSubtrees::Read(source_, control_);
   METASTORE_CO_CHECK(moved);
-  if (const absl::Status stale = moved->Admit(kFlagPath); !stale.ok()) {
-    co_return Failed("the source lies in a store that has moved: " + MessageOf(stale));
+  if (const std::string* news = moved->NewsOf(kFlagPath)) {
+    co_return Failed("the source is part of another store: " + *news);
   }
   const absl::Status told = co_await outer_roots_.Notify(op_);
   if (told.ok()) co_return stopped_;

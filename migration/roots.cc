@@ -170,18 +170,23 @@ void MovedSubtrees::Add(Url root, const Flag& flag) {
       Subtree{std::move(root), Exclusions(flag.excluded), std::move(news)}));
 }
 
-absl::Status MovedSubtrees::Admit(std::string_view path) const {
-  if (subtrees_.empty()) return absl::OkStatus();
+const std::string* MovedSubtrees::NewsOf(std::string_view path) const {
+  if (subtrees_.empty()) return nullptr;
   const std::string from_top = own_root_ + std::string(path);
   for (const auto& subtree : subtrees_) {
     const std::string& root = subtree->root.path;
     if (!root.empty() && !IsWithin(from_top, root)) continue;
     const std::string within = from_top == root ? "/" : from_top.substr(root.size());
-    if (within != "/" && subtree->left_behind.Find(within) != nullptr) continue;
-    return MakeError(Error::kReadOnly, fmt::format("cannot write {}: {}; open that store instead",
-                                                   Quote(path), subtree->news));
+    if (within == "/" || subtree->left_behind.Find(within) == nullptr) return &subtree->news;
   }
-  return absl::OkStatus();
+  return nullptr;
+}
+
+absl::Status MovedSubtrees::Admit(std::string_view path) const {
+  const std::string* news = NewsOf(path);
+  if (news == nullptr) return absl::OkStatus();
+  return MakeError(Error::kReadOnly,
+                   fmt::format("cannot write {}: {}; open that store instead", Quote(path), *news));
 }
 
 Future<void> OuterRoots::Notify(std::shared_ptr<Operator> op) {

@@ -36,6 +36,8 @@ class MovedSubtrees {
   // `control` is the session's own. A flag that the session may not read counts as absent.
   static Future<MovedSubtrees> Read(std::shared_ptr<Session> session, Control control);
 
+  // "ROOT has moved to TARGET" if `path` is in one; otherwise null.
+  const std::string* NewsOf(std::string_view path) const;
   // kReadOnly, with the cause, if `path` is in one.
   absl::Status Admit(std::string_view path) const;
   // Whether one of the moves may yet fail, so that it is worth reading again.

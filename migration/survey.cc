@@ -179,7 +179,8 @@ class Surveyor {
         Add(*root, {LabelOf(record->value) + " is opened by this inner root, and cannot follow",
                     "stop that client, or --exclude its root"});
       } else if (!takes_part) {
-        Add(path, {"it is ephemeral, and its owner does not take part", "stop that client first"});
+        Add(path, {"it is ephemeral, and its owner does not take part",
+                   "stop that client, or --exclude it"});
       }
       const std::size_t total = bytes[record->stat.session] +=
           path.size() + target_.ephemeral_overhead;
@@ -205,6 +206,9 @@ class Surveyor {
     for (const std::string& name : plan.excluded) {
       if (matched_.contains(*selection().exclusions().Find(name))) continue;
       plan.notes.push_back(fmt::format("the source holds nothing at the excluded {}", Quote(name)));
+    }
+    if (plan.bytes == 0 && matched_.empty()) {
+      plan.notes.emplace_back("the source holds no records; check its URL if it should");
     }
     if (emptied_ == 0 || !prospect_.target) return;
     plan.notes.push_back(fmt::format(

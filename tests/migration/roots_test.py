@@ -57,6 +57,7 @@ class ZooKeeperRootsTest(CommandTest):
         self.error(1, "--store", self.url + "/never/used", "put", "/a", "after")
         self.assertEqual(self.text("--store", self.outer, "get", "/app/x/a"), "before")
         self.call("migrate", "retire")
+        self.assertIn("stale", self.error(4, "--store", self.inner, "dump"))
         self.call("--store", self.outer, "put", "/application", "after")
         self.call("--store", self.outer, "put", "/app/kept/a", "after")
         self.call("--store", self.url + "/kept", "put", "/a", "after")
