@@ -202,17 +202,16 @@ void MigrateRetire(Context& context, const Arguments& /*arguments*/) {
       Section("written here after the commit; copy what you need, and stop the writer",
               found.changed) +
       Cut(found.changed);
-  context.Print(Json::Object()
-                    .Set("clients", Json::Array(found.clients))
-                    .Set("changed", Json::Array(found.changed))
-                    .Set("excluded", Json::Array(found.excluded))
-                    .Set("unknown", Json::Array(found.unknown)),
-                Section("excluded from the move, so held only here", found.excluded) +
-                    Section("cannot be seen from here, so check yourself", found.unknown) +
-                    (obstacles.empty() ? found.unknown.empty() && found.excluded.empty()
-                                             ? "the old store can be shut down\n"
-                                             : "apart from that, the old store can be shut down\n"
-                                       : obstacles));
+  Json json = Json::Object()
+                  .Set("clients", Json::Array(found.clients))
+                  .Set("changed", Json::Array(found.changed));
+  if (!found.excluded.empty()) json.Set("excluded", Json::Array(found.excluded));
+  if (!found.unknown.empty()) json.Set("unknown", Json::Array(found.unknown));
+  const std::string caveats = Section("excluded from the move, so held only here", found.excluded) +
+                              Section("cannot be seen from here, so check yourself", found.unknown);
+  const std::string verdict =
+      fmt::format("{}the old store can be shut down\n", caveats.empty() ? "" : "apart from that, ");
+  context.Print(json, caveats + (obstacles.empty() ? verdict : obstacles));
   if (!obstacles.empty()) Fail(Error::kMigrationFailed, "the old store cannot be shut down yet");
 }
 
