@@ -175,7 +175,8 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
     AcceptWrites(known_.CheckWritable(url_));
     Attach(marker);
     if (!flag.pauses()) board_->Resume();
-    if (!flag.pauses() && !home->session->full().ok()) co_return co_await AwaitRoom(home);
+    // In a pause too: only a member can end one whose coordinator has died.
+    if (!home->session->full().ok()) co_return co_await AwaitRoom(home);
     if (!flag.pauses() || !participant_) co_return co_await wake_.Wait();
 
     participant_->Prepare();
