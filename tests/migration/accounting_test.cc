@@ -175,6 +175,16 @@ TEST_P(MigrationTest, AnAbortEndsAMoveThatIsStuckOnItsTarget) {
   EXPECT_THAT(report.Get(), FailsWith(Error::kMigrationFailed, "aborted"));
 }
 
+TEST_P(MigrationTest, AClientThatJoinedAFullSourceEndsThePauseOfADeadCoordinator) {
+  auto halted = StartAndHaltBefore(MigrationPhase::kCompleted);
+  cluster.Kill(admin);
+  source.SetRoom(Room::kNoPuts);
+  Client& late = AddReadyClient("late");
+  source.SetRoom(Room::kPlenty);
+  ASSERT_OK(late.store().Put("/a", "1").Get());
+  EXPECT_EQ(Phase(), MigrationPhase::kFailed);
+}
+
 // A store whose counter below /q has come to `next`.
 void RestoreCounter(Scene& scene, std::int64_t next) {
   std::istringstream dump(R"({"format":"metastore-dump","version":1,"epoch":0,"root":"/"})"
