@@ -115,7 +115,7 @@ absl::Status Copier::Judge(const absl::Status& outcome, const std::string& path,
   if (!NeedsAnotherLook(outcome)) return CannotCopy(outcome, path);
   if (ErrorOf(outcome) == Error::kOutcomeUnknown) {
     unanswered_ = CannotCopy(outcome, path);
-    if (!setup_.guard && creates) may_land_late_.insert(path);
+    if (creates) may_land_late_.insert(path);
   }
   placed_.erase(KeyOf(path));
   MarkDirty(path);

@@ -121,7 +121,8 @@ class Copier {
   // The error of a write that went unanswered in this round, and how many rounds in a row had one.
   absl::Status unanswered_;
   int unanswered_rounds_ = 0;
-  // In a target that cannot guard, the create of each of these was never answered and may yet land.
+  // The create of each of these was never answered. It may land until the marker is made active,
+  // and in a target that cannot guard, even later.
   std::set<std::string> may_land_late_;
 
   // The next number that each sequence has been given in the target.

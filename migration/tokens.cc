@@ -80,6 +80,9 @@ class Raiser {
       const Error kind = ErrorOf(epoch);
       const bool passing =
           IsTransient(epoch.status()) || kind == Error::kTimeout || kind == Error::kBadVersion;
+      if (kind == Error::kBadVersion && Now() >= deadline_) {
+        co_return Outcome(MakeError(Error::kTimeout, MessageOf(epoch.status()) + "; try again"));
+      }
       if (!passing || Now() >= deadline_) co_return Outcome(epoch.status());
       const absl::Status slept = co_await board_->Sleep(backoff.Next(*board_->loop()));
       if (!slept.ok()) co_return Outcome(slept);

@@ -143,18 +143,10 @@ TEST_P(MigrationTest, ATargetThatNeverAnswersAWriteEndsTheMoveBeforeThePause) {
 
 TEST_P(MigrationTest, ACopyThatLandsLateDoesNotBringADeletedRecordBack) {
   ASSERT_OK(source.Put("/a", "1"));
-  Interception late = cluster.Intercept(Match().To(target).Puts().At("/a"), Fault::kLandLate);
+  cluster.Intercept(Match().To(target).Puts().At("/a"), Fault::kLandLate);
   auto halted = StartAndHaltBefore(MigrationPhase::kPreparation);
   ASSERT_OK(source.Delete("/a"));
-  const auto report = halted.Finish();
-  if (std::get<1>(GetParam()) == Scope::kIdentity) {
-    EXPECT_THAT(report, FailsWith(Error::kMigrationFailed, "may still arrive"));
-    return;
-  }
-  ASSERT_OK(report);
-  late.Release();
-  cluster.Advance(1s);
-  EXPECT_EQ(ValueIn(target, "/a"), "(absent)");
+  EXPECT_THAT(halted.Finish(), FailsWith(Error::kMigrationFailed, "may still arrive"));
 }
 
 TEST_P(MigrationTest, ATargetThatKeepsTurningAWriteAwayEndsTheMove) {
