@@ -7,6 +7,7 @@ Node N has the id N + 1. Each setting becomes a line of zoo.cfg. The user "super
 import base64
 import contextlib
 import hashlib
+import itertools
 import os
 import re
 import socket
@@ -20,6 +21,7 @@ _CURATOR = "curator-client curator-framework curator-recipes guava slf4j-nop zoo
 CURATOR_CLASS_PATH = ":".join(f"/usr/share/java/{jar}.jar" for jar in _CURATOR.split())
 SUPER_DIGEST = "super:" + base64.b64encode(hashlib.sha1(b"super:secret").digest()).decode()
 TRIES = 100
+_PROBES = itertools.count()
 
 
 class Server(base.Server):
@@ -164,6 +166,10 @@ class Server(base.Server):
         return bool(struct.unpack_from(">i", receive_frame(connection), 8)[0] > 0)
 
     def _ask(self, node: int, word: str) -> str:
-        with socket.create_connection((base.HOST, self.port(node)), timeout=2) as connection:
+        # From other loopback addresses, so that no probe competes with a client for maxClientCnxns.
+        source = (f"127.0.1.{next(_PROBES) % 250 + 1}", 0)
+        with socket.create_connection(
+            (base.HOST, self.port(node)), timeout=2, source_address=source
+        ) as connection:
             connection.sendall(word.encode())
             return connection.makefile().read()
