@@ -38,10 +38,11 @@ parts = []
 backend_flags = []
 subdir('core')
 subdir('backends')
+subdir('server')
 subdir('locks')
 subdir('recipes')
 subdir('migration')
-subdir('testing')
+subdir('simulator')
 
 entry = static_library('entry', 'metastore.cc',
   cpp_args: backend_flags, include_directories: includes, dependencies: common_deps)
@@ -67,6 +68,6 @@ subdir('cli')
 subdir('examples')
 subdir('bench')
 if get_option('tests')
-  subdir('testing/suites')
+  subdir('conformance')
   subdir('tests')
 endif

@@ -2,9 +2,9 @@
 #include <metastore/store.h>
 
 #include "backends/schemes.h"
-#include "core/engine.h"
 #include "core/registry.h"
-#include "migration/dual_store.h"
+#include "core/store_core.h"
+#include "migration/client/dual_store.h"
 
 namespace metastore {
 
@@ -33,12 +33,12 @@ absl::StatusOr<Store> Open(std::string_view url, const Options& options) {
 Future<Store> Connect(std::string_view url, const Options& options) {
   absl::StatusOr<Store> store = Open(url, options);
   if (!store.ok()) return Future<Store>::Ready(store.status());
-  const std::shared_ptr<internal::Engine> engine = internal::StoreAccess::EngineOf(*store);
-  Promise<Store> promise(engine->callbacks());
+  const std::shared_ptr<internal::StoreCore> core = internal::StoreAccess::CoreOf(*store);
+  Promise<Store> promise(core->callbacks());
   Future<Store> future = promise.future();
   // On the loop, so that it completes even if the caller blocks the callback executor for it.
-  engine->loop()->Post([engine, store = std::move(store), promise = std::move(promise)]() mutable {
-    engine->Ready().OnReady(
+  core->loop()->Post([core, store = std::move(store), promise = std::move(promise)]() mutable {
+    core->Ready().OnReady(
         [store = std::move(store), promise = std::move(promise)](absl::Status ready) mutable {
           if (!ready.ok()) store = std::move(ready);
           promise.Set(std::move(store));

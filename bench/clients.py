@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tests import servers
-from tests.servers.java import recent_java
+from tests.harness.java import recent_java
 
 RECORDS = 10_000
 PATIENCE = 120

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from tests import servers
-from tests.servers.java import recent_java
-from tests.servers.zookeeper import CURATOR_CLASS_PATH
+from tests.harness.java import recent_java
+from tests.harness.zookeeper import CURATOR_CLASS_PATH
 
 from .clients import Clients, JavaPeer, Run, java_peer
 from .table import Table

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "backends/server/server.h"
+#include "server/server.h"
 
 namespace metastore::cli {
 

@@ -3,10 +3,10 @@
 
 #include <fmt/core.h>
 
-#include "backends/server/server.h"
 #include "cli/context.h"
 #include "cli/metrics.h"
 #include "core/text.h"
+#include "server/server.h"
 
 namespace metastore::cli {
 namespace {

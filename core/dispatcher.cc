@@ -415,7 +415,7 @@ absl::Status Dispatcher::Stamp(Stat& stat) const {
 
 // For a write that was sent. It has kept its path's turn until now, even if its caller timed out.
 void Dispatcher::Conclude(const std::shared_ptr<Call>& call, Result<Written> outcome) {
-  ephemerals_->Settle(call->request.write, outcome);
+  ephemerals_->RecordOutcome(call->request.write, outcome);
   if (IsTransient(outcome.status())) return Retry(call, outcome.status());
   written_.Notify(outcome.ok() ? outcome->path : call->path());
   call->sent = false;

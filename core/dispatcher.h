@@ -12,11 +12,27 @@
 #include <unordered_map>
 #include <variant>
 
-#include "core/engine.h"
 #include "core/ephemerals.h"
 #include "core/session.h"
+#include "core/tenure.h"
 
 namespace metastore::internal {
+
+struct WriteCall {
+  explicit WriteCall(Write what) : write(std::move(what)) {}
+
+  Write write;
+  std::optional<Duration> timeout;
+  // If set, the write is sent only while this lasts, and otherwise fails with kSessionLost.
+  std::shared_ptr<const Tenure> tenure;
+  // If set, it is asked just before the write is sent. An error fails the write unsent.
+  std::function<absl::Status()> precondition;
+};
+
+// Checks a user's write against the rules in store.h, and gives the call for it.
+absl::StatusOr<WriteCall> MakePut(std::string_view path, std::string value,
+                                  const PutOptions& options);
+absl::StatusOr<WriteCall> MakeDelete(std::string_view path, const DeleteOptions& options);
 
 // Where calls go.
 struct Route {
@@ -67,7 +83,7 @@ struct Call {
   // A read uses only its path and timeout.
   WriteCall request;
   bool fresh = false;
-  // What Engine::Admit counted, for a user's call.
+  // What StoreCore::Admit counted, for a user's call.
   std::optional<std::size_t> charge;
 
  private:

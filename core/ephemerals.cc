@@ -48,7 +48,7 @@ absl::Status EphemeralLedger::Reserve(const Write& write, const std::shared_ptr<
   return absl::OkStatus();
 }
 
-void EphemeralLedger::Settle(const Write& write, const Result<Written>& outcome) {
+void EphemeralLedger::RecordOutcome(const Write& write, const Result<Written>& outcome) {
   if (write.remove && outcome.ok()) Remove(write.path);
   if (!write.ephemeral) return;
   --reserved_count_;

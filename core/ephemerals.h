@@ -20,7 +20,7 @@ class EphemeralLedger : public std::enable_shared_from_this<EphemeralLedger> {
   // Call before an ephemeral put is sent. kOverloaded if the session has no room for it.
   absl::Status Reserve(const Write& write, const std::shared_ptr<Session>& session);
   // Call once for each write that was sent.
-  void Settle(const Write& write, const Result<Written>& outcome);
+  void RecordOutcome(const Write& write, const Result<Written>& outcome);
 
   // The records that `session` really has.
   Future<std::vector<Entry>> Collect(std::shared_ptr<Session> session);

@@ -17,7 +17,7 @@ parts += static_library('core',
   'session.cc',
   'session_calls.cc',
   'store.cc',
-  'switchboard.cc',
+  'store_core.cc',
   'text.cc',
   'url.cc',
   include_directories: includes, dependencies: common_deps)

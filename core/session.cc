@@ -187,7 +187,7 @@ Future<void> Session::Register() {
     co_return absl::OkStatus();
   }
   absl::Status status = info_.full;
-  if (status.ok()) status = co_await Announce("pid", getpid());
+  if (status.ok()) status = co_await UpdateMemberRecord("pid", getpid());
   if (status.ok()) {
     first_revision_ = highest_revision_;
     co_return status;
@@ -205,7 +205,7 @@ Future<void> Session::Register() {
   co_return Annotate(status, "cannot register as a writer");
 }
 
-Future<void> Session::Announce(std::string key, Json value) {
+Future<void> Session::UpdateMemberRecord(std::string key, Json value) {
   const auto self = shared_from_this();
   member_.Set(key, std::move(value));
   // No one else writes the record, so writing it again does no harm.
@@ -230,7 +230,7 @@ Future<void> Session::KeepAlive() {
     if (!CheckAlive()) break;
     const Time sent = loop().Now();
     const absl::Status status = co_await backend_->Heartbeat();
-    Notice(status);
+    EndIfLost(status);
     if (!CheckAlive()) break;
     // One that was sent before a new timeout was granted says less than that grant did.
     if (status.ok() && sent >= renewed_) {
@@ -269,7 +269,7 @@ bool Session::CheckAlive() {
   return !ended();
 }
 
-void Session::Notice(const absl::Status& status) {
+void Session::EndIfLost(const absl::Status& status) {
   if (ErrorOf(status) == Error::kSessionLost) End(SessionCause::kExpired, MessageOf(status));
 }
 

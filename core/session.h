@@ -106,7 +106,7 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
   Future<void> Scan(std::string path, ScanOptions options, PageHandler handler);
 
   // Sets a field of the member record.
-  Future<void> Announce(std::string key, Json value);
+  Future<void> UpdateMemberRecord(std::string key, Json value);
 
   // Reports events at and below `path`, kChildrenChanged included. Private paths reach only
   // watchers of private paths. `armed` completes when the server watches, or fails.
@@ -136,7 +136,7 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
   void Renew(Time sent);
   void SetDeadline(Time deadline);
   absl::Status Lost() const;
-  void Notice(const absl::Status& status);
+  void EndIfLost(const absl::Status& status);
   // Waits a little before another attempt; kSessionLost if there is none to make.
   Future<void> Pause(Backoff& backoff);
   template <typename T>

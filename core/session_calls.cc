@@ -39,7 +39,7 @@ Future<Session::Readings> Session::Get(std::vector<std::string> paths, bool fres
   if (!CheckAlive()) co_return Lost();
   const std::size_t count = paths.size();
   auto readings = co_await backend_->Get(std::move(paths), fresh);
-  Notice(readings.status());
+  EndIfLost(readings.status());
   if (!CheckAlive()) co_return Lost();
   METASTORE_CO_CHECK(readings);
   if (readings->size() != count) co_return Miscounted();
@@ -55,7 +55,7 @@ Future<std::vector<std::string>> Session::Children(std::string path, bool fresh)
   if (!CheckAlive()) co_return Lost();
   const bool root = path == "/";
   auto names = co_await backend_->Children(std::move(path), fresh);
-  Notice(names.status());
+  EndIfLost(names.status());
   if (!CheckAlive()) co_return Lost();
   METASTORE_CO_CHECK(names);
   if (root) std::erase(*names, NameOf(kPrivateRoot));
@@ -81,7 +81,8 @@ Future<Session::Outcomes> Session::Apply(std::vector<Write> writes) {
       if (ErrorOf(outcome) == Error::kSessionLost) lost = outcome.status();
     }
   }
-  if (!lost.ok()) loop().PostAt(loop().Now() + Duration(1), [self, lost] { self->Notice(lost); });
+  if (!lost.ok())
+    loop().PostAt(loop().Now() + Duration(1), [self, lost] { self->EndIfLost(lost); });
   co_return outcomes;
 }
 
@@ -97,7 +98,7 @@ Future<T> Session::Persist(std::function<Future<T>()> attempt) {
   Backoff backoff = RetryDelays();
   while (CheckAlive()) {
     Result<T> result = co_await attempt();
-    Notice(StatusOf(result));
+    EndIfLost(StatusOf(result));
     if (!CheckAlive()) break;
     if (!IsTransient(StatusOf(result)) && ErrorOf(result) != Error::kOutcomeUnknown) {
       co_return result;

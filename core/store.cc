@@ -6,14 +6,13 @@
 
 #include "core/listener.h"
 #include "core/path.h"
-#include "core/switchboard.h"
+#include "core/store_core.h"
 #include "core/text.h"
 
 namespace metastore {
 
 using internal::Call;
-using internal::Engine;
-using internal::Switchboard;
+using internal::StoreCore;
 using internal::WriteCall;
 
 namespace {
@@ -51,8 +50,8 @@ void Flush(Executor& executor) {
 template <typename Payload>
 class Relay : public std::enable_shared_from_this<Relay<Payload>> {
  public:
-  Relay(const Engine& engine, std::function<void(const Payload&)> listener)
-      : loop_(engine.loop()), callbacks_(engine.callbacks()), listener_(std::move(listener)) {}
+  Relay(const StoreCore& core, std::function<void(const Payload&)> listener)
+      : loop_(core.loop()), callbacks_(core.callbacks()), listener_(std::move(listener)) {}
 
   void Send(Payload payload) {
     ++backlog_;
@@ -81,14 +80,14 @@ class Relay : public std::enable_shared_from_this<Relay<Payload>> {
   std::atomic<std::size_t> backlog_ = 0;
 };
 
-Future<Subscription> StartWatch(std::shared_ptr<Engine> engine, std::string path,
+Future<Subscription> StartWatch(std::shared_ptr<StoreCore> core, std::string path,
                                 std::function<void(const Event&)> listener) {
-  const Time deadline = engine->loop()->Now() + engine->options().timeout;
-  const absl::Status ready = co_await engine->Ready();
+  const Time deadline = core->loop()->Now() + core->options().timeout;
+  const absl::Status ready = co_await core->Ready();
   METASTORE_CO_CHECK(ready);
 
-  const auto relay = std::make_shared<Relay<Event>>(*engine, std::move(listener));
-  const std::size_t limit = engine->options().max_pending_events;
+  const auto relay = std::make_shared<Relay<Event>>(*core, std::move(listener));
+  const std::size_t limit = core->options().max_pending_events;
   // Once the backlog is full, it ends in a resync that has yet to be delivered. That covers every
   // event until the listener has caught up.
   auto forward = [relay = relay.get(), path, limit,
@@ -100,32 +99,32 @@ Future<Subscription> StartWatch(std::shared_ptr<Engine> engine, std::string path
   };
   Promise<void> armed;
   Future<void> arming = armed.future();
-  relay->source = engine->Watch(path, std::move(forward), std::move(armed));
+  relay->source = core->Watch(path, std::move(forward), std::move(armed));
   Subscription subscription = relay->Subscribe();
   const absl::Status late =
       MakeError(Error::kTimeout, "the server did not start to watch " + internal::Quote(path));
   const absl::Status status =
-      co_await internal::WithDeadline(*engine->loop(), std::move(arming), deadline, late);
+      co_await internal::WithDeadline(*core->loop(), std::move(arming), deadline, late);
   METASTORE_CO_CHECK(status);
   co_return subscription;
 }
 
 // Gives whether it deleted anything.
-Future<bool> DeleteSubtree(std::shared_ptr<Engine> engine, std::string path) {
+Future<bool> DeleteSubtree(std::shared_ptr<StoreCore> core, std::string path) {
   constexpr std::size_t kAtOnce = 1000;
-  const auto names = co_await engine->Children(path, ReadOptions{.fresh = true});
+  const auto names = co_await core->Children(path, ReadOptions{.fresh = true});
   METASTORE_CO_CHECK(names);
   // Most children are leaves, which go in one batch. The rest refuse, or are only implied.
   for (std::size_t first = 0; first < names->size(); first += kAtOnce) {
     std::vector<std::pair<std::string, Future<Written>>> deletes;
     for (std::size_t i = first; i < std::min(first + kAtOnce, names->size()); ++i) {
       const std::string child = internal::JoinPath(path, (*names)[i]);
-      deletes.emplace_back(child, engine->Submit(WriteCall(Write::Delete(child))));
+      deletes.emplace_back(child, core->Submit(WriteCall(Write::Delete(child))));
     }
     for (auto& [child, deleting] : deletes) {
       const auto deleted = co_await deleting;
       if (ErrorOf(deleted) == Error::kNotEmpty || ErrorOf(deleted) == Error::kNotFound) {
-        const auto below = co_await DeleteSubtree(engine, child);
+        const auto below = co_await DeleteSubtree(core, child);
         METASTORE_CO_CHECK(below);
       } else {
         METASTORE_CO_CHECK(deleted);
@@ -134,14 +133,14 @@ Future<bool> DeleteSubtree(std::shared_ptr<Engine> engine, std::string path) {
   }
   if (path == "/") co_return true;
   WriteCall last(Write::Delete(path));
-  const auto deleted = co_await engine->Submit(std::move(last));
+  const auto deleted = co_await core->Submit(std::move(last));
   if (ErrorOf(deleted) == Error::kNotFound) co_return !names->empty();
   METASTORE_CO_CHECK(deleted);
   co_return true;
 }
 
-Future<void> DeleteExistingTree(std::shared_ptr<Engine> engine, std::string path) {
-  const auto deleted = co_await DeleteSubtree(engine, path);
+Future<void> DeleteExistingTree(std::shared_ptr<StoreCore> core, std::string path) {
+  const auto deleted = co_await DeleteSubtree(core, path);
   METASTORE_CO_CHECK(deleted);
   if (*deleted) co_return absl::OkStatus();
   co_return MakeError(Error::kNotFound, internal::Quote(path) + " does not exist");
@@ -179,64 +178,60 @@ absl::StatusOr<WriteCall> internal::MakeDelete(std::string_view path,
 }
 
 struct Store::Owner {
-  explicit Owner(std::shared_ptr<Engine> owned)
-      : engine(std::move(owned)), board(static_cast<Switchboard*>(engine.get())) {}
+  explicit Owner(std::shared_ptr<StoreCore> owned) : core(std::move(owned)) {}
   Owner(const Owner&) = delete;
   Owner& operator=(const Owner&) = delete;
 
   // The threads are held to the end, so that they are joined here and not left to the exit.
   ~Owner() {
     Future<void> closing = Close();
-    if (!internal::MayBlock() || engine->callbacks()->inherited()) return;
+    if (!internal::MayBlock() || core->callbacks()->inherited()) return;
     closing.Get().IgnoreError();
-    const std::shared_ptr<EventLoop> loop = engine->loop();
-    const std::shared_ptr<EventLoop> callback_thread = board->callback_thread();
-    const bool in_callback = Executor::Current() == engine->callbacks().get();
-    loop->Post([last = std::move(engine)] {});
+    const std::shared_ptr<EventLoop> loop = core->loop();
+    const std::shared_ptr<EventLoop> callback_thread = core->callback_thread();
+    const bool in_callback = Executor::Current() == core->callbacks().get();
+    loop->Post([last = std::move(core)] {});
     Flush(*loop);
     if (callback_thread && !in_callback) Flush(*callback_thread);
   }
 
   Future<void> Close() const {
-    Promise<void> promise(engine->callbacks());
+    Promise<void> promise(core->callbacks());
     Future<void> future = promise.future();
-    engine->loop()->Post([engine = engine, promise = std::move(promise)]() mutable {
-      internal::Forward(engine->Close(), std::move(promise));
+    core->loop()->Post([core = core, promise = std::move(promise)]() mutable {
+      internal::Forward(core->Close(), std::move(promise));
     });
     return future;
   }
 
   template <typename Kind>
   auto Send(absl::StatusOr<WriteCall> request, bool fresh = false) const {
-    Kind kind{decltype(Kind::promise)(engine->callbacks())};
+    Kind kind{decltype(Kind::promise)(core->callbacks())};
     auto future = kind.promise.future();
     const std::size_t bytes = request.ok() ? internal::SizeOf(request->write) : 0;
-    if (absl::Status status = request.ok() ? board->Admit(bytes) : request.status(); !status.ok()) {
+    if (absl::Status status = request.ok() ? core->Admit(bytes) : request.status(); !status.ok()) {
       kind.promise.Set(std::move(status));
       return future;
     }
     auto call = std::make_shared<Call>(std::move(kind), *std::move(request));
     call->fresh = fresh;
     call->charge = bytes;
-    engine->loop()->Post([engine = engine, call = std::move(call)] {
-      static_cast<Switchboard&>(*engine).dispatcher().Add(call);
-    });
+    core->loop()->Post([core = core, call = std::move(call)] { core->dispatcher().Add(call); });
     return future;
   }
 
-  std::shared_ptr<Engine> engine;
-  Switchboard* board;
+  std::shared_ptr<StoreCore> core;
 };
 
-const std::shared_ptr<Engine>& internal::StoreAccess::EngineOf(const Store& store) {
-  return store.owner_->engine;
+const std::shared_ptr<StoreCore>& internal::StoreAccess::CoreOf(const Store& store) {
+  return store.owner_->core;
 }
 
-Store internal::StoreAccess::Adopt(std::shared_ptr<Engine> engine) {
-  return Store(std::move(engine));
+Store internal::StoreAccess::Adopt(std::shared_ptr<StoreCore> core) {
+  return Store(std::move(core));
 }
 
-Store::Store(std::shared_ptr<Engine> engine) : owner_(std::make_shared<Owner>(std::move(engine))) {}
+Store::Store(std::shared_ptr<StoreCore> core) : owner_(std::make_shared<Owner>(std::move(core))) {}
 
 Future<void> Store::Ready() const { return owner_->Send<Call::Ready>(MakeRead("/", std::nullopt)); }
 
@@ -257,42 +252,41 @@ Future<void> Store::Delete(std::string_view path, DeleteOptions options) const {
 }
 
 Future<void> Store::DeleteTree(std::string_view path) const {
-  const std::shared_ptr<Engine>& engine = owner_->engine;
+  const std::shared_ptr<StoreCore>& core = owner_->core;
   absl::Status status = path == "/" ? absl::OkStatus() : ValidateWritable(path);
-  if (!status.ok()) return engine->Refuse<void>(std::move(status));
-  return engine->Run(
-      [engine, path = std::string(path)] { return DeleteExistingTree(engine, path); });
+  if (!status.ok()) return core->Refuse<void>(std::move(status));
+  return core->Run([core, path = std::string(path)] { return DeleteExistingTree(core, path); });
 }
 
 Future<Subscription> Store::Watch(std::string_view path,
                                   std::function<void(const Event&)> listener) const {
-  const std::shared_ptr<Engine>& engine = owner_->engine;
+  const std::shared_ptr<StoreCore>& core = owner_->core;
   absl::Status status = ValidatePath(path);
-  if (!status.ok()) return engine->Refuse<Subscription>(std::move(status));
-  return engine->Run([engine, path = std::string(path), listener = std::move(listener)]() mutable {
-    return StartWatch(engine, std::move(path), std::move(listener));
+  if (!status.ok()) return core->Refuse<Subscription>(std::move(status));
+  return core->Run([core, path = std::string(path), listener = std::move(listener)]() mutable {
+    return StartWatch(core, std::move(path), std::move(listener));
   });
 }
 
 Subscription Store::OnSessionEvent(std::function<void(const SessionEvent&)> listener) const {
-  const auto relay = std::make_shared<Relay<SessionEvent>>(*owner_->engine, std::move(listener));
-  owner_->engine->loop()->Post([relay, engine = owner_->engine, board = owner_->board] {
-    relay->source = engine->OnSessionEvent([relay = relay.get(), board](const SessionEvent& event) {
-      const bool opening =
-          event.type == SessionEventType::kSessionReestablished && board->first_establishment();
-      if (!opening) relay->Send(event);
-    });
+  const auto relay = std::make_shared<Relay<SessionEvent>>(*owner_->core, std::move(listener));
+  owner_->core->loop()->Post([relay, core = owner_->core] {
+    relay->source =
+        core->OnSessionEvent([relay = relay.get(), core = core.get()](const SessionEvent& event) {
+          const bool opening =
+              event.type == SessionEventType::kSessionReestablished && core->first_establishment();
+          if (!opening) relay->Send(event);
+        });
   });
   return relay->Subscribe();
 }
 
 Future<StoreStats> Store::Stats() const {
-  Promise<StoreStats> promise(owner_->engine->callbacks());
+  Promise<StoreStats> promise(owner_->core->callbacks());
   Future<StoreStats> future = promise.future();
-  owner_->engine->loop()->Post(
-      [engine = owner_->engine, board = owner_->board, promise = std::move(promise)]() mutable {
-        promise.Set(board->Stats());
-      });
+  owner_->core->loop()->Post([core = owner_->core, promise = std::move(promise)]() mutable {
+    promise.Set(core->Stats());
+  });
   return future;
 }
 

@@ -6,38 +6,38 @@
 
 #include "core/fork.h"
 #include "core/text.h"
-#include "locks/claim.h"
+#include "locks/resource_lock_impl.h"
 
 namespace metastore {
 namespace internal {
 
 // One candidate or observer. Methods belong to the loop unless they say otherwise.
-class Campaign final : public Keeper {
+class Campaign final : public Reconciler {
  public:
   // Without a value it only observes.
-  Campaign(std::shared_ptr<Engine> engine, std::string path, std::optional<std::string> value)
-      : Keeper(std::move(engine), std::move(path)),
+  Campaign(std::shared_ptr<StoreCore> core, std::string path, std::optional<std::string> value)
+      : Reconciler(std::move(core), std::move(path)),
         value_(std::move(value)),
         vacant_(value_.has_value()),
-        first_view_(*this->engine().loop(), [this] { return monitor().Overdue(this->path()); }) {}
+        first_view_(*this->core().loop(), [this] { return scheduler().Overdue(this->path()); }) {}
 
   // Completes with the first view.
   Future<void> Begin();
   Future<Token> Elected();
   Future<void> Resign();
-  Feed<Leadership>& feed() const { return *feed_; }
+  StatePublisher<Leadership>& publisher() const { return *publisher_; }
 
   // Any thread.
   Leadership leadership() const;
   // Any thread. The latest claim, which may have ended.
-  std::shared_ptr<Claim> claim() const;
+  std::shared_ptr<ResourceLockImpl> claim() const;
   // Any thread. Stops leading at once. Resign must follow.
   void Disown();
 
  private:
   bool Prepare() override;
-  Future<void> Round(Vantage vantage) override;
-  void Notice() override;
+  Future<void> Round(RoundStart start) override;
+  void CheckSession() override;
   void OnRefused(const absl::Status& error) override { first_view_.Complete(error); }
   void OnEvent(const Event& /*event*/) override { Wake(); }
   void OnStoreClosed() override { End(); }
@@ -52,12 +52,13 @@ class Campaign final : public Keeper {
   bool contending_ = false;
   Waiters first_view_;
   std::vector<Promise<Token>> awaiting_office_;
-  const std::shared_ptr<Feed<Leadership>> feed_ = std::make_shared<Feed<Leadership>>();
+  const std::shared_ptr<StatePublisher<Leadership>> publisher_ =
+      std::make_shared<StatePublisher<Leadership>>();
 
   // Written under the mutex, and but for `resigned_` only on the loop.
   mutable ForkSafeMutex mutex_;
   Leadership view_;
-  std::shared_ptr<Claim> claim_;
+  std::shared_ptr<ResourceLockImpl> claim_;
   bool resigned_ = false;
 };
 
@@ -74,10 +75,10 @@ Future<Candidate> Announce(Future<void> begun, Candidate candidate) {
 Future<Subscription> Follow(std::shared_ptr<Campaign> campaign,
                             std::function<void(const Leadership&)> listener) {
   Subscription stop(
-      [campaign] { campaign->engine().loop()->Post([campaign] { campaign->Resign().Detach(); }); });
+      [campaign] { campaign->core().loop()->Post([campaign] { campaign->Resign().Detach(); }); });
   const absl::Status begun = co_await campaign->Begin();
   METASTORE_CO_CHECK(begun);
-  Subscription relay = campaign->feed().Relay(campaign->engine(), std::move(listener));
+  Subscription relay = campaign->publisher().Relay(campaign->core(), std::move(listener));
   co_return Subscription([relay = std::move(relay), stop = std::move(stop)]() mutable {
     relay.Cancel();
     stop.Cancel();
@@ -88,8 +89,8 @@ Future<Subscription> Follow(std::shared_ptr<Campaign> campaign,
 
 Future<void> Campaign::Begin() {
   const auto self = shared_from_this();
-  if (engine().closed()) co_return StoreClosed();
-  const Time deadline = DeadlineFor(engine());
+  if (core().closed()) co_return StoreClosed();
+  const Time deadline = DeadlineFor(core());
   SetDeadline(deadline);
   Future<void> first_view = first_view_.Add(deadline + kGrace);
   Start();
@@ -106,7 +107,7 @@ bool Campaign::Prepare() {
 // Lasts from the attempt to the end of the term. Meanwhile the claim does all the healing.
 Future<void> Campaign::Contend() {
   const auto self = shared_from_this();
-  const auto claim = std::make_shared<Claim>(engine().shared_from_this(), path(), *value_);
+  const auto claim = std::make_shared<ResourceLockImpl>(core().shared_from_this(), path(), *value_);
   {
     const std::lock_guard lock(mutex_);
     claim_ = claim;
@@ -114,7 +115,7 @@ Future<void> Campaign::Contend() {
   }
   contending_ = true;
   const Subscription events =
-      claim->feed().Observe([this](const LockEvent& event) { OnLockEvent(event); });
+      claim->publisher().Observe([this](const LockEvent& event) { OnLockEvent(event); });
   const absl::Status won = co_await claim->Acquire({.timeout = timeout()}, nullptr);
   if (won.ok()) {
     const absl::Status term = co_await claim->Ended();
@@ -141,10 +142,10 @@ void Campaign::OnLockEvent(const LockEvent& event) {
   }
 }
 
-Future<void> Campaign::Round(Vantage vantage) {
-  const auto read = co_await engine().Get(path(), {.fresh = true, .timeout = timeout()});
+Future<void> Campaign::Round(RoundStart start) {
+  const auto read = co_await core().Get(path(), {.fresh = true, .timeout = timeout()});
   METASTORE_CO_CHECK(read);
-  const absl::Status current = Unchanged(vantage);
+  const absl::Status current = Unchanged(start);
   METASTORE_CO_CHECK(current);
 
   const std::optional<Record>& found = *read;
@@ -164,8 +165,8 @@ Future<void> Campaign::Round(Vantage vantage) {
   co_return absl::OkStatus();
 }
 
-void Campaign::Notice() {
-  if (view_.role == Role::kFollowing && !engine().tenure()) Show({});
+void Campaign::CheckSession() {
+  if (view_.role == Role::kFollowing && !core().tenure()) Show({});
 }
 
 void Campaign::Show(Leadership view) {
@@ -177,7 +178,7 @@ void Campaign::Show(Leadership view) {
   if (view.role == Role::kLeading) {
     for (Promise<Token>& promise : std::exchange(awaiting_office_, {})) promise.Set(view.token);
   }
-  feed_->Publish(engine(), std::move(view));
+  publisher_->Publish(core(), std::move(view));
 }
 
 Future<Token> Campaign::Elected() {
@@ -208,7 +209,7 @@ Leadership Campaign::leadership() const {
   return view_.role == Role::kFollowing && !resigned_ ? view_ : Leadership();
 }
 
-std::shared_ptr<Claim> Campaign::claim() const {
+std::shared_ptr<ResourceLockImpl> Campaign::claim() const {
   const std::lock_guard lock(mutex_);
   return claim_;
 }
@@ -245,7 +246,7 @@ Candidate& Candidate::operator=(Candidate&& other) noexcept {
 Candidate::~Candidate() {
   if (!campaign_) return;
   campaign_->Disown();
-  internal::ReleaseAtEndOfScope(campaign_->engine(),
+  internal::ReleaseAtEndOfScope(campaign_->core(),
                                 [campaign = campaign_] { return campaign->Resign(); });
 }
 
@@ -259,14 +260,14 @@ std::optional<Token> Candidate::ValidToken() const {
 }
 
 Subscription Candidate::OnChange(std::function<void(const Leadership&)> listener) const {
-  if (campaign_) return campaign_->feed().Relay(campaign_->engine(), std::move(listener));
+  if (campaign_) return campaign_->publisher().Relay(campaign_->core(), std::move(listener));
   listener({});
   return {};
 }
 
 Future<Token> Candidate::Elected() const {
   if (!campaign_) return Future<Token>::Ready(internal::NotStanding());
-  return campaign_->engine().Run([campaign = campaign_] { return campaign->Elected(); });
+  return campaign_->core().Run([campaign = campaign_] { return campaign->Elected(); });
 }
 
 Future<Written> Candidate::Put(std::string_view path, std::string value, PutOptions options) const {
@@ -281,20 +282,20 @@ Future<void> Candidate::Delete(std::string_view path, DeleteOptions options) con
 Future<void> Candidate::Resign() const {
   if (!campaign_) return Future<void>::Ready(absl::OkStatus());
   campaign_->Disown();
-  return internal::RunAlways(campaign_->engine(),
+  return internal::RunAlways(campaign_->core(),
                              [campaign = campaign_] { return campaign->Resign(); });
 }
 
 Future<Candidate> Election::Stand(std::string value) const {
-  const auto& engine = StoreAccess::EngineOf(store_);
-  if (absl::Status valid = internal::CheckLockRecord(*engine, path_, value); !valid.ok()) {
-    return engine->Refuse<Candidate>(std::move(valid));
+  const auto& core = StoreAccess::CoreOf(store_);
+  if (absl::Status valid = internal::CheckLockRecord(*core, path_, value); !valid.ok()) {
+    return core->Refuse<Candidate>(std::move(valid));
   }
   const std::size_t bytes = path_.size() + value.size();
-  auto stand = [campaign = std::make_shared<Campaign>(engine, path_, std::move(value))] {
+  auto stand = [campaign = std::make_shared<Campaign>(core, path_, std::move(value))] {
     return internal::Announce(campaign->Begin(), Candidate(campaign));
   };
-  return engine->Run(std::move(stand), bytes);
+  return core->Run(std::move(stand), bytes);
 }
 
 Future<std::optional<std::string>> Election::Leader(ReadOptions options) const {
@@ -302,12 +303,12 @@ Future<std::optional<std::string>> Election::Leader(ReadOptions options) const {
 }
 
 Future<Subscription> Election::Observe(std::function<void(const Leadership&)> listener) const {
-  const auto& engine = StoreAccess::EngineOf(store_);
+  const auto& core = StoreAccess::CoreOf(store_);
   if (absl::Status valid = ValidatePath(path_); !valid.ok()) {
-    return engine->Refuse<Subscription>(std::move(valid));
+    return core->Refuse<Subscription>(std::move(valid));
   }
-  return engine->Run([campaign = std::make_shared<Campaign>(engine, path_, std::nullopt),
-                      listener = std::move(listener)]() mutable {
+  return core->Run([campaign = std::make_shared<Campaign>(core, path_, std::nullopt),
+                    listener = std::move(listener)]() mutable {
     return internal::Follow(campaign, std::move(listener));
   });
 }

@@ -1,4 +1,9 @@
 parts += static_library('locks',
-  'claim.cc', 'election.cc', 'hold.cc', 'keeper.cc', 'queue.cc', 'queued_lock.cc',
+  'election.cc',
+  'lock_base.cc',
+  'queue.cc',
+  'queued_lock.cc',
+  'reconciler.cc',
   'resource_lock.cc',
+  'resource_lock_impl.cc',
   include_directories: includes, dependencies: common_deps)

@@ -8,7 +8,7 @@
 #include <optional>
 #include <string>
 
-#include "core/engine.h"
+#include "core/store_core.h"
 
 namespace metastore::internal {
 
@@ -33,6 +33,6 @@ class LoopLock {
 };
 
 // A lock that is yet to be acquired. `path` and `value` must be valid.
-std::shared_ptr<LoopLock> MakeLoopLock(Engine& engine, std::string path, std::string value);
+std::shared_ptr<LoopLock> MakeLoopLock(StoreCore& core, std::string path, std::string value);
 
 }  // namespace metastore::internal

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <charconv>
 
-#include "core/engine.h"
 #include "core/path.h"
+#include "core/store_core.h"
 
 namespace metastore {
 namespace internal {
@@ -41,13 +41,13 @@ Demand ParseDemand(std::string_view stem) {
   return {ContenderKind::kPermit, *permits};
 }
 
-Future<std::vector<Contender>> ReadContenders(std::shared_ptr<Engine> engine, std::string path) {
-  const auto children = co_await engine->Children(path, {.fresh = true});
+Future<std::vector<Contender>> ReadContenders(std::shared_ptr<StoreCore> core, std::string path) {
+  const auto children = co_await core->Children(path, {.fresh = true});
   METASTORE_CO_CHECK(children);
   const std::vector<QueueEntry> queue = ParseQueue(*children);
   std::vector<Future<std::optional<Record>>> reads;
   reads.reserve(queue.size());
-  for (const QueueEntry& entry : queue) reads.push_back(engine->Get(JoinPath(path, entry.name)));
+  for (const QueueEntry& entry : queue) reads.push_back(core->Get(JoinPath(path, entry.name)));
 
   std::vector<Contender> contenders;
   std::vector<QueueEntry> ahead;
@@ -142,12 +142,12 @@ std::string_view Name(ContenderKind kind) {
 }
 
 Future<std::vector<Contender>> ListContenders(const Store& store, std::string_view path) {
-  const auto& engine = internal::StoreAccess::EngineOf(store);
+  const auto& core = internal::StoreAccess::CoreOf(store);
   if (absl::Status valid = ValidatePath(path); !valid.ok()) {
-    return engine->Refuse<std::vector<Contender>>(std::move(valid));
+    return core->Refuse<std::vector<Contender>>(std::move(valid));
   }
-  return engine->Run(
-      [engine, path = std::string(path)] { return internal::ReadContenders(engine, path); });
+  return core->Run(
+      [core, path = std::string(path)] { return internal::ReadContenders(core, path); });
 }
 
 }  // namespace metastore

@@ -18,7 +18,7 @@
 
 #include "core/path.h"
 #include "core/text.h"
-#include "locks/hold.h"
+#include "locks/lock_base.h"
 #include "locks/queue.h"
 
 namespace metastore {
@@ -48,7 +48,7 @@ struct Place {
 
   QueueEntry entry;
   Stat stat;
-  Vantage vantage;
+  RoundStart start;
   bool atomic = true;
   // The bakery: the choosers of the first listing that remain; unset before that listing.
   std::optional<std::set<std::string>> choosers;
@@ -57,17 +57,17 @@ struct Place {
 };
 
 // One contender, from its call until its last record is gone.
-class Ticket final : public Hold {
+class QueuedLockImpl final : public LockBase {
  public:
-  Ticket(std::shared_ptr<Engine> engine, std::string path, Demand demand)
-      : Hold(std::move(engine), std::move(path)), demand_(demand), poll_(*this->engine().loop()) {}
+  QueuedLockImpl(std::shared_ptr<StoreCore> core, std::string path, Demand demand)
+      : LockBase(std::move(core), std::move(path)), demand_(demand), poll_(*this->core().loop()) {}
 
   Future<LockHandle> Acquire(WaitOptions options, std::stop_token cancel);
 
  private:
   bool Prepare() override;
-  Future<void> Round(Vantage vantage) override;
-  void Notice() override;
+  Future<void> Round(RoundStart start) override;
+  void CheckSession() override;
   void OnEvent(const Event& event) override;
   bool WatchesChildren() const override { return true; }
   void OnTenureEnded() override;
@@ -76,20 +76,20 @@ class Ticket final : public Hold {
     return Future<Guard>::Ready(Guard{JoinPath(path(), place_->entry.name), std::nullopt});
   }
 
-  Future<void> Enter(Vantage vantage);
-  Future<Written> Create(Vantage vantage, std::string name, bool sequential);
-  Future<void> Look(Vantage vantage);
+  Future<void> Enter(RoundStart start);
+  Future<Written> Create(RoundStart start, std::string name, bool sequential);
+  Future<void> Look(RoundStart start);
   bool Admitted(const std::vector<std::string>& children);
   bool OutwaitChoosers(const std::vector<std::string>& children);
   Future<void> LookIfAwaitedIsHidden();
   absl::Status SequenceUsedUp(std::string_view entry) const;
   void WaitUntil(Time deadline, std::string why);
-  Future<void> TakeToken(Vantage vantage);
+  Future<void> TakeToken(RoundStart start);
 
   void Withdraw();
   bool Recognise(std::string_view child);
   Future<void> Sweep();
-  void PassTheDoor();
+  void WakeNextEntrant();
   absl::Status Cancelled() const {
     return MakeError(Error::kCancelled, "stopped waiting for the lock " + Quote(path()));
   }
@@ -102,23 +102,23 @@ class Ticket final : public Hold {
   std::set<std::string, std::less<>> awaited_;
   std::optional<std::vector<std::string>> deleted_;
   // Children of ours to delete, and the prefixes of those that may yet appear within a tenure.
-  std::set<std::string> litter_;
+  std::set<std::string> to_delete_;
   std::map<std::string, std::shared_ptr<const Tenure>> doubtful_;
   bool doubts_checked_ = true;
   Timer poll_;
 };
 
-Future<LockHandle> Ticket::Acquire(WaitOptions options, std::stop_token cancel) {
-  const auto self = std::static_pointer_cast<Ticket>(shared_from_this());
+Future<LockHandle> QueuedLockImpl::Acquire(WaitOptions options, std::stop_token cancel) {
+  const auto self = std::static_pointer_cast<QueuedLockImpl>(shared_from_this());
   if (cancel.stop_requested()) co_return Cancelled();
-  Time deadline = DeadlineFor(engine(), options.timeout);
-  if (options.wait) wait_until_ = DeadlineFor(engine(), options.wait);
+  Time deadline = DeadlineFor(core(), options.timeout);
+  if (options.wait) wait_until_ = DeadlineFor(core(), options.wait);
   if (options.wait && !options.timeout)
     deadline = std::min(deadline, wait_until_ + kSlackAfterWait);
 
   Future<void> grant = AwaitGrant(deadline);
   const std::function<void()> on_cancel = [self] {
-    self->engine().loop()->Post([self] {
+    self->core().loop()->Post([self] {
       if (!self->granted()) self->Abandon(self->Cancelled());
     });
   };
@@ -127,16 +127,16 @@ Future<LockHandle> Ticket::Acquire(WaitOptions options, std::stop_token cancel) 
   if (granted.ok()) co_return LockAccess::Wrap<LockHandle>(self);
   const Error kind = ErrorOf(granted);
   if (active() && (kind == Error::kLockBusy || kind == Error::kCancelled)) {
-    const absl::Status withdrawn = co_await monitor().AwaitBriefly(Release(), kWithdrawalWait);
+    const absl::Status withdrawn = co_await scheduler().AwaitBriefly(Release(), kWithdrawalWait);
     withdrawn.IgnoreError();
   }
   co_return granted;
 }
 
-bool Ticket::Prepare() {
+bool QueuedLockImpl::Prepare() {
   if (ended()) {
     std::erase_if(doubtful_, [](const auto& doubt) { return doubt.second->ended(); });
-    if (litter_.empty() && (doubtful_.empty() || doubts_checked_)) {
+    if (to_delete_.empty() && (doubtful_.empty() || doubts_checked_)) {
       releases().Complete(absl::OkStatus());
       if (doubtful_.empty()) Finish();
     }
@@ -145,103 +145,103 @@ bool Ticket::Prepare() {
   if (place_) return true;
   // A store's contenders enter one by one. That keeps them in the order of their calls, and out of
   // one batch, in which their entries would share a revision.
-  const auto peers = Peers<Ticket>();
-  if (std::ranges::any_of(peers, &Ticket::entering_)) return false;
+  const auto peers = Peers<QueuedLockImpl>();
+  if (std::ranges::any_of(peers, &QueuedLockImpl::entering_)) return false;
   const auto outside = [](const auto& peer) { return !peer->place_ && !peer->ended(); };
   return std::ranges::find_if(peers, outside)->get() == this;
 }
 
-void Ticket::PassTheDoor() {
-  for (const auto& peer : Peers<Ticket>()) {
+void QueuedLockImpl::WakeNextEntrant() {
+  for (const auto& peer : Peers<QueuedLockImpl>()) {
     if (peer->place_ || peer->ended()) continue;
     if (peer.get() != this) peer->Wake();
     return;
   }
 }
 
-Future<void> Ticket::Round(Vantage vantage) {
+Future<void> QueuedLockImpl::Round(RoundStart start) {
   absl::Status status;
   if (!place_ && !ended()) {
     entering_ = true;
-    status = co_await Enter(vantage);
+    status = co_await Enter(start);
     entering_ = false;
-    PassTheDoor();
+    WakeNextEntrant();
   }
   Future<void> sweep = Sweep();
   if (place_ || !doubtful_.empty()) {
-    const absl::Status looked = co_await Look(vantage);
+    const absl::Status looked = co_await Look(start);
     status.Update(looked);
   }
   const absl::Status swept = co_await sweep;
   status.Update(swept);
-  if (status.ok() && !litter_.empty()) Wake();
+  if (status.ok() && !to_delete_.empty()) Wake();
   co_return status;
 }
 
-Future<void> Ticket::Enter(Vantage vantage) {
-  const absl::Status rising = engine().CheckTokensRise();
+Future<void> QueuedLockImpl::Enter(RoundStart start) {
+  const absl::Status rising = core().CheckTokensRise();
   METASTORE_CO_CHECK(rising);
   // Each try has its own name, so that what an earlier one left behind is never taken for it.
-  EventLoop& loop = *engine().loop();
+  EventLoop& loop = *core().loop();
   const std::uint64_t high = loop.Random();
   const std::string id = fmt::format("{:016x}{:016x}", high, loop.Random());
-  const bool atomic = engine().traits().atomic_sequences;
+  const bool atomic = core().traits().atomic_sequences;
   if (!atomic) {
-    const auto chooser = co_await Create(vantage, ChooserName(id), /*sequential=*/false);
+    const auto chooser = co_await Create(start, ChooserName(id), /*sequential=*/false);
     METASTORE_CO_CHECK(chooser);
     // Swept only after this returns.
-    litter_.insert(ChooserName(id));
+    to_delete_.insert(ChooserName(id));
   }
-  const auto written = co_await Create(vantage, EntryPrefix(id, demand_), /*sequential=*/true);
+  const auto written = co_await Create(start, EntryPrefix(id, demand_), /*sequential=*/true);
   METASTORE_CO_CHECK(written);
 
   auto entry = ParseEntry(NameOf(written->path));
   if (!entry) {
-    litter_.emplace(NameOf(written->path));
+    to_delete_.emplace(NameOf(written->path));
     co_return SequenceUsedUp(NameOf(written->path));
   }
   Place& place = place_.emplace();
   place.entry = *std::move(entry);
   place.stat = written->stat;
-  place.vantage = vantage;
+  place.start = start;
   place.atomic = place.settled = atomic;
   // The put may have waited out a migration to a store that needs the other protocol.
-  if (ended() || vantage.tenure->ended() || atomic != engine().traits().atomic_sequences) {
+  if (ended() || start.tenure->ended() || atomic != core().traits().atomic_sequences) {
     Withdraw();
     co_return Overtaken();
   }
   co_return absl::OkStatus();
 }
 
-Future<Written> Ticket::Create(Vantage vantage, std::string name, bool sequential) {
-  WriteCall call(metastore::Write::Put(JoinPath(path(), name), engine().options().name));
+Future<Written> QueuedLockImpl::Create(RoundStart start, std::string name, bool sequential) {
+  WriteCall call(metastore::Write::Put(JoinPath(path(), name), core().options().name));
   call.write.ephemeral = true;
   call.write.sequential = sequential;
   call.write.if_absent = !sequential;
   call.timeout = timeout();
-  call.tenure = vantage.tenure;
-  call.precondition = [self = std::static_pointer_cast<Ticket>(shared_from_this())] {
+  call.tenure = start.tenure;
+  call.precondition = [self = std::static_pointer_cast<QueuedLockImpl>(shared_from_this())] {
     return self->ended() ? Overtaken() : absl::OkStatus();
   };
-  auto written = co_await engine().Submit(std::move(call));
+  auto written = co_await core().Submit(std::move(call));
   if (ErrorOf(written) == Error::kOutcomeUnknown) {
-    doubtful_.emplace(std::move(name), vantage.tenure);
+    doubtful_.emplace(std::move(name), start.tenure);
     doubts_checked_ = false;
   }
   co_return written;
 }
 
-Future<void> Ticket::Look(Vantage vantage) {
-  absl::Status current = Unchanged(vantage);
+Future<void> QueuedLockImpl::Look(RoundStart start) {
+  absl::Status current = Unchanged(start);
   METASTORE_CO_CHECK(current);
   // A replica that has our entry has all that were created before it, unless they were copied.
   const bool fresh = !place_ || !place_->atomic || !doubtful_.empty() ||
-                     place_->vantage.migrations != vantage.migrations;
+                     place_->start.migrations != start.migrations;
   deleted_.emplace();
-  const auto children = co_await engine().Children(path(), {.fresh = fresh, .timeout = timeout()});
+  const auto children = co_await core().Children(path(), {.fresh = fresh, .timeout = timeout()});
   const std::vector<std::string> deleted = *std::exchange(deleted_, std::nullopt);
   METASTORE_CO_CHECK(children);
-  current = Unchanged(vantage);
+  current = Unchanged(start);
   METASTORE_CO_CHECK(current);
 
   for (const std::string& child : *children) Recognise(child);
@@ -261,13 +261,13 @@ Future<void> Ticket::Look(Vantage vantage) {
   if (std::ranges::any_of(deleted, is_awaited)) {
     Wake();
   } else if (admitted) {
-    co_return co_await TakeToken(vantage);
+    co_return co_await TakeToken(start);
   }
   co_return absl::OkStatus();
 }
 
 // If not, it has arranged for the next look, or given up.
-bool Ticket::Admitted(const std::vector<std::string>& children) {
+bool QueuedLockImpl::Admitted(const std::vector<std::string>& children) {
   std::vector<QueueEntry> ahead = ParseQueue(children);
   // Of two with one number, the later sees the earlier. Whoever sees the other gives up.
   const auto tie = std::ranges::find_if(ahead, [this](const QueueEntry& entry) {
@@ -279,7 +279,7 @@ bool Ticket::Admitted(const std::vector<std::string>& children) {
     return false;
   }
   std::erase_if(ahead, [this](const QueueEntry& entry) {
-    return entry.number >= place_->entry.number || litter_.contains(entry.name);
+    return entry.number >= place_->entry.number || to_delete_.contains(entry.name);
   });
   for (const QueueEntry& entry : ahead) {
     if (demand_.permits == 0 || entry.demand.permits == 0) continue;
@@ -293,13 +293,13 @@ bool Ticket::Admitted(const std::vector<std::string>& children) {
   const bool settled = OutwaitChoosers(children);
   const auto blockers = Blockers(demand_, ahead);
   for (const QueueEntry& blocker : blockers) awaited_.insert(blocker.name);
-  if (!blockers.empty() && engine().traits().hides_changes) {
+  if (!blockers.empty() && core().traits().hides_changes) {
     poll_.After(kHiddenEntryPoll, [this] { LookIfAwaitedIsHidden().Detach(); });
   }
   if (!blockers.empty()) {
     WaitUntil(wait_until_, fmt::format("{} ahead in its queue", FormatCount(ahead.size())));
   } else if (!settled && !place_->settled) {
-    WaitUntil(std::max(wait_until_, engine().loop()->Now() + kChooserPatience),
+    WaitUntil(std::max(wait_until_, core().loop()->Now() + kChooserPatience),
               "another contender is joining its queue");
   }
   return settled && blockers.empty();
@@ -307,12 +307,12 @@ bool Ticket::Admitted(const std::vector<std::string>& children) {
 
 // The server reports nothing about an entry that this client may not read, though it lists it.
 // Behind such an entry, each look leads to the next. Behind any other, events take over from here.
-Future<void> Ticket::LookIfAwaitedIsHidden() {
+Future<void> QueuedLockImpl::LookIfAwaitedIsHidden() {
   const auto self = shared_from_this();
   if (!place_ || granted()) co_return absl::OkStatus();
   std::vector<Future<std::optional<Record>>> reads;
   for (const std::string& name : awaited_) {
-    if (name != place_->entry.name) reads.push_back(engine().Get(JoinPath(path(), name)));
+    if (name != place_->entry.name) reads.push_back(core().Get(JoinPath(path(), name)));
   }
   for (Future<std::optional<Record>>& read : reads) {
     const auto found = co_await read;
@@ -323,7 +323,7 @@ Future<void> Ticket::LookIfAwaitedIsHidden() {
   co_return absl::OkStatus();
 }
 
-absl::Status Ticket::SequenceUsedUp(std::string_view entry) const {
+absl::Status QueuedLockImpl::SequenceUsedUp(std::string_view entry) const {
   return MakeError(Error::kOverloaded,
                    fmt::format("cannot queue for the lock {}: its sequence numbers are used up, as "
                                "{} shows; delete that path while no one holds the lock",
@@ -331,11 +331,11 @@ absl::Status Ticket::SequenceUsedUp(std::string_view entry) const {
 }
 
 // Whether `children` holds every entry that can ever be ahead.
-bool Ticket::OutwaitChoosers(const std::vector<std::string>& children) {
+bool QueuedLockImpl::OutwaitChoosers(const std::vector<std::string>& children) {
   if (place_->settled) return true;
   std::set<std::string> remaining;
   for (const std::string& child : children) {
-    if (!IsChooser(child) || litter_.contains(child)) continue;
+    if (!IsChooser(child) || to_delete_.contains(child)) continue;
     if (!place_->choosers || place_->choosers->contains(child)) remaining.insert(child);
   }
   awaited_.insert(remaining.begin(), remaining.end());
@@ -345,50 +345,50 @@ bool Ticket::OutwaitChoosers(const std::vector<std::string>& children) {
   return false;
 }
 
-void Ticket::WaitUntil(Time deadline, std::string why) {
+void QueuedLockImpl::WaitUntil(Time deadline, std::string why) {
   const absl::Status busy =
       MakeError(Error::kLockBusy, fmt::format("the lock {} is busy: {}", Quote(path()), why));
-  if (deadline <= engine().loop()->Now()) return Abandon(busy);
+  if (deadline <= core().loop()->Now()) return Abandon(busy);
   GiveUpAt(deadline,
-           [this, busy] { return monitor().connected() ? busy : monitor().Overdue(path()); });
+           [this, busy] { return scheduler().connected() ? busy : scheduler().Overdue(path()); });
 }
 
-Future<void> Ticket::TakeToken(Vantage vantage) {
+Future<void> QueuedLockImpl::TakeToken(RoundStart start) {
   const Place place = *place_;
   std::optional<Token> token = place.stat.revision;
   if (!place.atomic) {
     WriteCall call(metastore::Write::Put(FencePath(path()), ""));
     call.timeout = timeout();
-    call.tenure = vantage.tenure;
-    const auto fence = co_await engine().Submit(std::move(call));
+    call.tenure = start.tenure;
+    const auto fence = co_await core().Submit(std::move(call));
     METASTORE_CO_CHECK(fence);
     // Those behind may have their tokens already, from entries in the new store.
     const bool moved = fence->stat.version.epoch() != place.stat.version.epoch();
     token = moved ? TokenBetweenStores(*token, place.entry.number) : fence->stat.revision;
   }
   poll_.Cancel();
-  if (!place_ || !vantage.tenure->ValidAt(engine().loop()->Now())) co_return Overtaken();
+  if (!place_ || !start.tenure->ValidAt(core().loop()->Now())) co_return Overtaken();
   // An entry from before a raise cannot give a token above it. A new one, at the back, can.
   if (!token || !IsCurrent(*token)) {
     Withdraw();
     co_return Overtaken();
   }
-  Grant(*token, vantage.tenure);
+  Grant(*token, start.tenure);
   co_return absl::OkStatus();
 }
 
-void Ticket::Notice() {
-  Hold::Notice();
-  if (place_ && place_->vantage.tenure->ended()) Withdraw();
+void QueuedLockImpl::CheckSession() {
+  LockBase::CheckSession();
+  if (place_ && place_->start.tenure->ended()) Withdraw();
 }
 
-void Ticket::OnTenureEnded() {
+void QueuedLockImpl::OnTenureEnded() {
   // Deleting the entry would cut short the time that the holder has to stop.
   place_.reset();
   Lose("the session ended");
 }
 
-void Ticket::OnEvent(const Event& event) {
+void QueuedLockImpl::OnEvent(const Event& event) {
   const std::string_view child = NameOf(event.path);
   if (event.type != EventType::kDeleted) {
     if (Recognise(child)) Wake();
@@ -399,38 +399,38 @@ void Ticket::OnEvent(const Event& event) {
   }
 }
 
-void Ticket::Withdraw() {
+void QueuedLockImpl::Withdraw() {
   poll_.Cancel();
   awaited_.clear();
   if (place_) {
-    litter_.insert(std::exchange(place_, std::nullopt)->entry.name);
+    to_delete_.insert(std::exchange(place_, std::nullopt)->entry.name);
   } else if (active() && !granted()) {
-    PassTheDoor();
+    WakeNextEntrant();
   }
 }
 
 // Whether `child` is what a put in doubt created.
-bool Ticket::Recognise(std::string_view child) {
+bool QueuedLockImpl::Recognise(std::string_view child) {
   const auto made_it = [&](const auto& doubt) { return child.starts_with(doubt.first); };
   if (std::erase_if(doubtful_, made_it) == 0) return false;
-  litter_.emplace(child);
+  to_delete_.emplace(child);
   return true;
 }
 
 // No one else ever has these names, so deleting them needs no condition.
-Future<void> Ticket::Sweep() {
-  const std::vector<std::string> names(litter_.begin(), litter_.end());
+Future<void> QueuedLockImpl::Sweep() {
+  const std::vector<std::string> names(to_delete_.begin(), to_delete_.end());
   std::vector<Future<Written>> deletes;
   deletes.reserve(names.size());
   for (const std::string& name : names) {
-    deletes.push_back(engine().Submit(WriteCall(metastore::Write::Delete(JoinPath(path(), name)))));
+    deletes.push_back(core().Submit(WriteCall(metastore::Write::Delete(JoinPath(path(), name)))));
   }
   absl::Status status;
   for (std::size_t i = 0; i < names.size(); ++i) {
     Future<Written>& deletion = deletes[i];
     const auto deleted = co_await deletion;
     if (deleted.ok() || ErrorOf(deleted) == Error::kNotFound) {
-      litter_.erase(names[i]);
+      to_delete_.erase(names[i]);
     } else {
       status.Update(deleted.status());
     }
@@ -440,8 +440,8 @@ Future<void> Ticket::Sweep() {
 
 Future<LockHandle> Contend(const Store& store, const std::string& path, Demand demand,
                            WaitOptions options, std::stop_token cancel) {
-  const auto& engine = StoreAccess::EngineOf(store);
-  absl::Status valid = CheckLockRecord(*engine, path, "");
+  const auto& core = StoreAccess::CoreOf(store);
+  absl::Status valid = CheckLockRecord(*core, path, "");
   if (valid.ok()) {
     const std::string longest = SequentialPath(EntryPrefix(std::string(32, '0'), demand), 0);
     valid = ValidatePath(JoinPath(path, longest));
@@ -451,9 +451,9 @@ Future<LockHandle> Contend(const Store& store, const std::string& path, Demand d
                       fmt::format("the semaphore {} needs at least one permit, not {}", Quote(path),
                                   demand.permits));
   }
-  if (!valid.ok()) return engine->Refuse<LockHandle>(std::move(valid));
-  return engine->Run([ticket = std::make_shared<Ticket>(engine, path, demand), options,
-                      cancel = std::move(cancel)] { return ticket->Acquire(options, cancel); });
+  if (!valid.ok()) return core->Refuse<LockHandle>(std::move(valid));
+  return core->Run([lock = std::make_shared<QueuedLockImpl>(core, path, demand), options,
+                    cancel = std::move(cancel)] { return lock->Acquire(options, cancel); });
 }
 
 }  // namespace

@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "core/path.h"
-#include "locks/claim.h"
 #include "locks/on_loop.h"
+#include "locks/resource_lock_impl.h"
 
 namespace metastore {
 namespace internal {
@@ -13,9 +13,9 @@ namespace {
 
 constexpr std::size_t kReadsPerPage = 1000;
 
-class ClaimOnLoop final : public LoopLock {
+class ResourceLockOnLoop final : public LoopLock {
  public:
-  explicit ClaimOnLoop(std::shared_ptr<Claim> claim) : claim_(std::move(claim)) {}
+  explicit ResourceLockOnLoop(std::shared_ptr<ResourceLockImpl> claim) : claim_(std::move(claim)) {}
 
   LockState state() const override { return claim_->state(); }
   std::optional<Token> ValidToken() const override { return claim_->ValidToken(); }
@@ -24,24 +24,24 @@ class ClaimOnLoop final : public LoopLock {
     return claim_->Acquire(options, nullptr);
   }
   Subscription Observe(std::function<void(const LockEvent&)> listener) override {
-    return claim_->feed().Observe(std::move(listener));
+    return claim_->publisher().Observe(std::move(listener));
   }
   Future<void> Release() override { return claim_->Release(); }
 
  private:
-  const std::shared_ptr<Claim> claim_;
+  const std::shared_ptr<ResourceLockImpl> claim_;
 };
 
-Future<ResourceLock> Acquire(std::shared_ptr<Claim> claim, AcquireOptions options,
+Future<ResourceLock> Acquire(std::shared_ptr<ResourceLockImpl> claim, AcquireOptions options,
                              TakeoverRule rule) {
   const absl::Status granted = co_await claim->Acquire(options, std::move(rule));
   METASTORE_CO_CHECK(granted);
   co_return LockAccess::Wrap<ResourceLock>(claim);
 }
 
-Future<std::optional<std::string>> ReadHolder(std::shared_ptr<Engine> engine, std::string path,
+Future<std::optional<std::string>> ReadHolder(std::shared_ptr<StoreCore> core, std::string path,
                                               ReadOptions options) {
-  auto found = co_await engine->Get(std::move(path), options);
+  auto found = co_await core->Get(std::move(path), options);
   METASTORE_CO_CHECK(found);
   std::optional<std::string> value;
   if (*found && (*found)->stat.ephemeral) value = std::move((*found)->value);
@@ -49,17 +49,17 @@ Future<std::optional<std::string>> ReadHolder(std::shared_ptr<Engine> engine, st
 }
 
 // Children include implied parents, such as a folder of other locks.
-Future<std::vector<std::string>> ListHeld(std::shared_ptr<Engine> engine, std::string parent,
+Future<std::vector<std::string>> ListHeld(std::shared_ptr<StoreCore> core, std::string parent,
                                           ReadOptions options) {
-  const Time deadline = DeadlineFor(*engine, options.timeout);
-  auto names = co_await engine->Children(parent, options);
+  const Time deadline = DeadlineFor(*core, options.timeout);
+  auto names = co_await core->Children(parent, options);
   METASTORE_CO_CHECK(names);
   std::vector<std::string> held;
   for (std::size_t first = 0; first < names->size(); first += kReadsPerPage) {
-    options.timeout = deadline - engine->loop()->Now();
+    options.timeout = deadline - core->loop()->Now();
     std::vector<Future<std::optional<Record>>> reads;
     for (std::size_t i = first; i < std::min(first + kReadsPerPage, names->size()); ++i) {
-      reads.push_back(engine->Get(JoinPath(parent, (*names)[i]), options));
+      reads.push_back(core->Get(JoinPath(parent, (*names)[i]), options));
     }
     for (std::size_t i = 0; i < reads.size(); ++i) {
       Future<std::optional<Record>>& read = reads[i];
@@ -71,14 +71,14 @@ Future<std::vector<std::string>> ListHeld(std::shared_ptr<Engine> engine, std::s
   co_return held;
 }
 
-Future<void> CloseGroup(ClaimGroup& group) {
+Future<void> CloseGroup(ResourceLockGroup& group) {
   group.closed = true;
   // Each with whether it holds, asked once: the answer can change with the clock.
-  std::vector<std::pair<bool, std::shared_ptr<Hold>>> holds;
+  std::vector<std::pair<bool, std::shared_ptr<LockBase>>> holds;
   holds.reserve(group.claims.size());
-  for (Claim* claim : group.claims) {
+  for (ResourceLockImpl* claim : group.claims) {
     holds.emplace_back(claim->ValidToken().has_value(),
-                       std::static_pointer_cast<Hold>(claim->shared_from_this()));
+                       std::static_pointer_cast<LockBase>(claim->shared_from_this()));
   }
   // Not in the order of their addresses, so that a simulation repeats. Those who wait go first,
   // or the release of a holder would let them in.
@@ -93,9 +93,9 @@ Future<void> CloseGroup(ClaimGroup& group) {
 
 }  // namespace
 
-std::shared_ptr<LoopLock> MakeLoopLock(Engine& engine, std::string path, std::string value) {
-  return std::make_shared<ClaimOnLoop>(
-      std::make_shared<Claim>(engine.shared_from_this(), std::move(path), std::move(value)));
+std::shared_ptr<LoopLock> MakeLoopLock(StoreCore& core, std::string path, std::string value) {
+  return std::make_shared<ResourceLockOnLoop>(std::make_shared<ResourceLockImpl>(
+      core.shared_from_this(), std::move(path), std::move(value)));
 }
 
 }  // namespace internal
@@ -104,63 +104,63 @@ using internal::StoreAccess;
 
 Future<void> ResourceLock::UpdateValue(std::string value) const {
   if (!hold()) return Future<void>::Ready(MakeError(Error::kLockLost, "no lock is held"));
-  internal::Engine& engine = hold()->engine();
-  if (absl::Status valid = internal::CheckLockRecord(engine, path(), value); !valid.ok()) {
-    return engine.Refuse<void>(std::move(valid));
+  internal::StoreCore& core = hold()->core();
+  if (absl::Status valid = internal::CheckLockRecord(core, path(), value); !valid.ok()) {
+    return core.Refuse<void>(std::move(valid));
   }
   const std::size_t bytes = path().size() + value.size();
-  auto update = [claim = std::static_pointer_cast<internal::Claim>(hold()),
+  auto update = [claim = std::static_pointer_cast<internal::ResourceLockImpl>(hold()),
                  value = std::move(value)]() mutable {
     return claim->UpdateValue(std::move(value));
   };
-  return engine.Run(std::move(update), bytes);
+  return core.Run(std::move(update), bytes);
 }
 
 LockManager::LockManager(Store store)
-    : store_(std::move(store)), group_(std::make_shared<internal::ClaimGroup>()) {}
+    : store_(std::move(store)), group_(std::make_shared<internal::ResourceLockGroup>()) {}
 
 Future<ResourceLock> LockManager::Acquire(std::string_view path, std::string value,
                                           AcquireOptions options, TakeoverRule rule) const {
-  const auto& engine = StoreAccess::EngineOf(store_);
-  if (absl::Status valid = internal::CheckLockRecord(*engine, path, value); !valid.ok()) {
-    return engine->Refuse<ResourceLock>(std::move(valid));
+  const auto& core = StoreAccess::CoreOf(store_);
+  if (absl::Status valid = internal::CheckLockRecord(*core, path, value); !valid.ok()) {
+    return core->Refuse<ResourceLock>(std::move(valid));
   }
   const std::size_t bytes = path.size() + value.size();
-  auto claim =
-      std::make_shared<internal::Claim>(engine, std::string(path), std::move(value), group_);
+  auto claim = std::make_shared<internal::ResourceLockImpl>(core, std::string(path),
+                                                            std::move(value), group_);
   auto acquire = [claim, group = group_, options, rule = std::move(rule)]() mutable {
     if (group->closed) {
       return Future<ResourceLock>::Ready(MakeError(Error::kClosed, "the lock manager is closed"));
     }
     return internal::Acquire(claim, options, std::move(rule));
   };
-  return engine->Run(std::move(acquire), bytes);
+  return core->Run(std::move(acquire), bytes);
 }
 
 Future<std::optional<std::string>> LockManager::Read(std::string_view path,
                                                      ReadOptions options) const {
-  const auto& engine = StoreAccess::EngineOf(store_);
+  const auto& core = StoreAccess::CoreOf(store_);
   if (absl::Status valid = ValidatePath(path); !valid.ok()) {
-    return engine->Refuse<std::optional<std::string>>(std::move(valid));
+    return core->Refuse<std::optional<std::string>>(std::move(valid));
   }
-  return engine->Run([engine, path = std::string(path), options] {
-    return internal::ReadHolder(engine, path, options);
+  return core->Run([core, path = std::string(path), options] {
+    return internal::ReadHolder(core, path, options);
   });
 }
 
 Future<std::vector<std::string>> LockManager::List(std::string_view parent,
                                                    ReadOptions options) const {
-  const auto& engine = StoreAccess::EngineOf(store_);
+  const auto& core = StoreAccess::CoreOf(store_);
   if (absl::Status valid = ValidatePath(parent); !valid.ok()) {
-    return engine->Refuse<std::vector<std::string>>(std::move(valid));
+    return core->Refuse<std::vector<std::string>>(std::move(valid));
   }
-  return engine->Run([engine, parent = std::string(parent), options] {
-    return internal::ListHeld(engine, parent, options);
+  return core->Run([core, parent = std::string(parent), options] {
+    return internal::ListHeld(core, parent, options);
   });
 }
 
 Future<void> LockManager::Close() const {
-  return internal::RunAlways(*StoreAccess::EngineOf(store_),
+  return internal::RunAlways(*StoreAccess::CoreOf(store_),
                              [group = group_] { return internal::CloseGroup(*group); });
 }
 

@@ -6,8 +6,8 @@
 
 #include "core/path.h"
 #include "core/text.h"
-#include "migration/blockers.h"
-#include "migration/operator.h"
+#include "migration/coordinator/blockers.h"
+#include "migration/operator/operator.h"
 #include "migration/selection.h"
 #include "migration/versions.h"
 

@@ -18,28 +18,28 @@ class Loader : public std::enable_shared_from_this<Loader> {
  public:
   using Kind = CacheCore::Kind;
 
-  Loader(std::shared_ptr<Engine> engine, std::string_view root, CacheOptions options,
+  Loader(std::shared_ptr<StoreCore> core, std::string_view root, CacheOptions options,
          Decoder decoder)
-      : table_(*engine, options.max_bytes),
-        engine_(std::move(engine)),
-        rewriter_(std::make_shared<Rewriter>(engine_)),
+      : table_(*core, options.max_bytes),
+        core_(std::move(core)),
+        rewriter_(std::make_shared<Rewriter>(core_)),
         root_(root),
         decoder_(decoder) {}
 
   // Any thread.
-  Engine& engine() const { return *engine_; }
+  StoreCore& core() const { return *core_; }
   const std::string& root() const { return root_; }
   CacheTable& table() { return table_; }
 
   Future<void> Start() {
     // A write's event can come after its reply, which is too late for its own writer.
-    writes_ = engine_->OnWrite([this](const std::string& path) { DropAround(path); });
-    close_ = engine_->OnClose([this] { DropAll(); });
-    stats_ = engine_->OnStats([this](StoreStats& stats) {
+    writes_ = core_->OnWrite([this](const std::string& path) { DropAround(path); });
+    close_ = core_->OnClose([this] { DropAll(); });
+    stats_ = core_->OnStats([this](StoreStats& stats) {
       stats.cache_hits += table_.hits();
       stats.cache_misses += misses_;
     });
-    return StartWatch(*engine_, root_, [this](const Event& event) { OnEvent(event); }, watch_);
+    return StartWatch(*core_, root_, [this](const Event& event) { OnEvent(event); }, watch_);
   }
 
   void Stop() {
@@ -98,7 +98,7 @@ class Loader : public std::enable_shared_from_this<Loader> {
   Future<void> Fill(Kind kind, std::string path, ReadOptions options,
                     std::shared_ptr<Reading> load) {
     const auto self = shared_from_this();
-    const std::shared_ptr<const Tenure> tenure = engine_->tenure();
+    const std::shared_ptr<const Tenure> tenure = core_->tenure();
     Future<Loaded> reading =
         kind == Kind::kRecord ? ReadRecord(path, options) : ReadListing(path, options);
     const Result<Loaded> loaded = co_await std::move(reading);
@@ -106,7 +106,7 @@ class Loader : public std::enable_shared_from_this<Loader> {
     Loads& loads = LoadsOf(kind);
     if (const auto open = loads.find(path); open != loads.end() && open->second == load) {
       loads.erase(open);
-      if (loaded.ok() && tenure && tenure == engine_->tenure()) {
+      if (loaded.ok() && tenure && tenure == core_->tenure()) {
         table_.Insert(kind, path, loaded->value, loaded->bytes, tenure);
       }
     }
@@ -118,7 +118,7 @@ class Loader : public std::enable_shared_from_this<Loader> {
   }
 
   Future<Loaded> ReadRecord(std::string path, ReadOptions options) {
-    const Result<std::optional<Record>> record = co_await engine_->Get(path, options);
+    const Result<std::optional<Record>> record = co_await core_->Get(path, options);
     METASTORE_CO_CHECK(record);
     absl::StatusOr<Erased> value = ValueOf(path, *record);
     METASTORE_CO_CHECK(value);
@@ -126,7 +126,7 @@ class Loader : public std::enable_shared_from_this<Loader> {
   }
 
   Future<Loaded> ReadListing(std::string path, ReadOptions options) {
-    Result<std::vector<std::string>> names = co_await engine_->Children(path, options);
+    Result<std::vector<std::string>> names = co_await core_->Children(path, options);
     METASTORE_CO_CHECK(names);
     if (path == "/") std::erase(*names, NameOf(kPrivateRoot));
     std::size_t bytes = 0;
@@ -181,7 +181,7 @@ class Loader : public std::enable_shared_from_this<Loader> {
   Loads& LoadsOf(Kind kind) { return loads_[static_cast<std::size_t>(kind)]; }
 
   CacheTable table_;
-  const std::shared_ptr<Engine> engine_;
+  const std::shared_ptr<StoreCore> core_;
   const std::shared_ptr<Rewriter> rewriter_;
   const std::string root_;
   const Decoder decoder_;
@@ -196,9 +196,9 @@ class Loader : public std::enable_shared_from_this<Loader> {
 void CacheCore::Open(const Store& store, std::string_view root, CacheOptions options,
                      Decoder decoder, Done<CacheCore> done) {
   if (absl::Status valid = CheckUserPath(root); !valid.ok()) return done(std::move(valid));
-  auto loader = std::make_shared<Loader>(StoreAccess::EngineOf(store), root, options, decoder);
+  auto loader = std::make_shared<Loader>(StoreAccess::CoreOf(store), root, options, decoder);
   const CacheCore core(store, RunningWhileHeld(store, loader));
-  RunInto<CacheCore>(loader->engine(), std::move(done),
+  RunInto<CacheCore>(loader->core(), std::move(done),
                      [core] { return After(core.loader_->Start(), core); });
 }
 
@@ -223,7 +223,7 @@ std::optional<Erased> CacheCore::Find(Kind kind, std::string_view path) const {
 void CacheCore::Load(Kind kind, std::string_view path, ReadOptions options,
                      Done<Erased> done) const {
   if (absl::Status valid = CheckPath(path); !valid.ok()) return done(std::move(valid));
-  RunInto<Erased>(loader_->engine(), std::move(done),
+  RunInto<Erased>(loader_->core(), std::move(done),
                   [loader = loader_->shared_from_this(), kind, path = std::string(path), options] {
                     return loader->Load(kind, path, options);
                   });
@@ -231,7 +231,7 @@ void CacheCore::Load(Kind kind, std::string_view path, ReadOptions options,
 
 void CacheCore::Rewrite(std::string_view path, Update update, Done<Erased> done) const {
   if (absl::Status valid = CheckPath(path); !valid.ok()) return done(std::move(valid));
-  RunInto<Erased>(loader_->engine(), std::move(done),
+  RunInto<Erased>(loader_->core(), std::move(done),
                   [loader = loader_->shared_from_this(), path = std::string(path),
                    update = std::move(update)] { return loader->Rewrite(path, update); });
 }

@@ -20,9 +20,9 @@ std::shared_ptr<T> Recount(const std::shared_ptr<T>& pointer) {
 
 }  // namespace
 
-CacheTable::CacheTable(const Engine& engine, std::size_t max_bytes)
-    : loop_(engine.loop()), max_bytes_(max_bytes) {
-  for (Lane& lane : lanes_) lane.callbacks = Recount(engine.callbacks());
+CacheTable::CacheTable(const StoreCore& core, std::size_t max_bytes)
+    : loop_(core.loop()), max_bytes_(max_bytes) {
+  for (Lane& lane : lanes_) lane.callbacks = Recount(core.callbacks());
 }
 
 std::size_t CacheTable::ThisLane() {

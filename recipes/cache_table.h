@@ -15,7 +15,7 @@
 #include <string_view>
 #include <unordered_map>
 
-#include "core/engine.h"
+#include "core/store_core.h"
 
 namespace metastore::internal {
 
@@ -25,7 +25,7 @@ class CacheTable {
  public:
   using Kind = CacheCore::Kind;
 
-  CacheTable(const Engine& engine, std::size_t max_bytes);
+  CacheTable(const StoreCore& core, std::size_t max_bytes);
 
   // Any thread. Nothing is found once the tenure in which it was read may be over.
   std::optional<Erased> Find(Kind kind, std::string_view path);

@@ -8,7 +8,7 @@
 namespace metastore::internal {
 
 std::shared_ptr<Executor> CallbacksOf(const Store& store) {
-  return StoreAccess::EngineOf(store)->callbacks();
+  return StoreAccess::CoreOf(store)->callbacks();
 }
 
 absl::Status CheckUserPath(std::string_view path) {
@@ -37,19 +37,19 @@ absl::Status Unsettled(std::string_view what, const absl::Status& cause) {
   return MakeError(Error::kOutcomeUnknown, fmt::format("{}: {}", what, MessageOf(cause)));
 }
 
-Future<void> StartWatch(Engine& engine, std::string path,
+Future<void> StartWatch(StoreCore& core, std::string path,
                         std::function<void(const Event&)> listener, Subscription& subscription) {
-  const Time deadline = engine.loop()->Now() + engine.options().timeout;
+  const Time deadline = core.loop()->Now() + core.options().timeout;
   // This knows why a store is out of reach, which a watch that never starts would not say.
-  const absl::Status ready = co_await engine.Ready();
+  const absl::Status ready = co_await core.Ready();
   METASTORE_CO_CHECK(ready);
 
   const absl::Status late =
       MakeError(Error::kTimeout, fmt::format("the store did not start a watch on {} within {}",
-                                             path, FormatDuration(engine.options().timeout)));
+                                             path, FormatDuration(core.options().timeout)));
   Promise<void> armed;
-  Future<void> started = WithDeadline(*engine.loop(), armed.future(), deadline, late);
-  subscription = engine.Watch(path, std::move(listener), std::move(armed));
+  Future<void> started = WithDeadline(*core.loop(), armed.future(), deadline, late);
+  subscription = core.Watch(path, std::move(listener), std::move(armed));
   co_return co_await std::move(started);
 }
 

@@ -10,7 +10,7 @@
 #include <string_view>
 #include <utility>
 
-#include "core/engine.h"
+#include "core/store_core.h"
 
 namespace metastore::internal {
 
@@ -26,18 +26,18 @@ absl::StatusOr<Erased> Decode(Decoder decoder, std::string_view path, const Reco
 // kOutcomeUnknown, for a call that failed with `cause` after it may have changed something.
 absl::Status Unsettled(std::string_view what, const absl::Status& cause);
 
-// Engine::Watch into `subscription`, which must outlive the call. It completes when events start,
-// and has the deadline of an ordinary call.
-Future<void> StartWatch(Engine& engine, std::string path,
+// StoreCore::Watch into `subscription`, which must outlive the call. It completes when events
+// start, and has the deadline of an ordinary call.
+Future<void> StartWatch(StoreCore& core, std::string path,
                         std::function<void(const Event&)> listener, Subscription& subscription);
 
-// As Engine::Run, for the shells that make their own futures.
+// As StoreCore::Run, for the shells that make their own futures.
 template <typename T, typename Work>
-void RunInto(Engine& engine, Done<T> done, Work work) {
-  if (absl::Status admitted = engine.Admit(0); !admitted.ok()) return done(std::move(admitted));
-  engine.loop()->Post([engine = engine.shared_from_this(), done = std::move(done), work]() mutable {
-    work().OnReady([engine, done = std::move(done)](Result<T> result) mutable {
-      engine->Discharge(0);
+void RunInto(StoreCore& core, Done<T> done, Work work) {
+  if (absl::Status admitted = core.Admit(0); !admitted.ok()) return done(std::move(admitted));
+  core.loop()->Post([core = core.shared_from_this(), done = std::move(done), work]() mutable {
+    work().OnReady([core, done = std::move(done)](Result<T> result) mutable {
+      core->Discharge(0);
       done(std::move(result));
     });
   });
@@ -62,7 +62,7 @@ std::shared_ptr<Part> RunningWhileHeld(const Store& store, std::shared_ptr<Part>
     Holder(const Holder&) = delete;
     Holder& operator=(const Holder&) = delete;
     ~Holder() {
-      StoreAccess::EngineOf(store)->loop()->Post([stopped = std::move(part)] { stopped->Stop(); });
+      StoreAccess::CoreOf(store)->loop()->Post([stopped = std::move(part)] { stopped->Stop(); });
     }
 
     Store store;

@@ -120,7 +120,7 @@ struct DynamicConfig::Owner {
       snapshot = std::make_shared<ConfigSnapshot>(Apply(options, *snapshot, *row));
       applied = std::move(row);
       if (ErrorOf(snapshot->problem) == Error::kInvalidArgument) {
-        document.engine().log().Warn(MessageOf(Annotate(snapshot->problem, document.path())));
+        document.core().log().Warn(MessageOf(Annotate(snapshot->problem, document.path())));
       }
     }
     return snapshot;
@@ -136,13 +136,13 @@ struct DynamicConfig::Owner {
     } else if (value) {
       valid = Validate(options, key, *value);
     }
-    if (!valid.ok()) return document.engine().Refuse<void>(Annotate(valid, document.path()));
+    if (!valid.ok()) return document.core().Refuse<void>(Annotate(valid, document.path()));
 
     auto edit = [key = std::string(key), value](const internal::Erased& decoded) {
       return Override(internal::StateOf<Stored>(decoded), key, value);
     };
     // Repeating it could bring back a value that someone has replaced since.
-    return document.engine().Run(
+    return document.core().Run(
         [document = document, edit] { return document.Change(edit, internal::InDoubt::kCheck); },
         key.size() + (value ? value->size() : 0));
   }
@@ -161,7 +161,7 @@ Future<DynamicConfig> DynamicConfig::Open(const Store& store, std::string_view p
                                           const ConfigOptions& options) {
   const DynamicConfig config(std::make_shared<Owner>(store, path, options));
   config.owner_->settler = config.OnChange([](const auto&, const auto&) {});
-  return config.owner_->document.engine().Run(
+  return config.owner_->document.core().Run(
       [config] { return internal::After(config.owner_->document.Start(), config); });
 }
 
@@ -180,7 +180,7 @@ Future<void> DynamicConfig::Unset(std::string_view key) const {
 }
 
 Future<void> DynamicConfig::Refresh() const {
-  return owner_->document.engine().Run([owner = owner_] { return owner->document.Refresh(); });
+  return owner_->document.core().Run([owner = owner_] { return owner->document.Refresh(); });
 }
 
 Subscription DynamicConfig::OnChange(Listener listener) const {

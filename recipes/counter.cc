@@ -35,13 +35,13 @@ absl::StatusOr<Reserved> ParseReserved(const Json& json) {
 struct Counter::Owner : std::enable_shared_from_this<Owner> {
   Owner(Store open, std::string_view where, CounterOptions options)
       : store(std::move(open)),
-        engine(*internal::StoreAccess::EngineOf(store)),
-        rewriter(std::make_shared<internal::Rewriter>(engine.shared_from_this())),
+        core(*internal::StoreAccess::CoreOf(store)),
+        rewriter(std::make_shared<internal::Rewriter>(core.shared_from_this())),
         path(where),
         block_size(options.block_size) {}
 
   Future<void> Check() {
-    breaks = engine.continuity().breaks;
+    breaks = core.continuity().breaks;
     return Edit([](const Reserved&) { return std::nullopt; });
   }
 
@@ -72,8 +72,8 @@ struct Counter::Owner : std::enable_shared_from_this<Owner> {
   // Other clients may have had blocks that the store has forgotten, above all that this one saw.
   // Only an operator can know, so a handle never carries on by itself.
   absl::Status CheckSameStore() const {
-    const internal::Continuity& continuity = engine.continuity();
-    const bool repaired = continuity.breaks == 0 || engine.CheckTokensRise().ok();
+    const internal::Continuity& continuity = core.continuity();
+    const bool repaired = continuity.breaks == 0 || core.CheckTokensRise().ok();
     if (continuity.breaks == breaks && repaired) return absl::OkStatus();
     return MakeError(Error::kCorrupt,
                      fmt::format("{}: {}, so ids could repeat; set its \"reserved\" above every id "
@@ -122,7 +122,7 @@ struct Counter::Owner : std::enable_shared_from_this<Owner> {
   }
 
   const Store store;
-  internal::Engine& engine;
+  internal::StoreCore& core;
   const std::shared_ptr<internal::Rewriter> rewriter;
   const std::string path;
   const std::int64_t block_size;
@@ -145,12 +145,12 @@ Future<Counter> Counter::Open(const Store& store, std::string_view path, Counter
                            fmt::format("{}: the block size is {}; choose one from 1 to {}", path,
                                        options.block_size, internal::FormatCount(kMaxBlock))));
   }
-  if (!valid.ok()) return owner->engine.Refuse<Counter>(std::move(valid));
-  return owner->engine.Run([owner] { return internal::After(owner->Check(), Counter(owner)); });
+  if (!valid.ok()) return owner->core.Refuse<Counter>(std::move(valid));
+  return owner->core.Run([owner] { return internal::After(owner->Check(), Counter(owner)); });
 }
 
 Future<std::int64_t> Counter::Next() const {
-  return owner_->engine.Run([owner = owner_] { return owner->Next(); });
+  return owner_->core.Run([owner = owner_] { return owner->Next(); });
 }
 
 }  // namespace metastore

@@ -76,7 +76,7 @@ Edit EditDocument(std::string path, Decoder decoder, DocumentEdit edit) {
 Document::Document(const Store& store, std::string_view path, Decoder decoder,
                    View::Generation generation)
     : view_(View::Make(store, path, View::Extent::kRecord, decoder, generation)),
-      rewriter_(std::make_shared<Rewriter>(StoreAccess::EngineOf(store))),
+      rewriter_(std::make_shared<Rewriter>(StoreAccess::CoreOf(store))),
       decoder_(decoder) {}
 
 Future<void> Document::Change(DocumentEdit edit, InDoubt in_doubt) const {

@@ -55,7 +55,7 @@ class Document {
   Document(const Store& store, std::string_view path, Decoder decoder, View::Generation generation);
 
   // Any thread.
-  Engine& engine() const { return view_->engine(); }
+  StoreCore& core() const { return view_->core(); }
   const std::string& path() const { return view_->root(); }
   View& view() const { return *view_; }
   View::RowPtr row() const { return view_->Find(path()); }

@@ -172,20 +172,19 @@ Future<Membership> Membership::Open(const Store& store, std::string_view path) {
   auto owner = std::make_shared<Owner>(store, path,
                                        internal::DecodeDocument<MembershipState, ParseMembership>,
                                        internal::GenerationOf<MembershipState>);
-  return owner->engine().Run(
-      [owner] { return internal::After(owner->Start(), Membership(owner)); });
+  return owner->core().Run([owner] { return internal::After(owner->Start(), Membership(owner)); });
 }
 
 MembershipState Membership::State() const { return StateIn(*owner_->row()); }
 
 Future<void> Membership::Refresh() const {
-  return owner_->engine().Run([owner = owner_] { return owner->Refresh(); });
+  return owner_->core().Run([owner = owner_] { return owner->Refresh(); });
 }
 
 Future<std::uint64_t> Membership::Propose(std::uint64_t current_id,
                                           std::set<std::string> members) const {
   if (members.empty() || members.contains("") || !std::ranges::all_of(members, internal::IsUtf8)) {
-    return owner_->engine().Refuse<std::uint64_t>(MakeError(
+    return owner_->core().Refuse<std::uint64_t>(MakeError(
         Error::kInvalidArgument,
         fmt::format("{}: propose at least one member, each with a name in UTF-8", owner_->path())));
   }
@@ -194,11 +193,11 @@ Future<std::uint64_t> Membership::Propose(std::uint64_t current_id,
   auto propose = [owner = owner_, current_id, members = std::move(members)] {
     return RunPropose(*owner, current_id, members);
   };
-  return owner_->engine().Run(std::move(propose), bytes);
+  return owner_->core().Run(std::move(propose), bytes);
 }
 
 Future<void> Membership::Acknowledge(std::uint64_t id, std::string_view member) const {
-  return owner_->engine().Run([owner = owner_, id, member = std::string(member)] {
+  return owner_->core().Run([owner = owner_, id, member = std::string(member)] {
     return Take(*owner, InDoubt::kRepeat, [id, member](MembershipState state) {
       return AfterAcknowledge(std::move(state), id, member);
     });
@@ -206,7 +205,7 @@ Future<void> Membership::Acknowledge(std::uint64_t id, std::string_view member) 
 }
 
 Future<void> Membership::Withdraw(std::uint64_t id) const {
-  return owner_->engine().Run([owner = owner_, id] {
+  return owner_->core().Run([owner = owner_, id] {
     return Take(*owner, InDoubt::kRepeat,
                 [id](MembershipState state) { return AfterWithdraw(std::move(state), id); });
   });

@@ -64,12 +64,12 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
  public:
   using Listener = std::function<void(const absl::Status&)>;
 
-  Registrant(std::shared_ptr<Engine> engine, std::string_view root, std::string_view id,
+  Registrant(std::shared_ptr<StoreCore> core, std::string_view root, std::string_view id,
              std::string value)
-      : engine_(std::move(engine)), root_(root), id_(id), value_(std::move(value)) {}
+      : core_(std::move(core)), root_(root), id_(id), value_(std::move(value)) {}
 
   // Any thread.
-  Engine& engine() const { return *engine_; }
+  StoreCore& core() const { return *core_; }
   bool read_only() const { return read_only_; }
   void Silence() { unregistered_ = true; }
   bool listed() const {
@@ -82,7 +82,7 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
     const Time deadline = Deadline();
     // An earlier run may have left its record in the other role. Take that over, and move it.
     const std::string other = RecordPath(root_, id_, !options.read_only);
-    const Result<std::optional<Record>> found = co_await engine_->Get(other, {.fresh = true});
+    const Result<std::optional<Record>> found = co_await core_->Get(other, {.fresh = true});
     METASTORE_CO_CHECK(found);
     if (*found) {
       const absl::Status taken = co_await MoveTo(!options.read_only, options.takeover, deadline);
@@ -128,7 +128,7 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
   void OnExpired(std::shared_ptr<ListenerGate> gate, Listener listener) {
     std::erase_if(listeners_, [](const auto& entry) { return !entry.first->open(); });
     listeners_.emplace_back(std::move(gate), std::move(listener));
-    if (!expiry_.ok()) Announce();
+    if (!expiry_.ok()) NotifyExpired();
   }
 
  private:
@@ -137,11 +137,11 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
     if (read_only != read_only_ || !locks_[read_only]) {
       const std::string path = RecordPath(root_, id_, read_only);
       const AcquireOptions options{.takeover = takeover,
-                                   .timeout = deadline - engine_->loop()->Now()};
+                                   .timeout = deadline - core_->loop()->Now()};
       if (*options.timeout <= Duration::zero()) {
         co_return MakeError(Error::kTimeout, fmt::format("could not register {} in time", path));
       }
-      const std::shared_ptr<LoopLock> lock = MakeLoopLock(*engine_, path, value_);
+      const std::shared_ptr<LoopLock> lock = MakeLoopLock(*core_, path, value_);
       std::erase_if(begun_, [](const auto& earlier) { return earlier->finished(); });
       begun_.push_back(lock);
       asked_for_[read_only] = true;
@@ -182,22 +182,22 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
   Future<bool> MustYield(Time deadline) {
     const bool read_only = read_only_;
     const std::string other = RecordPath(root_, id_, !read_only);
-    const Time began = engine_->loop()->Now();
+    const Time began = core_->loop()->Now();
     while (true) {
-      const Result<std::optional<Record>> found = co_await engine_->Get(other, {.fresh = true});
+      const Result<std::optional<Record>> found = co_await core_->Get(other, {.fresh = true});
       METASTORE_CO_CHECK(found);
       if (!*found || !IsRival((*found)->stat, !read_only)) co_return false;
       Duration grace = kRivalGrace;
       // This store's own record may be an earlier registration's late put, about to be removed.
       if (read_only) grace = IsOfThisStore((*found)->stat) ? kRivalGrace / 2 : Duration::zero();
-      if (engine_->loop()->Now() >= std::min(deadline, began + grace)) co_return true;
-      const absl::Status slept = co_await engine_->Sleep(kRivalPoll);
+      if (core_->loop()->Now() >= std::min(deadline, began + grace)) co_return true;
+      const absl::Status slept = co_await core_->Sleep(kRivalPoll);
       METASTORE_CO_CHECK(slept);
     }
   }
 
   bool IsOfThisStore(const Stat& stat) const {
-    return stat.in_this_session || stat.created_by_self || engine_->IsEarlierSession(stat.session);
+    return stat.in_this_session || stat.created_by_self || core_->IsEarlierSession(stat.session);
   }
 
   // A record of this store, in a role that this instance has asked for, comes from a move.
@@ -217,7 +217,7 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
         Expire(kRivalFound);
         co_return co_await ReleaseAll();
       }
-      const absl::Status slept = co_await engine_->Sleep(backoff.Next(*engine_->loop()));
+      const absl::Status slept = co_await core_->Sleep(backoff.Next(*core_->loop()));
       METASTORE_CO_CHECK(slept);
     }
     co_return absl::OkStatus();
@@ -240,27 +240,27 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
     if (ended()) return;
     expiry_ = MakeError(Error::kLockLost,
                         fmt::format("the registration of {} in {} expired: {}", id_, root_, cause));
-    Announce();
+    NotifyExpired();
   }
 
-  void Announce() {
+  void NotifyExpired() {
     for (auto& [gate, listener] : std::exchange(listeners_, {})) {
-      engine_->callbacks()->PostUncounted(
+      core_->callbacks()->PostUncounted(
           [self = shared_from_this(), gate = gate, listener = listener, cause = expiry_] {
             if (!self->unregistered_) gate->Run([&] { listener(cause); });
           });
     }
   }
 
-  bool ended() const { return unregistered_ || !expiry_.ok() || engine_->closed(); }
+  bool ended() const { return unregistered_ || !expiry_.ok() || core_->closed(); }
   absl::Status Ended() const {
     if (!expiry_.ok()) return expiry_;
     return MakeError(Error::kLockLost,
                      fmt::format("{} is no longer registered in {}; register it anew", id_, root_));
   }
-  Time Deadline() const { return engine_->loop()->Now() + engine_->options().timeout; }
+  Time Deadline() const { return core_->loop()->Now() + core_->options().timeout; }
 
-  const std::shared_ptr<Engine> engine_;
+  const std::shared_ptr<StoreCore> core_;
   const std::string root_;
   const std::string id_;
   const std::string value_;
@@ -296,7 +296,7 @@ Registration::~Registration() {
   if (!registrant_) return;
   registrant_->Silence();
   // The task may free the registrant before Post returns.
-  const std::shared_ptr<EventLoop> loop = registrant_->engine().loop();
+  const std::shared_ptr<EventLoop> loop = registrant_->core().loop();
   loop->Post([registrant = std::move(registrant_)] { registrant->Unregister().Detach(); });
 }
 
@@ -308,14 +308,14 @@ Future<void> Registration::SetReadOnly(bool read_only) const {
   if (!registrant_) {
     return Future<void>::Ready(MakeError(Error::kLockLost, "the registration is empty"));
   }
-  return registrant_->engine().Run(
+  return registrant_->core().Run(
       [registrant = registrant_, read_only] { return registrant->SetReadOnly(read_only); });
 }
 
 Subscription Registration::OnExpired(std::function<void(const absl::Status&)> listener) const {
   if (!registrant_) return {};
   auto gate = std::make_shared<internal::ListenerGate>();
-  registrant_->engine().loop()->Post(
+  registrant_->core().loop()->Post(
       [registrant = registrant_, gate, listener = std::move(listener)]() mutable {
         registrant->OnExpired(gate, std::move(listener));
       });
@@ -325,10 +325,10 @@ Subscription Registration::OnExpired(std::function<void(const absl::Status&)> li
 Future<void> Registration::Unregister() const {
   if (!registrant_) return Future<void>::Ready(absl::OkStatus());
   registrant_->Silence();
-  // Not by Engine::Run: an overloaded or closed store must not refuse to let go.
-  Promise<void> promise(registrant_->engine().callbacks());
+  // Not by StoreCore::Run: an overloaded or closed store must not refuse to let go.
+  Promise<void> promise(registrant_->core().callbacks());
   Future<void> future = promise.future();
-  registrant_->engine().loop()->Post(
+  registrant_->core().loop()->Post(
       [registrant = registrant_, promise = std::move(promise)]() mutable {
         internal::Forward(registrant->Unregister(), std::move(promise));
       });
@@ -348,7 +348,7 @@ std::map<std::string, Service> ServiceView::Services() const {
 }
 
 Future<void> ServiceView::Refresh() const {
-  return view_->engine().Run([view = view_] { return view->Refresh(); });
+  return view_->core().Run([view = view_] { return view->Refresh(); });
 }
 
 Subscription ServiceView::OnChange(Listener listener) const {
@@ -371,23 +371,23 @@ Subscription ServiceView::OnChange(Listener listener) const {
 
 Future<Registration> ServiceRegistry::Register(std::string_view id, std::string value,
                                                RegisterOptions options) const {
-  const auto& engine = internal::StoreAccess::EngineOf(store_);
+  const auto& core = internal::StoreAccess::CoreOf(store_);
   if (absl::Status valid = internal::CheckInstance(path_, id, value); !valid.ok()) {
-    return engine->Refuse<Registration>(std::move(valid));
+    return core->Refuse<Registration>(std::move(valid));
   }
   const std::size_t bytes = path_.size() + id.size() + value.size();
-  auto registrant = std::make_shared<internal::Registrant>(engine, path_, id, std::move(value));
+  auto registrant = std::make_shared<internal::Registrant>(core, path_, id, std::move(value));
   // After an error the handle is dropped, which releases whatever was acquired.
   auto enrol = [registrant, options] {
     return internal::After(registrant->Register(options), Registration(registrant));
   };
-  return engine->Run(std::move(enrol), bytes);
+  return core->Run(std::move(enrol), bytes);
 }
 
 Future<ServiceView> ServiceRegistry::Watch() const {
   auto view = View::Make(store_, path_, View::Extent::kSubtree,
                          internal::DecodeAs<std::string, StringSerializer>);
-  return view->engine().Run([view] { return internal::After(view->Start(), ServiceView(view)); });
+  return view->core().Run([view] { return internal::After(view->Start(), ServiceView(view)); });
 }
 
 }  // namespace metastore

@@ -15,12 +15,12 @@ using std::chrono_literals::operator""ms;
 // One edit, from its first read to its outcome.
 class Attempt {
  public:
-  Attempt(Engine& engine, std::string path, Edit edit, InDoubt in_doubt)
-      : engine_(engine),
+  Attempt(StoreCore& core, std::string path, Edit edit, InDoubt in_doubt)
+      : core_(core),
         path_(std::move(path)),
         edit_(std::move(edit)),
         in_doubt_(in_doubt),
-        deadline_(engine.loop()->Now() + engine.options().timeout) {}
+        deadline_(core.loop()->Now() + core.options().timeout) {}
 
   Future<std::optional<Record>> Run() {
     Result<std::optional<Record>> outcome = co_await Retry();
@@ -36,7 +36,7 @@ class Attempt {
     Backoff backoff(2ms, 200ms);
     while (Left() > Duration::zero()) {
       const ReadOptions options{.fresh = true, .timeout = Left()};
-      const Result<std::optional<Record>> found = co_await engine_.Get(path_, options);
+      const Result<std::optional<Record>> found = co_await core_.Get(path_, options);
       METASTORE_CO_CHECK(found);
       const absl::StatusOr<bool> needed = Prepare(*found);
       METASTORE_CO_CHECK(needed);
@@ -49,13 +49,13 @@ class Attempt {
       if (error != Error::kBadVersion && error != Error::kOutcomeUnknown)
         co_return written.status();
       doubt_ = doubt_ || error == Error::kOutcomeUnknown;
-      const absl::Status slept = co_await engine_.Sleep(backoff.Next(*engine_.loop()));
+      const absl::Status slept = co_await core_.Sleep(backoff.Next(*core_.loop()));
       METASTORE_CO_CHECK(slept);
     }
     co_return MakeError(Error::kTimeout,
                         fmt::format("could not update {} within {}, as the store is slow or other "
                                     "writers keep changing it",
-                                    path_, FormatDuration(engine_.options().timeout)));
+                                    path_, FormatDuration(core_.options().timeout)));
   }
 
   // Chooses what to write over `found`. False if there is no need.
@@ -79,15 +79,15 @@ class Attempt {
     if (basis_) options.if_version = basis_->version;
     absl::StatusOr<WriteCall> call = MakePut(path_, value_, options);
     if (!call.ok()) return Future<Written>::Ready(call.status());
-    return engine_.Submit(*std::move(call));
+    return core_.Submit(*std::move(call));
   }
 
   static absl::Status LostReply() {
     return MakeError(Error::kOutcomeUnknown, "its reply was lost");
   }
-  Duration Left() const { return deadline_ - engine_.loop()->Now(); }
+  Duration Left() const { return deadline_ - core_.loop()->Now(); }
 
-  Engine& engine_;
+  StoreCore& core_;
   const std::string path_;
   const Edit edit_;
   const InDoubt in_doubt_;
@@ -102,7 +102,7 @@ class Attempt {
 
 Future<std::optional<Record>> Rewriter::Rewrite(std::string path, Edit edit, InDoubt in_doubt) {
   const auto self = shared_from_this();
-  Attempt attempt(*engine_, path, std::move(edit), in_doubt);
+  Attempt attempt(*core_, path, std::move(edit), in_doubt);
   // Those ahead have earlier deadlines, so the turn comes in time.
   const auto turns = turns_.try_emplace(path).first;
   const absl::Status entered = co_await turns->second.Enter();

@@ -7,7 +7,7 @@
 #include <optional>
 #include <string>
 
-#include "core/engine.h"
+#include "core/store_core.h"
 #include "recipes/common.h"
 
 namespace metastore::internal {
@@ -27,14 +27,14 @@ enum class InDoubt {
 // Belongs to the loop. Must be owned by a std::shared_ptr.
 class Rewriter : public std::enable_shared_from_this<Rewriter> {
  public:
-  explicit Rewriter(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {}
+  explicit Rewriter(std::shared_ptr<StoreCore> core) : core_(std::move(core)) {}
 
   // Gives the record as the edit left it. Edits of one path run in the order of the calls, so they
   // never conflict with each other. Each has the deadline of an ordinary call.
   Future<std::optional<Record>> Rewrite(std::string path, Edit edit, InDoubt in_doubt);
 
  private:
-  std::shared_ptr<Engine> engine_;
+  std::shared_ptr<StoreCore> core_;
   std::map<std::string, Turns> turns_;
 };
 

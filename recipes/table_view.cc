@@ -13,7 +13,7 @@ Erased ValueOf(const View::RowPtr& row) { return row ? row->value : nullptr; }
 void TableCore::Open(const Store& store, std::string_view root, Decoder decoder,
                      Done<TableCore> done) {
   auto view = View::Make(store, root, View::Extent::kSubtree, decoder);
-  RunInto<TableCore>(view->engine(), std::move(done),
+  RunInto<TableCore>(view->core(), std::move(done),
                      [view] { return After(view->Start(), TableCore(view)); });
 }
 
@@ -36,7 +36,7 @@ std::map<std::string, absl::Status> TableCore::Problems() const {
 }
 
 Future<void> TableCore::Refresh() const {
-  return view_->engine().Run([view = view_] { return view->Refresh(); });
+  return view_->core().Run([view = view_] { return view->Refresh(); });
 }
 
 Subscription TableCore::OnChange(Listener listener) const {

@@ -48,13 +48,13 @@ struct View::Subscriber {
 
 std::shared_ptr<View> View::Make(const Store& store, std::string_view root, Extent extent,
                                  Decoder decoder, Generation generation) {
-  return RunningWhileHeld(store, std::make_shared<View>(StoreAccess::EngineOf(store), root, extent,
-                                                        decoder, generation));
+  return RunningWhileHeld(
+      store, std::make_shared<View>(StoreAccess::CoreOf(store), root, extent, decoder, generation));
 }
 
-View::View(std::shared_ptr<Engine> engine, std::string_view root, Extent extent, Decoder decoder,
+View::View(std::shared_ptr<StoreCore> core, std::string_view root, Extent extent, Decoder decoder,
            Generation generation)
-    : engine_(std::move(engine)),
+    : core_(std::move(core)),
       root_(root),
       extent_(extent),
       decoder_(decoder),
@@ -65,7 +65,7 @@ Future<void> View::Start() {
   const absl::Status valid = CheckUserPath(root_);
   METASTORE_CO_CHECK(valid);
   Future<void> watching =
-      StartWatch(*engine_, root_, [this](const Event& event) { OnEvent(event); }, watch_);
+      StartWatch(*core_, root_, [this](const Event& event) { OnEvent(event); }, watch_);
   const absl::Status started = co_await std::move(watching);
   METASTORE_CO_CHECK(started);
   co_return co_await Refresh();
@@ -77,8 +77,8 @@ Future<void> View::Refresh() {
   const absl::Status late =
       MakeError(Error::kTimeout, fmt::format("could not read {} in time", root_));
   // The slack lets a read's own timeout, which knows the cause, come first.
-  const Time deadline = engine_->loop()->Now() + engine_->options().timeout + 100ms;
-  return WithDeadline(*engine_->loop(), std::move(done), deadline, late);
+  const Time deadline = core_->loop()->Now() + core_->options().timeout + 100ms;
+  return WithDeadline(*core_->loop(), std::move(done), deadline, late);
 }
 
 void View::Stop() {
@@ -116,11 +116,11 @@ Future<void> View::Follow() {
       failing = false;
       continue;
     }
-    if (!std::exchange(failing, true) && !engine_->closed()) {
-      engine_->log().Warn(
+    if (!std::exchange(failing, true) && !core_->closed()) {
+      core_->log().Warn(
           fmt::format("the view of {} is behind, and keeps trying: {}", root_, MessageOf(status)));
     }
-    const absl::Status slept = co_await engine_->Sleep(backoff.Next(*engine_->loop()));
+    const absl::Status slept = co_await core_->Sleep(backoff.Next(*core_->loop()));
     if (!slept.ok()) break;
   }
   following_ = false;
@@ -163,9 +163,9 @@ Future<void> View::CatchUp() {
 // Publishes the records of `window` together, and adds their children to `found`.
 Future<void> View::Read(Work window, Work& found) {
   const bool anew = std::exchange(root_deleted_, false);
-  const std::uint64_t breaks = engine_->continuity().breaks;
+  const std::uint64_t breaks = core_->continuity().breaks;
   std::vector<Future<std::optional<Record>>> records;
-  for (const auto& [path, deep] : window) records.push_back(engine_->Get(path, kFresh));
+  for (const auto& [path, deep] : window) records.push_back(core_->Get(path, kFresh));
 
   absl::Status outcome;
   Rows changed;
@@ -181,7 +181,7 @@ Future<void> View::Read(Work window, Work& found) {
       continue;
     }
     const bool childless = *record && (*record)->stat.ephemeral;
-    if (deep && !childless) listings.emplace_back(path, engine_->Children(path, kFresh));
+    if (deep && !childless) listings.emplace_back(path, core_->Children(path, kFresh));
     changed.emplace(path, NextRow(path, *std::move(record), anew, breaks));
   }
   Publish(changed);
@@ -212,7 +212,7 @@ View::RowPtr View::NextRow(const std::string& path, std::optional<Record> record
       before && before->revision == record->stat.revision && before->bytes == record->value;
   // Reads are fresh, so a revision falls, or repeats with other bytes, only if the store went back.
   // A client that only reads may have no other sign of that.
-  const bool rewound = before && (before->breaks != engine_->continuity().breaks ||
+  const bool rewound = before && (before->breaks != core_->continuity().breaks ||
                                   (!same_write && record->stat.revision <= before->revision));
   if (same_write && !rewound && !(anew && before->outdated)) return before;
 
@@ -227,7 +227,7 @@ View::RowPtr View::NextRow(const std::string& path, std::optional<Record> record
     row->value = *std::move(decoded);
   } else {
     if (before) row->value = before->value;
-    if (!before || before->problem != row->problem) engine_->log().Warn(MessageOf(row->problem));
+    if (!before || before->problem != row->problem) core_->log().Warn(MessageOf(row->problem));
   }
   row->bytes = std::move(record->value);
   row->revision = record->stat.revision;
@@ -251,7 +251,7 @@ absl::Status View::CheckNotOutdated(const Record& record) const {
   const RowPtr row = RowAt(rows_, root_);
   // A read that the row has overtaken is merely old.
   if (!row || root_deleted_ || record.stat.revision < row->revision) return absl::OkStatus();
-  if (row->breaks != engine_->continuity().breaks) return absl::OkStatus();
+  if (row->breaks != core_->continuity().breaks) return absl::OkStatus();
   const absl::StatusOr<Erased> decoded = Decode(decoder_, root_, record);
   return decoded.ok() ? CheckGeneration(row, *decoded) : absl::OkStatus();
 }
@@ -309,7 +309,7 @@ Subscription View::Subscribe(Listener listener) {
 // Needs `mutex_`.
 void View::Wake(const std::shared_ptr<Subscriber>& subscriber) {
   if (subscriber->behind.empty() || std::exchange(subscriber->awake, true)) return;
-  engine_->callbacks()->PostUncounted(
+  core_->callbacks()->PostUncounted(
       [self = shared_from_this(), subscriber] { self->Deliver(subscriber); });
 }
 

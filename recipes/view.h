@@ -15,8 +15,8 @@
 #include <utility>
 #include <vector>
 
-#include "core/engine.h"
 #include "core/fork.h"
+#include "core/store_core.h"
 
 namespace metastore::internal {
 
@@ -51,7 +51,7 @@ class View : public std::enable_shared_from_this<View> {
   // A view that runs from Start for as long as the pointer is held.
   static std::shared_ptr<View> Make(const Store& store, std::string_view root, Extent extent,
                                     Decoder decoder, Generation generation = nullptr);
-  View(std::shared_ptr<Engine> engine, std::string_view root, Extent extent, Decoder decoder,
+  View(std::shared_ptr<StoreCore> core, std::string_view root, Extent extent, Decoder decoder,
        Generation generation);
 
   // These belong to the loop. The futures complete once all that was written before is shown.
@@ -62,7 +62,7 @@ class View : public std::enable_shared_from_this<View> {
   absl::Status CheckNotOutdated(const Record& record) const;
 
   // The rest is thread-safe.
-  Engine& engine() const { return *engine_; }
+  StoreCore& core() const { return *core_; }
   const std::string& root() const { return root_; }
   RowPtr Find(std::string_view path) const;
   // Both as they were at one moment.
@@ -88,7 +88,7 @@ class View : public std::enable_shared_from_this<View> {
   void Wake(const std::shared_ptr<Subscriber>& subscriber);
   void Deliver(const std::shared_ptr<Subscriber>& subscriber);
 
-  const std::shared_ptr<Engine> engine_;
+  const std::shared_ptr<StoreCore> core_;
   const std::string root_;
   const Extent extent_;
   const Decoder decoder_;

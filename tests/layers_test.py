@@ -61,7 +61,7 @@ class LayersTest(unittest.TestCase):
             ("core/text.cc", "backends/schemes.h"),
             ("core/text.cc", "rocksdb/db.h"),
             ("include/metastore/store.h", "metastore/config.h"),
-            ("include/metastore/store.h", "core/engine.h"),
+            ("include/metastore/store.h", "core/store_core.h"),
             ("include/metastore/ensemble.h", "zookeeper/zookeeper.h"),
         ]:
             self.assertTrue(list(violations(name, [header])), (name, header))

@@ -4,17 +4,17 @@ gtest_deps = [
 ]
 test_deps = [internal_dep, dependency('gtest_main', include_type: 'system')] + gtest_deps
 
-subdir('support')
+subdir('harness')
 subdir('core')
-subdir('embedded')
+subdir('backends/embedded')
 subdir('locks')
 subdir('recipes')
 subdir('migration')
 subdir('sim')
-subdir('zookeeper')
-subdir('oxia')
-subdir('server')
-subdir('etcd')
+subdir('backends/zookeeper')
+subdir('backends/oxia')
+subdir('serve')
+subdir('backends/etcd')
 subdir('cli')
 subdir('fuzz')
 subdir('process')

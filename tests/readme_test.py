@@ -7,7 +7,7 @@ import tempfile
 import unittest
 
 from tests import servers
-from tests.servers.base import ROOT
+from tests.harness.base import ROOT
 
 
 def block(language):

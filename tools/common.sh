@@ -72,7 +72,7 @@ build_chaos_checker() {
 # Debian's, if it is given to them as $ETCD_BIN.
 build_current_etcd() {
   need_go
-  flock build/etcd.lock nice -n 19 go build -C tests/servers/current_etcd -buildvcs=false \
+  flock build/etcd.lock nice -n 19 go build -C tests/harness/current_etcd -buildvcs=false \
     -o "$PWD/build/etcd" go.etcd.io/etcd/server/v3
 }
 

@@ -15,7 +15,7 @@ need_pulsar_broker() {
 demo_pulsar() {
   need_packages "${build_packages[@]}" "${server_packages[@]}"
   # Debian 12 has no Java that is recent enough, so say so before the long steps.
-  "$python" -m tests.servers.java >/dev/null
+  "$python" -m tests.harness.java >/dev/null
   need_pulsar_broker
   configure_debug
   compile build/debug cli/metastore

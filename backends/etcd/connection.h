@@ -118,8 +118,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
 class Leases;
 
 // What a request needs of its session. Coroutines take a copy, which keeps the connection alive.
-struct Session {
-  Session() = default;
+struct SessionContext {
+  SessionContext() = default;
 
   std::shared_ptr<Connection> connection;
   std::shared_ptr<Leases> leases;

@@ -234,7 +234,7 @@ class EtcdBackend : public Backend, public std::enable_shared_from_this<EtcdBack
   const bool read_only_;
   const std::shared_ptr<Connection> connection_;
   const std::shared_ptr<Watches> watches_;
-  Session session_;
+  SessionContext session_;
   // As SessionInfo::full.
   absl::Status full_;
   // When the last heartbeat that was answered was sent.

@@ -30,7 +30,7 @@ std::string CounterKeyAt(const std::string& root, const std::string& name) {
 
 }  // namespace
 
-Future<std::int64_t> NextSequenceOfAnyRoot(Session session, std::string parent) {
+Future<std::int64_t> NextSequenceOfAnyRoot(SessionContext session, std::string parent) {
   const Layout& layout = session.connection->layout();
   const std::string name = WholeName(layout, parent);
   std::vector<std::string> keys;

@@ -19,12 +19,12 @@
 namespace metastore::internal::etcd {
 
 // As Backend::NextSequence, over the counters of every root at or above `parent`.
-Future<std::int64_t> NextSequenceOfAnyRoot(Session session, std::string parent);
+Future<std::int64_t> NextSequenceOfAnyRoot(SessionContext session, std::string parent);
 
 // Gathers them during a census of `top`, always before the entries of their parents are given.
 class OtherCounters {
  public:
-  OtherCounters(Session session, std::string top)
+  OtherCounters(SessionContext session, std::string top)
       : session_(std::move(session)), top_(std::move(top)) {}
 
   // Before the first entry: reads those of the roots at and above `top`.
@@ -46,7 +46,7 @@ class OtherCounters {
   Future<void> ReadRoot(std::string root);
   absl::Status Take(const pb::RangeReply& range);
 
-  Session session_;
+  SessionContext session_;
   std::string top_;
   // By the path of the parent.
   std::map<std::string, Counter> counters_;

@@ -34,7 +34,8 @@ const pb::Pair& OnlyPair(const pb::OperationReply& reply) {
 }
 
 // Fills in `results`, one for each key.
-Future<void> GetSome(Session session, std::span<const std::string> keys, std::span<Found> results) {
+Future<void> GetSome(SessionContext session, std::span<const std::string> keys,
+                     std::span<Found> results) {
   pb::Txn txn;
   for (const std::string& key : keys) AddRange(txn, key);
   auto reply = co_await session.connection->Transact(txn, Effect::kReads);
@@ -64,7 +65,7 @@ Future<void> GetSome(Session session, std::span<const std::string> keys, std::sp
 }
 
 // Fills in `replies`, one for each range.
-Future<void> ReadSomeRanges(Session session, std::span<const pb::Range> ranges,
+Future<void> ReadSomeRanges(SessionContext session, std::span<const pb::Range> ranges,
                             std::span<pb::RangeReply> replies) {
   pb::Txn txn;
   for (const pb::Range& range : ranges) *txn.add_then()->mutable_range() = range;
@@ -125,7 +126,8 @@ absl::StatusOr<std::int64_t> CounterValue(const pb::Pair& counter) {
   return ParseCounter(counter.key(), counter.value());
 }
 
-Future<std::vector<pb::RangeReply>> ReadRanges(Session session, std::vector<pb::Range> ranges) {
+Future<std::vector<pb::RangeReply>> ReadRanges(SessionContext session,
+                                               std::vector<pb::Range> ranges) {
   std::vector<pb::RangeReply> replies(ranges.size());
   std::vector<Future<void>> requests;
   for (std::size_t first = 0; first < ranges.size(); first += kMaxOperations) {
@@ -139,7 +141,7 @@ Future<std::vector<pb::RangeReply>> ReadRanges(Session session, std::vector<pb::
   co_return std::move(replies);
 }
 
-Future<void> NameOwners(Session session, std::vector<Stat*> stats) {
+Future<void> NameOwners(SessionContext session, std::vector<Stat*> stats) {
   std::map<std::int64_t, std::vector<Stat*>> by_lease;
   for (Stat* stat : stats) {
     const auto lease = static_cast<std::int64_t>(stat->session);
@@ -167,7 +169,7 @@ Future<void> NameOwners(Session session, std::vector<Stat*> stats) {
   co_return absl::OkStatus();
 }
 
-Future<Sequence> ReadSequence(Session session, std::string parent) {
+Future<Sequence> ReadSequence(SessionContext session, std::string parent) {
   const Layout& layout = session.connection->layout();
   pb::Txn txn;
   AddRange(txn, layout.Key(parent));
@@ -186,7 +188,7 @@ Future<Sequence> ReadSequence(Session session, std::string parent) {
   co_return sequence;
 }
 
-Future<std::vector<Found>> GetKeys(Session session, std::vector<std::string> keys) {
+Future<std::vector<Found>> GetKeys(SessionContext session, std::vector<std::string> keys) {
   std::vector<Found> results(keys.size());
   std::vector<Future<void>> requests;
   for (std::size_t first = 0; first < keys.size(); first += kMaxOperations) {
@@ -209,7 +211,7 @@ Future<std::vector<Found>> GetKeys(Session session, std::vector<std::string> key
   co_return std::move(results);
 }
 
-Future<std::vector<Found>> Get(Session session, std::vector<std::string> paths) {
+Future<std::vector<Found>> Get(SessionContext session, std::vector<std::string> paths) {
   const Layout& layout = session.connection->layout();
   std::vector<std::string> keys;
   keys.reserve(paths.size());
@@ -225,7 +227,7 @@ Future<std::vector<Found>> Get(Session session, std::vector<std::string> paths) 
   co_return std::move(results);
 }
 
-Future<std::vector<std::string>> Children(Session session, std::string path) {
+Future<std::vector<std::string>> Children(SessionContext session, std::string path) {
   const std::string below = session.connection->layout().Below(path);
   std::set<std::string> names;
   std::int64_t limit = kFirstListing;

@@ -25,14 +25,14 @@ struct Sequence {
   std::int64_t parent_version = 0;
 };
 
-Future<Sequence> ReadSequence(Session session, std::string parent);
+Future<Sequence> ReadSequence(SessionContext session, std::string parent);
 
 // As on Backend.
-Future<std::vector<Result<std::optional<Record>>>> Get(Session session,
+Future<std::vector<Result<std::optional<Record>>>> Get(SessionContext session,
                                                        std::vector<std::string> paths);
-Future<std::vector<std::string>> Children(Session session, std::string path);
+Future<std::vector<std::string>> Children(SessionContext session, std::string path);
 // As Get, by key.
-Future<std::vector<Result<std::optional<Record>>>> GetKeys(Session session,
+Future<std::vector<Result<std::optional<Record>>>> GetKeys(SessionContext session,
                                                            std::vector<std::string> keys);
 
 // The rest are the parts that a scan shares with those.
@@ -40,11 +40,12 @@ Future<std::vector<Result<std::optional<Record>>>> GetKeys(Session session,
 pb::Range RangeOf(std::string key, std::string end = "");
 pb::Txn NextRangeOf(const KeyWalk& walk, std::int64_t limit);
 // One reply for each range, in as few transactions as etcd allows.
-Future<std::vector<pb::RangeReply>> ReadRanges(Session session, std::vector<pb::Range> ranges);
+Future<std::vector<pb::RangeReply>> ReadRanges(SessionContext session,
+                                               std::vector<pb::Range> ranges);
 
 Record TakeRecord(pb::Pair& pair, std::int64_t own_lease);
 // For stats whose session MayBeExtraLease: puts the lease's owner there.
-Future<void> NameOwners(Session session, std::vector<Stat*> stats);
+Future<void> NameOwners(SessionContext session, std::vector<Stat*> stats);
 std::int64_t PulsarsNextNumber(const pb::Pair& parent);
 absl::StatusOr<std::int64_t> ParseCounter(std::string_view key, std::string_view value);
 // 0 if the counter is absent.

@@ -47,7 +47,7 @@ std::vector<pb::Range> CountingOutsiders(const Layout& layout) {
 }
 
 // False if the role ends at "PREFIX/". The other keys then belong to someone else.
-Future<bool> MayReadOutsiders(Session session) {
+Future<bool> MayReadOutsiders(SessionContext session) {
   auto reading = ReadRanges(session, CountingOutsiders(session.connection->layout()));
   const auto counts = co_await reading;
   if (ErrorOf(counts) == Error::kPermissionDenied) co_return false;
@@ -58,7 +58,7 @@ Future<bool> MayReadOutsiders(Session session) {
 // One scan. It outlives its coroutines, except for a read ahead, which is why that one is static.
 class Scanner {
  public:
-  Scanner(Session session, ScanOptions options, PageHandler handler)
+  Scanner(SessionContext session, ScanOptions options, PageHandler handler)
       : session_(std::move(session)), options_(options), handler_(std::move(handler)) {}
 
   Future<void> Run(std::string path) {
@@ -97,7 +97,7 @@ class Scanner {
 
   // A scan that started over would give records twice, so it waits out a change of member.
   template <typename T>
-  static Future<T> Patiently(Session session, std::function<Future<T>()> attempt) {
+  static Future<T> Patiently(SessionContext session, std::function<Future<T>()> attempt) {
     Connection& connection = *session.connection;
     Backoff backoff(std::chrono::milliseconds(20), std::chrono::milliseconds(500));
     while (true) {
@@ -109,7 +109,7 @@ class Scanner {
     }
   }
 
-  static Future<Page> Read(Session session, pb::Txn txn) {
+  static Future<Page> Read(SessionContext session, pb::Txn txn) {
     auto reading = Patiently<pb::TxnReply>(
         session, [&] { return session.connection->Transact(txn, Effect::kReads); });
     auto reply = co_await reading;
@@ -293,7 +293,7 @@ class Scanner {
     co_return absl::OkStatus();
   }
 
-  Session session_;
+  SessionContext session_;
   ScanOptions options_;
   PageHandler handler_;
   // In a census.
@@ -301,7 +301,7 @@ class Scanner {
 };
 
 // The counters outside `skip` whose parents have no key.
-Future<std::int64_t> CountLoneCounters(Session session, std::span<const std::string> skip) {
+Future<std::int64_t> CountLoneCounters(SessionContext session, std::span<const std::string> skip) {
   const Layout& layout = session.connection->layout();
   std::int64_t lone = 0;
   for (KeyWalk walk(layout.CounterKey("/")); !walk.done();) {
@@ -338,12 +338,13 @@ void AddCountingWithin(std::vector<pb::Range>& ranges, const Layout& layout,
 
 }  // namespace
 
-Future<void> Scan(Session session, std::string path, ScanOptions options, PageHandler handler) {
+Future<void> Scan(SessionContext session, std::string path, ScanOptions options,
+                  PageHandler handler) {
   Scanner scanner(std::move(session), options, std::move(handler));
   co_return co_await scanner.Run(std::move(path));
 }
 
-Future<std::int64_t> Count(Session session, std::vector<std::string> skip) {
+Future<std::int64_t> Count(SessionContext session, std::vector<std::string> skip) {
   const Layout& layout = session.connection->layout();
   if (IsSkipped("/", skip)) co_return 0;
   std::erase_if(skip, [](const std::string& root) { return root.empty() || IsPrivate(root); });

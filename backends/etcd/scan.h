@@ -15,7 +15,8 @@
 namespace metastore::internal::etcd {
 
 // As on Backend.
-Future<void> Scan(Session session, std::string path, ScanOptions options, PageHandler handler);
-Future<std::int64_t> Count(Session session, std::vector<std::string> skip);
+Future<void> Scan(SessionContext session, std::string path, ScanOptions options,
+                  PageHandler handler);
+Future<std::int64_t> Count(SessionContext session, std::vector<std::string> skip);
 
 }  // namespace metastore::internal::etcd

@@ -43,7 +43,7 @@ void SaysVersion(pb::Compare& compare, Version version) {
   SaysRevision(compare, version.number() == 0 ? -1 : version.number());
 }
 
-void RequireMayWrite(Plan& plan, const Session& session, const std::optional<Guard>& guard) {
+void RequireMayWrite(Plan& plan, const SessionContext& session, const std::optional<Guard>& guard) {
   const Layout& layout = session.connection->layout();
   if (session.flag_revision) {
     // A migration cannot see a session without a member record, so it must not outlast the flag.
@@ -67,7 +67,7 @@ std::vector<std::string> AncestorKeys(const Layout& layout, std::string_view par
   return keys;
 }
 
-void RequirePersistent(Plan& plan, const Session& session, std::string_view parent) {
+void RequirePersistent(Plan& plan, const SessionContext& session, std::string_view parent) {
   bool first = true;
   for (const std::string& key : AncestorKeys(session.connection->layout(), parent)) {
     if (session.connection->hidden_ancestors().contains(key)) continue;
@@ -79,7 +79,7 @@ void RequirePersistent(Plan& plan, const Session& session, std::string_view pare
 
 // A current etcd denies a put whose check of an ancestor is outside the role. This finds such
 // ancestors, for later plans to leave out, and gives whether there are any.
-Future<bool> FindHiddenAncestors(Session session, std::string parent) {
+Future<bool> FindHiddenAncestors(SessionContext session, std::string parent) {
   const std::vector<std::string> keys = AncestorKeys(session.connection->layout(), parent);
   const auto found = co_await GetKeys(session, keys);
   bool any = false;
@@ -94,12 +94,12 @@ Future<bool> FindHiddenAncestors(Session session, std::string parent) {
 // The member record, and others of the library's own, stay on the session's first lease.
 bool TakesAnyLease(const Write& write) { return write.ephemeral && !IsPrivate(write.path); }
 
-bool CreatesMemberRecord(const Session& session, const Write& write) {
+bool CreatesMemberRecord(const SessionContext& session, const Write& write) {
   return !session.registered && write.ephemeral && write.path == MemberPath(session.lease);
 }
 
 // `lease` is 0 unless the write is an ephemeral put.
-Plan PlanWrite(const Session& session, const Write& write, std::int64_t lease) {
+Plan PlanWrite(const SessionContext& session, const Write& write, std::int64_t lease) {
   const Layout& layout = session.connection->layout();
   const std::string key = layout.RecordKey(write.path);
   Plan plan;
@@ -128,7 +128,7 @@ Plan PlanWrite(const Session& session, const Write& write, std::int64_t lease) {
   return plan;
 }
 
-absl::Status Refusal(const Session& session, Check failed, const Write& write) {
+absl::Status Refusal(const SessionContext& session, Check failed, const Write& write) {
   const auto error = [&](Error kind, std::string_view what) {
     return MakeError(kind, fmt::format("{} {}", Quote(write.path), what));
   };
@@ -170,7 +170,7 @@ void AskPermission(pb::Txn& txn, const Write& write, std::string key) {
   put.set_keep_lease(true);
 }
 
-Written Outcome(const Session& session, const Write& write, std::string path,
+Written Outcome(const SessionContext& session, const Write& write, std::string path,
                 const pb::TxnReply& reply) {
   Written written;
   written.path = std::move(path);
@@ -220,7 +220,7 @@ std::size_t CountSharing(std::span<const Job> jobs) {
   return count;
 }
 
-Future<void> Commit(Session session, std::span<const Job> jobs, bool replanned = false) {
+Future<void> Commit(SessionContext session, std::span<const Job> jobs, bool replanned = false) {
   const Layout& layout = session.connection->layout();
   pb::Txn txn;
   for (const Job& job : jobs) {
@@ -261,7 +261,7 @@ Future<void> Commit(Session session, std::span<const Job> jobs, bool replanned =
   co_return absl::OkStatus();
 }
 
-Future<void> CommitAll(Session session, std::vector<Job> jobs) {
+Future<void> CommitAll(SessionContext session, std::vector<Job> jobs) {
   std::ranges::stable_partition(jobs, [](const Job& job) { return job.write->remove; });
   std::vector<Future<void>> commits;
   for (std::span<const Job> rest = jobs; !rest.empty();) {
@@ -275,7 +275,7 @@ Future<void> CommitAll(Session session, std::vector<Job> jobs) {
 
 // To compare a range, every member loads all of its values while other writes wait. So a delete
 // that may well meet a large subtree first looks for one key of it, with a read.
-Future<void> LookBeforeDeleting(Session session, std::vector<Job> jobs) {
+Future<void> LookBeforeDeleting(SessionContext session, std::vector<Job> jobs) {
   pb::Txn txn;
   for (const Job& job : jobs) {
     pb::Range& range = *txn.add_then()->mutable_range();
@@ -302,7 +302,7 @@ Future<void> LookBeforeDeleting(Session session, std::vector<Job> jobs) {
 }
 
 // Creates the records of `jobs`, numbered from `first`, and moves the counter past them.
-Plan PlanDraw(const Session& session, const std::string& parent, const Sequence& seen,
+Plan PlanDraw(const SessionContext& session, const std::string& parent, const Sequence& seen,
               std::int64_t first, std::span<const Job> jobs, bool create_parent) {
   const Layout& layout = session.connection->layout();
   Plan plan;
@@ -334,7 +334,7 @@ absl::Status SequenceUsedUp(std::string_view parent) {
 
 // Numbers `jobs`, which share a parent and a guard, from `floor` at least, and sets their results
 // if it succeeds. With no jobs it only raises the counter.
-Future<void> Draw(Session session, std::string parent, std::int64_t floor,
+Future<void> Draw(SessionContext session, std::string parent, std::int64_t floor,
                   std::span<const Job> jobs) {
   Connection& connection = *session.connection;
   const Write about = Write::Put(jobs.empty() ? parent : jobs[0].write->path, "");
@@ -410,7 +410,7 @@ std::size_t CountDrawing(std::span<const Job> jobs) {
 }
 
 // One group after another, since they would only race each other for the counter.
-Future<void> DrawAll(Session session, std::string parent, std::span<const Job> jobs) {
+Future<void> DrawAll(SessionContext session, std::string parent, std::span<const Job> jobs) {
   bool singly = false;
   while (!jobs.empty()) {
     const auto group = jobs.first(singly ? 1 : CountDrawing(jobs));
@@ -430,7 +430,7 @@ Future<void> DrawAll(Session session, std::string parent, std::span<const Job> j
 
 }  // namespace
 
-Future<std::vector<Result<Written>>> Apply(Session session, std::vector<Write> writes) {
+Future<std::vector<Result<Written>>> Apply(SessionContext session, std::vector<Write> writes) {
   const auto spread = static_cast<std::size_t>(std::ranges::count_if(writes, TakesAnyLease));
   const auto leases = co_await session.leases->Reserve(spread);
   METASTORE_CO_CHECK(leases);
@@ -469,7 +469,7 @@ Future<std::vector<Result<Written>>> Apply(Session session, std::vector<Write> w
   co_return std::move(results);
 }
 
-Future<void> AdvanceSequence(Session session, std::string parent, std::int64_t next) {
+Future<void> AdvanceSequence(SessionContext session, std::string parent, std::int64_t next) {
   return Draw(std::move(session), std::move(parent), next, {});
 }
 

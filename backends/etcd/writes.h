@@ -12,7 +12,7 @@
 namespace metastore::internal::etcd {
 
 // As on Backend.
-Future<std::vector<Result<Written>>> Apply(Session session, std::vector<Write> writes);
-Future<void> AdvanceSequence(Session session, std::string parent, std::int64_t next);
+Future<std::vector<Result<Written>>> Apply(SessionContext session, std::vector<Write> writes);
+Future<void> AdvanceSequence(SessionContext session, std::string parent, std::int64_t next);
 
 }  // namespace metastore::internal::etcd

@@ -6,9 +6,9 @@
 #include <memory>
 #include <utility>
 
-#include "backends/oxia/feed.h"
 #include "backends/oxia/keyspace.h"
 #include "backends/oxia/locator.h"
+#include "backends/oxia/notifications.h"
 #include "backends/oxia/router.h"
 #include "backends/oxia/scanner.h"
 #include "backends/oxia/session.h"
@@ -42,8 +42,8 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
         locator_(keys_),
         session_(keys_),
         tree_(locator_),
-        feed_(keys_, std::bind_front(&Writer::OnChange, &writer_)),
-        writer_(locator_, tree_, feed_, session_) {}
+        notifications_(keys_, std::bind_front(&Writer::OnChange, &writer_)),
+        writer_(locator_, tree_, notifications_, session_) {}
 
   Future<SessionInfo> Connect() override {
     absl::Status status = CheckCredentials(router_->context().credentials);
@@ -107,9 +107,9 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
     co_return co_await scanner.Run();
   }
 
-  Future<void> Watch(std::string path) override { return feed_.Watch(std::move(path)); }
-  void Unwatch(std::string path) override { feed_.Unwatch(path); }
-  Future<void> FlushWatches() override { return feed_.Flush(); }
+  Future<void> Watch(std::string path) override { return notifications_.Watch(std::move(path)); }
+  void Unwatch(std::string path) override { notifications_.Unwatch(path); }
+  Future<void> FlushWatches() override { return notifications_.Flush(); }
 
   Future<std::int64_t> NextSequence(std::string parent) override {
     return tree_.NextSequence(std::move(parent));
@@ -164,9 +164,9 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
   const std::shared_ptr<Router> router_;
   Keyspace keys_;
   Locator locator_;
-  Session session_;
+  ShardSessions session_;
   Tree tree_;
-  Feed feed_;
+  NotificationStreams notifications_;
   Writer writer_;
 };
 

@@ -4,7 +4,7 @@ if have_oxia
   backend_flags += '-DMETASTORE_WITH_OXIA'
   parts += static_library('oxia',
     'backend.cc',
-    'feed.cc',
+    'notifications.cc',
     'index_key.cc',
     'keyspace.cc',
     'locator.cc',

@@ -16,7 +16,7 @@ constexpr std::uint64_t kListedKeysPerSearch = 32;
 }  // namespace
 
 Future<bool> PlainCheck::Passes(std::size_t puts, bool overwrites) {
-  if (puts < kFewestPutsToCheck || mixed_ || feed_.heard_placed()) co_return false;
+  if (puts < kFewestPutsToCheck || mixed_ || notifications_.heard_placed()) co_return false;
   if (!surveyed()) {
     searched_ += puts;
     if (!surveying_ && searched_ >= std::max(kSearchesBeforeSurvey, 2 * searched_at_survey_)) {
@@ -26,19 +26,20 @@ Future<bool> PlainCheck::Passes(std::size_t puts, bool overwrites) {
     co_return false;
   }
 
-  Future<void> catching_up = feed_.CatchUp();
+  Future<void> catching_up = notifications_.CatchUp();
   absl::StatusOr<IndexEntries> indexes = IndexEntries();
   if (overwrites) indexes = co_await locator_.ListIndexes(kAllHashes);
   const absl::Status caught_up = co_await catching_up;
   if (indexes.ok() && !indexes->empty()) mixed_ = true;
-  co_return caught_up.ok() && indexes.ok() && !mixed_ && !feed_.heard_placed() && surveyed();
+  co_return caught_up.ok() && indexes.ok() && !mixed_ && !notifications_.heard_placed() &&
+      surveyed();
 }
 
-// The feed runs before the listing starts, so a record that the listing misses is heard of.
+// Notifications start before the listing starts, so a record that the listing misses is heard of.
 Future<void> PlainCheck::Survey(std::uint64_t most_keys) {
   surveying_ = true;
-  absl::Status status = co_await feed_.Armed();
-  const std::uint64_t gaps = feed_.gaps();
+  absl::Status status = co_await notifications_.Armed();
+  const std::uint64_t gaps = notifications_.gaps();
   std::uint64_t listed = 0;
   const Keyspace::ItemHandler look = [&](const std::vector<Item>& items) {
     listed += items.size();

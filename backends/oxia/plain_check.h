@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <optional>
 
-#include "backends/oxia/feed.h"
 #include "backends/oxia/locator.h"
+#include "backends/oxia/notifications.h"
 
 namespace metastore::internal::oxia {
 
@@ -16,7 +16,8 @@ namespace metastore::internal::oxia {
 // show index entries, so each batch still asks every shard, but not for each key.
 class PlainCheck {
  public:
-  PlainCheck(Locator& locator, Feed& feed) : locator_(locator), feed_(feed) {}
+  PlainCheck(Locator& locator, NotificationStreams& notifications)
+      : locator_(locator), notifications_(notifications) {}
 
   // True if no write that was done before the call has left a record placed, nor one indexed if the
   // puts may overwrite. False if that is not so, or searching for so many `puts` is cheaper than
@@ -24,14 +25,14 @@ class PlainCheck {
   Future<bool> Passes(std::size_t puts, bool overwrites);
 
  private:
-  bool surveyed() const { return surveyed_at_gaps_ == feed_.gaps(); }
+  bool surveyed() const { return surveyed_at_gaps_ == notifications_.gaps(); }
   Future<void> Survey(std::uint64_t most_keys);
 
   Locator& locator_;
-  Feed& feed_;
+  NotificationStreams& notifications_;
   // A placed or indexed record was met. The session does not ask again.
   bool mixed_ = false;
-  // Feed::gaps at the start of the last survey that found no placed record.
+  // NotificationStreams::gaps at the start of the last survey that found no placed record.
   std::optional<std::uint64_t> surveyed_at_gaps_;
   bool surveying_ = false;
   // Puts that were searched for. A survey starts each time that they have doubled.

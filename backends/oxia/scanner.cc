@@ -14,7 +14,7 @@ bool BelongsInScan(std::string_view key, std::string_view root) {
 
 }  // namespace
 
-Scanner::Scanner(Locator& locator, const Session& session, std::string root, bool census,
+Scanner::Scanner(Locator& locator, const ShardSessions& session, std::string root, bool census,
                  PageHandler handler)
     : locator_(locator),
       router_(locator.keys().router()),

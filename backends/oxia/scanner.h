@@ -16,7 +16,7 @@ namespace metastore::internal::oxia {
 // key that several shards have, it gives the copy that Get does.
 class Scanner {
  public:
-  Scanner(Locator& locator, const Session& session, std::string root, bool census,
+  Scanner(Locator& locator, const ShardSessions& session, std::string root, bool census,
           PageHandler handler);
 
   Future<void> Run();
@@ -31,7 +31,7 @@ class Scanner {
 
   Locator& locator_;
   Router& router_;
-  const Session& session_;
+  const ShardSessions& session_;
   const std::string root_;
   const bool census_;
   const PageHandler handler_;

@@ -52,7 +52,7 @@ std::string RefTo(const Shard& shard) {
 
 }  // namespace
 
-Session::Session(Keyspace& keys)
+ShardSessions::ShardSessions(Keyspace& keys)
     : keys_(keys),
       router_(keys.router()),
       id_(router_.loop().Random() | 1),
@@ -60,7 +60,7 @@ Session::Session(Keyspace& keys)
           std::clamp(router_.context().session_timeout, kShortestSession, kLongestSession))),
       label_(fmt::format("{}#{:016x}", router_.context().identity, id_)) {}
 
-Stat Session::StatOf(const Meta& meta) const {
+Stat ShardSessions::StatOf(const Meta& meta) const {
   Stat stat;
   stat.version = Version(meta.version);
   // Another client may have overridden the version with any number.
@@ -78,7 +78,7 @@ Stat Session::StatOf(const Meta& meta) const {
   return stat;
 }
 
-Future<void> Session::Open() {
+Future<void> ShardSessions::Open() {
   // A split meanwhile brings shards that have nothing to inherit.
   const auto lacking = [](const ShardPtr& shard) { return !shard->session; };
   while (std::ranges::any_of(router_.shards(), lacking)) {
@@ -89,11 +89,11 @@ Future<void> Session::Open() {
     const absl::Status status = co_await AllOf(std::move(opening));
     METASTORE_CO_CHECK(status);
   }
-  router_.ConfirmWith(std::bind_front(&Session::Confirm, this));
+  router_.ConfirmWith(std::bind_front(&ShardSessions::Confirm, this));
   co_return absl::OkStatus();
 }
 
-Future<void> Session::OpenOn(ShardPtr shard) {
+Future<void> ShardSessions::OpenOn(ShardPtr shard) {
   pb::CreateSessionRequest request;
   request.set_shard(shard->id);
   request.set_timeout_ms(static_cast<std::uint32_t>(timeout_ / 1ms));
@@ -109,7 +109,7 @@ Future<void> Session::OpenOn(ShardPtr shard) {
 }
 
 // The probe commits, so the reads after it are not those of a deposed leader.
-Future<void> Session::Confirm(ShardPtr shard) {
+Future<void> ShardSessions::Confirm(ShardPtr shard) {
   absl::Status status = co_await Probe(shard);
   if (status.ok()) status = co_await CheckOwner(shard, {.confirming = true});
   if (status.ok()) status = co_await CheckHistory(shard);
@@ -117,7 +117,7 @@ Future<void> Session::Confirm(ShardPtr shard) {
 }
 
 // Whether the shard's log has a session with our id.
-Future<void> Session::Probe(ShardPtr shard) {
+Future<void> ShardSessions::Probe(ShardPtr shard) {
   Mutation probe;
   probe.key = fmt::format("{}session-probe", kScratchPrefix);
   probe.ephemeral = true;
@@ -127,7 +127,7 @@ Future<void> Session::Probe(ShardPtr shard) {
 }
 
 // Oxia keeps the label that a session was opened with.
-Future<void> Session::CheckOwner(ShardPtr shard, AskOptions options) {
+Future<void> ShardSessions::CheckOwner(ShardPtr shard, AskOptions options) {
   const std::string key = fmt::format("__oxia/session/{:016x}", shard->session.value_or(-1));
   const auto opened = co_await keys_.ReadInternal(shard, key, options);
   METASTORE_CO_CHECK(opened);
@@ -137,7 +137,7 @@ Future<void> Session::CheckOwner(ShardPtr shard, AskOptions options) {
 
 // A backup has our session too, but not what came after it. Its log is shorter than the one that we
 // heard of, or has grown again with other entries.
-Future<void> Session::CheckHistory(ShardPtr shard) {
+Future<void> ShardSessions::CheckHistory(ShardPtr shard) {
   if (!shard->heard) co_return absl::OkStatus();
   const Shard::Heard heard = *shard->heard;
   const AskOptions options = {.confirming = true};
@@ -165,7 +165,7 @@ Future<void> Session::CheckHistory(ShardPtr shard) {
   co_return Replaced(*shard, fmt::format("has another entry at offset {}", heard.offset));
 }
 
-Future<void> Session::Heartbeat() {
+Future<void> ShardSessions::Heartbeat() {
   std::set<ShardPtr> extended;
   Backoff backoff(20ms, 200ms);
   Timer late(router_.loop());
@@ -200,7 +200,7 @@ Future<void> Session::Heartbeat() {
   }
 }
 
-Future<void> Session::KeepAliveOn(ShardPtr shard) {
+Future<void> ShardSessions::KeepAliveOn(ShardPtr shard) {
   const AskOptions options = {.prove_leadership = true, .timeout = timeout_ / 2};
   const auto reply = co_await router_.Ask(shard, "KeepAlive", RefTo(*shard), options);
   if (ErrorOf(reply) != Error::kSessionLost) co_return reply.status();
@@ -211,7 +211,7 @@ Future<void> Session::KeepAliveOn(ShardPtr shard) {
   co_return MakeError(Error::kUnavailable, MessageOf(reply.status()));
 }
 
-Future<void> Session::Close() {
+Future<void> ShardSessions::Close() {
   std::vector<Future<void>> closing;
   for (const ShardPtr& shard : router_.shards()) {
     if (shard->session) closing.push_back(CloseOn(shard));
@@ -219,7 +219,7 @@ Future<void> Session::Close() {
   return AllOf(std::move(closing));
 }
 
-Future<void> Session::CloseOn(ShardPtr shard) {
+Future<void> ShardSessions::CloseOn(ShardPtr shard) {
   // Where the id may now be another client's, half the time goes to finding out.
   const bool ours = shard->confirmed;
   const AskOptions options = {.closing = true, .timeout = ours ? kCloseTimeout : kCloseTimeout / 2};

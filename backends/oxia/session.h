@@ -11,9 +11,9 @@ namespace metastore::internal::oxia {
 
 // Oxia's session ids are unique only within a shard. So each of our ephemeral records is labelled
 // "IDENTITY#SESSION", from which any client can tell whose it is.
-class Session {
+class ShardSessions {
  public:
-  explicit Session(Keyspace& keys);
+  explicit ShardSessions(Keyspace& keys);
 
   SessionId id() const { return id_; }
   // The one asked for, within what Oxia allows.

@@ -326,7 +326,7 @@ Future<void> Writer::Commit(Jobs jobs, bool last_round) {
   for (Job* job : jobs) mutations.push_back(MutationOf(*job, last_round));
   auto results = co_await keys_.Write(std::move(mutations));
   for (std::size_t i = 0; i < jobs.size(); ++i) {
-    Settle(*jobs[i], std::move((*results)[i]), last_round);
+    FinishOrRetry(*jobs[i], std::move((*results)[i]), last_round);
   }
   co_return absl::OkStatus();
 }
@@ -369,7 +369,7 @@ Mutation Writer::MutationOf(Job& job, bool last_round) const {
 }
 
 // Gives the job its result, or leaves it open for another round.
-void Writer::Settle(Job& job, Result<Meta> result, bool last_round) {
+void Writer::FinishOrRetry(Job& job, Result<Meta> result, bool last_round) {
   const Write& write = job.write;
   const bool plain = result.ok() && !write.remove && !job.seen.placement;
   if (plain && write.ephemeral) {

@@ -30,11 +30,12 @@ namespace metastore::internal::oxia {
 // other in the last step and puts the parent back.
 class Writer {
  public:
-  Writer(Locator& locator, Tree& tree, Feed& feed, const Session& session)
+  Writer(Locator& locator, Tree& tree, NotificationStreams& notifications,
+         const ShardSessions& session)
       : locator_(locator),
         keys_(locator.keys()),
         tree_(tree),
-        plain_(locator, feed),
+        plain_(locator, notifications),
         session_(session) {}
 
   // As on Backend.
@@ -54,7 +55,7 @@ class Writer {
   Future<void> Prepare(Jobs jobs);
   Future<void> Commit(Jobs jobs, bool last_round);
   Mutation MutationOf(Job& job, bool last_round) const;
-  void Settle(Job& job, Result<Meta> result, bool last_round);
+  void FinishOrRetry(Job& job, Result<Meta> result, bool last_round);
 
   // In mend.cc.
   Future<void> Mend(Jobs jobs);
@@ -68,7 +69,7 @@ class Writer {
   Keyspace& keys_;
   Tree& tree_;
   PlainCheck plain_;
-  const Session& session_;
+  const ShardSessions& session_;
   // The versions of this session's plain ephemeral records, which need no inspection meanwhile.
   std::unordered_map<std::string, std::int64_t> ephemerals_;
 };

@@ -1,4 +1,5 @@
-// zk:// as a Backend. Session keeps the connection; Reader, Writer and Scanner do the work.
+// zk:// as a Backend. ZooKeeperSession keeps the connection; Reader, Writer and Scanner do the
+// work.
 #include "backends/zookeeper/backend.h"
 
 #include <fmt/core.h>
@@ -32,7 +33,7 @@ class ZooKeeperBackend final : public Backend,
   ZooKeeperBackend(BackendContext context, Resolver resolver)
       : context_(std::move(context)),
         chroot_(context_.url.path),
-        session_(std::make_shared<Session>(context_, std::move(resolver))),
+        session_(std::make_shared<ZooKeeperSession>(context_, std::move(resolver))),
         reader_(std::make_shared<Reader>(context_, session_)),
         writer_(context_, chroot_, *session_, *reader_) {}
 
@@ -158,13 +159,13 @@ class ZooKeeperBackend final : public Backend,
   Future<void> Close() override { return Shut(*session_, *reader_); }
 
  private:
-  static Future<void> Shut(Session& session, Reader& reader) {
+  static Future<void> Shut(ZooKeeperSession& session, Reader& reader) {
     reader.Stop(MakeError(Error::kSessionLost, "the ZooKeeper session is closed"));
     return session.Close();
   }
 
-  Session::Hooks Hooks() {
-    Session::Hooks hooks;
+  ZooKeeperSession::Hooks Hooks() {
+    ZooKeeperSession::Hooks hooks;
     hooks.disconnected = [weak = weak_from_this()](const absl::Status& cause) {
       if (const auto listener = OnConnectionChanged(weak))
         listener->OnDisconnected(MessageOf(cause));
@@ -238,7 +239,7 @@ class ZooKeeperBackend final : public Backend,
   const BackendContext context_;
   const Chroot chroot_;
   const Chroot top_ = Chroot("");
-  std::shared_ptr<Session> session_;
+  std::shared_ptr<ZooKeeperSession> session_;
   std::shared_ptr<Reader> reader_;
   Writer writer_;
   // Connect has succeeded.

@@ -405,7 +405,7 @@ Batch::Chore Batch::OnRefused(const Verdict& verdict) {
     // The error may be the work of a step that was rolled back. Send those without the culprit.
     cut_ = std::find(open_.begin(), open_.end(), index) - open_.begin();
   } else {
-    chore = Judge(item, role, ops_[verdict.culprit], verdict);
+    chore = NextChore(item, role, ops_[verdict.culprit], verdict);
     if (!item.result && ++item.setbacks >= kMaxSetbacks) {
       Fail(item, MakeError(Error::kUnavailable, Quote(item.write.path) + " keeps changing"));
     }
@@ -432,7 +432,7 @@ bool Batch::DependsOnEarlier(std::size_t item) const {
 }
 
 // Fails the culprit if the verdict is its own answer, and otherwise corrects the guess behind `op`.
-Batch::Chore Batch::Judge(Item& item, Role role, const Op& op, const Verdict& verdict) {
+Batch::Chore Batch::NextChore(Item& item, Role role, const Op& op, const Verdict& verdict) {
   const Code code = verdict.code;
   const Write& write = item.write;
   const bool creating = op.kind == Op::Kind::kCreate;

@@ -114,7 +114,7 @@ class Batch {
   void UndoCreate(Item& item, std::string numbered_path);
   Chore OnRefused(const Verdict& verdict);
   bool DependsOnEarlier(std::size_t item) const;
-  Chore Judge(Item& item, Role role, const Op& op, const Verdict& verdict);
+  Chore NextChore(Item& item, Role role, const Op& op, const Verdict& verdict);
   static void Fail(Item& item, const absl::Status& error);
   void DropSettled();
 

@@ -26,7 +26,7 @@ struct Ticket {
 //
 // The handle never reconnects by itself. If it did, it would resolve names on the loop, wait most
 // of a session timeout for each dead server, and after a failed send carry half a request over
-// to the next one. Session makes a new Connection instead.
+// to the next one. ZooKeeperSession makes a new Connection instead.
 class Connection final : public Channel {
  public:
   // `address` is numeric. `on_end` is called once, maybe inside a call, so it should only signal.

@@ -110,7 +110,7 @@ class Operation {
 
   Future<Ensemble> ReadOnNewSession() {
     (co_await CloseSession()).IgnoreError();
-    session_ = std::make_shared<Session>(context_, ResolveBySystem);
+    session_ = std::make_shared<ZooKeeperSession>(context_, ResolveBySystem);
     Future<void> starting = InTime(session_->Start({}), Error::kUnavailable);
     const absl::Status started = co_await starting;
     METASTORE_CO_CHECK(started);
@@ -157,7 +157,7 @@ class Operation {
   const Change change_;
   // The new servers as the caller wrote them, with the addresses that they are to listen on.
   const std::string joining_;
-  std::shared_ptr<Session> session_;
+  std::shared_ptr<ZooKeeperSession> session_;
 };
 
 absl::StatusOr<Ensemble> Perform(std::string_view text, const Options& options, Change change,

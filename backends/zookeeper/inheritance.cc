@@ -53,7 +53,7 @@ InheritedAcl Inherit(std::vector<Acl> shown, std::string_view username, bool sha
 }
 
 AclInheritance::AclInheritance(const BackendContext& context, const Chroot& chroot,
-                               Session& session)
+                               ZooKeeperSession& session)
     : mode_(context.inherit_acls),
       has_acl_(!Trim(context.credentials.acl).empty()),
       enabled_(!context.credentials.username.empty() &&

@@ -26,7 +26,7 @@ InheritedAcl Inherit(std::vector<Acl> shown, std::string_view username, bool sha
 
 class AclInheritance {
  public:
-  AclInheritance(const BackendContext& context, const Chroot& chroot, Session& session);
+  AclInheritance(const BackendContext& context, const Chroot& chroot, ZooKeeperSession& session);
 
   // Sets Op::acl of the creates that inherit. Gives a verdict if the transaction cannot be sent:
   // a parent is missing, or its list cannot be copied and someone would be locked out.
@@ -41,7 +41,7 @@ class AclInheritance {
   const bool has_acl_;
   const bool enabled_;
   const std::string private_root_;  // the server's
-  Session& session_;
+  ZooKeeperSession& session_;
 };
 
 }  // namespace metastore::internal::zk

@@ -23,7 +23,7 @@ constexpr int kPollsBeforeRefusal = 10;
 
 }  // namespace
 
-Reader::Reader(const BackendContext& context, std::shared_ptr<Session> session)
+Reader::Reader(const BackendContext& context, std::shared_ptr<ZooKeeperSession> session)
     : loop_(context.loop),
       log_(context.log),
       chroot_(context.url.path),

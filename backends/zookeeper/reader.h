@@ -21,7 +21,7 @@ namespace metastore::internal::zk {
 // each second, and so find every change by reading.
 class Reader : public std::enable_shared_from_this<Reader> {
  public:
-  Reader(const BackendContext& context, std::shared_ptr<Session> session);
+  Reader(const BackendContext& context, std::shared_ptr<ZooKeeperSession> session);
 
   // Call this once the session has started.
   void Start() { Run().Detach(); }
@@ -66,7 +66,7 @@ class Reader : public std::enable_shared_from_this<Reader> {
   const Log log_;
   const Chroot chroot_;
   const std::weak_ptr<BackendListener> listener_;
-  const std::shared_ptr<Session> session_;
+  const std::shared_ptr<ZooKeeperSession> session_;
 
   Signal wake_;
   absl::Status stopped_;

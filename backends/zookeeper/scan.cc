@@ -134,7 +134,7 @@ Future<void> Scanner::MarkRestricted(std::vector<Entry>& entries) {
   co_return absl::OkStatus();
 }
 
-Future<std::vector<bool>> AreRestricted(Session& session, std::vector<std::string> paths) {
+Future<std::vector<bool>> AreRestricted(ZooKeeperSession& session, std::vector<std::string> paths) {
   std::vector<bool> restricted;
   while (restricted.size() < paths.size()) {
     const auto connection = session.connection();

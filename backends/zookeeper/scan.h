@@ -14,7 +14,7 @@ namespace metastore::internal::zk {
 // while the handler works on the last.
 class Scanner {
  public:
-  Scanner(EventLoop& loop, const Chroot& chroot, Session& session, Reader& reader,
+  Scanner(EventLoop& loop, const Chroot& chroot, ZooKeeperSession& session, Reader& reader,
           ScanOptions options)
       : loop_(loop), chroot_(chroot), session_(session), reader_(reader), options_(options) {}
 
@@ -35,7 +35,7 @@ class Scanner {
 
   EventLoop& loop_;
   const Chroot& chroot_;
-  Session& session_;
+  ZooKeeperSession& session_;
   Reader& reader_;
   const ScanOptions options_;
 
@@ -45,6 +45,6 @@ class Scanner {
 };
 
 // For each of the server's `paths`: whether it exists, with an access list that is not open to all.
-Future<std::vector<bool>> AreRestricted(Session& session, std::vector<std::string> paths);
+Future<std::vector<bool>> AreRestricted(ZooKeeperSession& session, std::vector<std::string> paths);
 
 }  // namespace metastore::internal::zk

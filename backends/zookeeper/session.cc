@@ -31,7 +31,7 @@ std::uint64_t BirthplaceOf(SessionId session) { return session >> 56; }
 
 }  // namespace
 
-Session::Session(const BackendContext& context, Resolver resolver)
+ZooKeeperSession::ZooKeeperSession(const BackendContext& context, Resolver resolver)
     : loop_(context.loop),
       log_(context.log),
       credentials_(context.credentials),
@@ -41,7 +41,7 @@ Session::Session(const BackendContext& context, Resolver resolver)
       servers_(std::make_shared<ServerList>(context, std::move(resolver),
                                             [wake = wake_] { wake->Notify(); })) {}
 
-Future<void> Session::Start(Hooks hooks) {
+Future<void> ZooKeeperSession::Start(Hooks hooks) {
   absl::StatusOr<Access> access = ToAccess(credentials_);
   if (!access.ok()) return Future<void>::Ready(access.status());
   access_ = *std::move(access);
@@ -52,7 +52,7 @@ Future<void> Session::Start(Hooks hooks) {
   return future;
 }
 
-Future<void> Session::Run(Promise<void> started) {
+Future<void> ZooKeeperSession::Run(Promise<void> started) {
   const auto self = shared_from_this();
   absl::Status status = co_await TryEachServer();
   started.Set(status);
@@ -68,7 +68,7 @@ Future<void> Session::Run(Promise<void> started) {
   co_return status;
 }
 
-Future<void> Session::Recover() {
+Future<void> ZooKeeperSession::Recover() {
   ready_ = false;
   absl::Status status = connection_->ended();
   absl::Status told = status;
@@ -97,7 +97,7 @@ Future<void> Session::Recover() {
   co_return status;
 }
 
-Future<void> Session::TryEachServer() {
+Future<void> ZooKeeperSession::TryEachServer() {
   servers_->Refresh();
   const Time grace_ends = loop_->Now() + kLookupGrace;
   while (ticket_ && servers_->resolving() && loop_->Now() < grace_ends) {
@@ -132,7 +132,7 @@ Future<void> Session::TryEachServer() {
   co_return MakeError(Error::kUnavailable, message);
 }
 
-std::optional<HostPort> Session::NextServer(const std::vector<HostPort>& tried) const {
+std::optional<HostPort> ZooKeeperSession::NextServer(const std::vector<HostPort>& tried) const {
   std::optional<HostPort> last_resort;
   for (const HostPort& address : servers_->Addresses()) {
     if (std::find(tried.begin(), tried.end(), address) != tried.end()) continue;
@@ -147,7 +147,7 @@ std::optional<HostPort> Session::NextServer(const std::vector<HostPort>& tried) 
 // That request clamps the timeout anew, even if its reply never arrives, so a shorter timeout must
 // be known beforehand. And a server that was restored from a backup may know the session, though
 // not what it has done since.
-Future<void> Session::Survey(HostPort address, Duration limit) {
+Future<void> ZooKeeperSession::Survey(HostPort address, Duration limit) {
   const auto survey = survey_ = std::make_shared<SideConnection>(*loop_);
   // A server that is still starting may accept a connection and then forget it, so even the only
   // server gets little time at first. One that is just slow gets more at each try.
@@ -175,7 +175,7 @@ Future<void> Session::Survey(HostPort address, Duration limit) {
   co_return CheckZxid(survey->last_zxid());
 }
 
-Future<void> Session::TryServer(HostPort address, Duration limit) {
+Future<void> ZooKeeperSession::TryServer(HostPort address, Duration limit) {
   const auto connection = std::make_shared<Connection>(*loop_, log_, address, access_,
                                                        [wake = wake_] { wake->Notify(); });
   connection_ = connection;
@@ -220,13 +220,14 @@ Future<void> Session::TryServer(HostPort address, Duration limit) {
   co_return absl::OkStatus();
 }
 
-void Session::OnConfig(const Node& config) {
+void ZooKeeperSession::OnConfig(const Node& config) {
   if (config.code != Code::kOk) return;
   standalone_ = config.data.empty();
   if (follow_) servers_->SetMembers(MembersOf(config, last_server_), last_server_);
 }
 
-std::vector<HostPort> Session::MembersOf(const Node& config, const HostPort& source) const {
+std::vector<HostPort> ZooKeeperSession::MembersOf(const Node& config,
+                                                  const HostPort& source) const {
   const absl::StatusOr<Ensemble> ensemble = ParseEnsemble(config.data);
   if (ensemble.ok()) return ClientAddresses(*ensemble, source);
   if (follow_) log_.Warn(MessageOf(ensemble.status()));
@@ -235,29 +236,29 @@ std::vector<HostPort> Session::MembersOf(const Node& config, const HostPort& sou
 
 // A follower tells the leader of a heartbeat only at their next ping. If it dies before that, the
 // session runs out as if that heartbeat had never come.
-Duration Session::assured_timeout() const {
+Duration ZooKeeperSession::assured_timeout() const {
   return standalone_ ? timeout_ : timeout_ - timeout_ / 6;
 }
 
-void Session::SetTimeout(Duration timeout, Time sent) {
+void ZooKeeperSession::SetTimeout(Duration timeout, Time sent) {
   timeout_ = timeout;
   const Duration told = std::exchange(told_timeout_, assured_timeout());
   const bool changed = told != Duration::zero() && told != told_timeout_;
   if (changed && over_.ok()) hooks_.timeout_changed(told_timeout_, sent);
 }
 
-absl::StatusOr<std::shared_ptr<Connection>> Session::connection() const {
+absl::StatusOr<std::shared_ptr<Connection>> ZooKeeperSession::connection() const {
   if (!over_.ok()) return over_;
   if (ready_ && connection_->ended().ok()) return connection_;
   return MakeError(Error::kUnavailable, "there is no connection to ZooKeeper");
 }
 
-bool Session::SharesServerWith(SessionId other) const {
+bool ZooKeeperSession::SharesServerWith(SessionId other) const {
   return standalone_ || servers_->IsMember(last_server_) ||
          (!moved_ && BirthplaceOf(other) == BirthplaceOf(id()));
 }
 
-Future<void> Session::Close() {
+Future<void> ZooKeeperSession::Close() {
   const auto self = shared_from_this();
   if (over_.ok()) over_ = MakeError(Error::kSessionLost, "the ZooKeeper session is closed");
   if (!running_) co_return absl::OkStatus();
@@ -271,7 +272,7 @@ Future<void> Session::Close() {
   co_return absl::OkStatus();
 }
 
-void Session::GiveUp() {
+void ZooKeeperSession::GiveUp() {
   given_up_ = true;
   if (survey_) survey_->Close();
   if (connection_) connection_->Abort(over_);

@@ -20,7 +20,7 @@ namespace metastore::internal::zk {
 inline constexpr const char* kFollowParameter = "follow_ensemble";
 
 // One ZooKeeper session, kept on whichever server will have it until it expires or is closed.
-class Session : public std::enable_shared_from_this<Session> {
+class ZooKeeperSession : public std::enable_shared_from_this<ZooKeeperSession> {
  public:
   // Told of each change after Start has succeeded, and before Close. Never from inside a call.
   struct Hooks {
@@ -32,7 +32,7 @@ class Session : public std::enable_shared_from_this<Session> {
     std::function<void(Duration timeout, Time sent)> timeout_changed = [](Duration, Time) {};
   };
 
-  Session(const BackendContext& context, Resolver resolver);
+  ZooKeeperSession(const BackendContext& context, Resolver resolver);
 
   // Tries each server once.
   Future<void> Start(Hooks hooks);

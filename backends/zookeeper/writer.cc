@@ -165,7 +165,8 @@ Future<Verdict> Writer::Commit(const std::vector<Op>& ops) {
   METASTORE_CO_CHECK(verdict);
   for (const OpResult& result : verdict->results) {
     // Only the member record, a session's first write, can fail here, and it ends with the session.
-    // The epoch changes only while the session has no connection, and Session then checks it.
+    // The epoch changes only while the session has no connection, and ZooKeeperSession then checks
+    // it.
     const absl::Status in_range = CheckZxid(result.stat.mzxid);
     METASTORE_CO_CHECK(in_range);
     session_.NoteZxid(result.stat.mzxid);

@@ -21,7 +21,8 @@ namespace metastore::internal::zk {
 // record below kStampsPath.
 class Writer {
  public:
-  Writer(const BackendContext& context, const Chroot& chroot, Session& session, Reader& reader)
+  Writer(const BackendContext& context, const Chroot& chroot, ZooKeeperSession& session,
+         Reader& reader)
       : chroot_(chroot),
         session_(session),
         reader_(reader),
@@ -42,7 +43,7 @@ class Writer {
   Future<void> SkipNumbers(std::string server_parent, std::int64_t count);
 
   const Chroot& chroot_;
-  Session& session_;
+  ZooKeeperSession& session_;
   Reader& reader_;
   AclInheritance inheritance_;
   bool has_stamp_ = false;

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from examples.demo import main, metastore, say
 from tests import servers
-from tests.servers import pulsar
+from tests.harness import pulsar
 
 from .tally import Tally
 

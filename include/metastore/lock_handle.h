@@ -12,7 +12,7 @@
 namespace metastore {
 
 namespace internal {
-class Hold;
+class LockBase;
 struct LockAccess;
 }  // namespace internal
 
@@ -74,13 +74,13 @@ class LockHandle {
   Future<void> Release() const;
 
  protected:
-  explicit LockHandle(std::shared_ptr<internal::Hold> hold) : hold_(std::move(hold)) {}
-  const std::shared_ptr<internal::Hold>& hold() const { return hold_; }
+  explicit LockHandle(std::shared_ptr<internal::LockBase> hold) : hold_(std::move(hold)) {}
+  const std::shared_ptr<internal::LockBase>& hold() const { return hold_; }
 
  private:
   friend struct internal::LockAccess;
 
-  std::shared_ptr<internal::Hold> hold_;
+  std::shared_ptr<internal::LockBase> hold_;
 };
 
 }  // namespace metastore

@@ -18,7 +18,7 @@
 namespace metastore {
 
 namespace internal {
-struct ClaimGroup;
+struct ResourceLockGroup;
 }
 
 struct AcquireOptions {
@@ -46,7 +46,7 @@ class ResourceLock : public LockHandle {
 
  private:
   friend struct internal::LockAccess;
-  explicit ResourceLock(std::shared_ptr<internal::Hold> hold) : LockHandle(std::move(hold)) {}
+  explicit ResourceLock(std::shared_ptr<internal::LockBase> hold) : LockHandle(std::move(hold)) {}
 };
 
 // Acquires and inspects ResourceLocks. Thread-safe. Copies are one manager, and keep the store
@@ -75,7 +75,7 @@ class LockManager {
 
  private:
   Store store_;
-  std::shared_ptr<internal::ClaimGroup> group_;
+  std::shared_ptr<internal::ResourceLockGroup> group_;
 };
 
 }  // namespace metastore

@@ -17,7 +17,7 @@
 namespace metastore {
 
 namespace internal {
-class Engine;
+class StoreCore;
 struct StoreAccess;
 }  // namespace internal
 
@@ -145,7 +145,7 @@ class Store {
  private:
   friend struct internal::StoreAccess;
   struct Owner;
-  explicit Store(std::shared_ptr<internal::Engine> engine);
+  explicit Store(std::shared_ptr<internal::StoreCore> core);
 
   std::shared_ptr<Owner> owner_;
 };

@@ -4,7 +4,7 @@
 #include <memory>
 #include <string_view>
 
-#include "migration/operator.h"
+#include "migration/operator/operator.h"
 
 namespace metastore::internal {
 

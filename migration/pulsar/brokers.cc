@@ -7,8 +7,8 @@
 #include "core/credentials.h"
 #include "core/path.h"
 #include "core/text.h"
-#include "migration/blockers.h"
 #include "migration/control.h"
+#include "migration/coordinator/blockers.h"
 #include "migration/pulsar/layout.h"
 #include "migration/pulsar/pulsar.h"
 

@@ -8,7 +8,7 @@ import shutil
 import sys
 
 from tests import servers
-from tests.servers.base import ROOT
+from tests.harness.base import ROOT
 
 from . import rounds
 

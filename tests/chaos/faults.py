@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from tests import servers
-from tests.servers.links import Link, Rule
+from tests.harness.links import Link, Rule
 
 from .workers import Workers
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from tests import servers
-from tests.servers.base import ROOT
+from tests.harness.base import ROOT
 
 CHECKER = ROOT / "build/chaos-check"
 PATIENCE = 120

@@ -2,7 +2,7 @@ import subprocess
 import sys
 import unittest
 
-from tests.servers.base import ROOT
+from tests.harness.base import ROOT
 
 
 class DemoTest(unittest.TestCase):

@@ -8,8 +8,8 @@
 #include "core/credentials.h"
 #include "core/path.h"
 #include "core/text.h"
+#include "migration/backup/dump_format.h"
 #include "migration/control.h"
-#include "migration/dump_format.h"
 #ifdef METASTORE_WITH_ZOOKEEPER
 #include "backends/zookeeper/wire.h"
 #endif

@@ -13,7 +13,7 @@ from kazoo.recipe.lock import Lock
 
 from tests import servers
 from tests.cli.harness import PATIENCE, wait_for
-from tests.servers.zookeeper import CURATOR_CLASS_PATH
+from tests.harness.zookeeper import CURATOR_CLASS_PATH
 
 NAMES = ["metastore", "curator", "kazoo"]
 

@@ -1,7 +1,7 @@
 // Stores that are full, numbers at the end of their range, and the client's own limits.
 #include <limits>
 
-#include "core/engine.h"
+#include "core/store_core.h"
 #include "migration/control.h"
 #include "tests/locks/fixture.h"
 

@@ -3,9 +3,9 @@
 #include <metastore/metastore.h>
 #include <metastore/stats.h>
 
-#include "testing/suites/fixture.h"
+#include "conformance/fixture.h"
+#include "tests/harness/launched_server.h"
 #include "tests/locks/scale.h"
-#include "tests/support/launched_server.h"
 
 namespace metastore::testing {
 namespace {

@@ -5,8 +5,8 @@ import sys
 import unittest
 
 from examples.pulsar.tally import Tally
-from tests.servers import pulsar
-from tests.servers.base import ROOT
+from tests.harness import pulsar
+from tests.harness.base import ROOT
 
 
 class PulsarDemoTest(unittest.TestCase):

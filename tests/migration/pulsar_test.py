@@ -11,7 +11,7 @@ from pathlib import Path
 from bench import service
 from tests import servers
 from tests.cli.harness import CommandTest, Running, wait_for
-from tests.servers.java import recent_java
+from tests.harness.java import recent_java
 
 LOCKS = 20
 

@@ -8,8 +8,8 @@
 #include <map>
 #include <set>
 
-#include "core/engine.h"
 #include "core/path.h"
+#include "core/store_core.h"
 #include "tests/sim/simulation.h"
 
 namespace metastore::simulation {

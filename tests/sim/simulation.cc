@@ -9,7 +9,7 @@
 #include <map>
 
 #include "core/async.h"
-#include "core/engine.h"
+#include "core/store_core.h"
 #include "migration/control.h"
 
 namespace metastore::simulation {

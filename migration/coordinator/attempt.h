@@ -1,0 +1,103 @@
+// One attempt at a migration, from the claim to the commit or the undoing. The only commit point is
+// the compare-and-set that makes the source's flag COMPLETED; anyone may set FAILED before it.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "migration/coordinator/blockers.h"
+#include "migration/coordinator/copier.h"
+#include "migration/coordinator/survey.h"
+#include "migration/operator/operator.h"
+
+namespace metastore::internal {
+
+// Belongs to the loop. Call Plan or Migrate, once.
+class Attempt : public std::enable_shared_from_this<Attempt> {
+ public:
+  Attempt(std::shared_ptr<Operator> op, Url target, MigrationOptions options);
+  Future<MigrationPlan> Plan();
+  Future<MigrationReport> Migrate();
+
+ private:
+  Time Now() const { return op_->loop().Now(); }
+
+  // Progress, stopping and the flag: attempt.cc.
+  void Stop(const std::string& reason);
+  void Abandon();
+  void ExpectProgress();
+  std::uint64_t TotalOf(std::string_view step) const;
+  absl::Status Progress(std::string_view step, std::uint64_t done);
+  Checkpoint AsCheckpoint();
+  Future<void> StopIfFailed(bool conflicted = false);
+  Future<std::vector<std::string>> AwaitAnswers(Time deadline);
+  Future<void> SetFlag(Flag flag);
+  Future<void> SetPhase(MigrationPhase phase);
+  Future<void> Leave();
+
+  // The checks that a plan and a migration share: planning.cc.
+  Future<void> Examine();
+  void Block(const std::vector<std::string>& blockers);
+  Prospect AsProspect() const;
+  Future<void> Claim();
+  Future<void> ExamineRoots();
+  Future<void> ExamineTarget();
+  Future<void> Select();
+  Future<void> ExamineSource();
+  Future<std::vector<std::string>> LateBlockers();
+  Future<void> StartProbe();
+  Future<void> ExamineClients(bool probing);
+
+  // Copying, pausing, and the commit or the undoing: coordinator.cc.
+  MigrationReport Report(MigrationPhase phase) const;
+  Future<void> Copy();
+  Future<void> Propose();
+  Future<void> ConfirmEmpty();
+  Future<void> CatchUp();
+  Future<void> PauseWriters();
+  Future<void> CopyRemainder();
+  Future<void> Commit();
+  Future<void> EndRehearsal();
+  Future<void> EmptyTarget();
+  Future<void> AuditSource(MigrationReport* report);
+  Future<void> Undo(absl::Status cause);
+  Future<Control> FailOnNewSession(std::string reason);
+
+  const std::shared_ptr<Operator> op_;
+  const Url target_url_;
+  const MigrationOptions options_;
+  Signal wake_;
+  Timer watchdog_;
+  Timer stall_;
+  std::vector<Subscription> subscriptions_;
+  absl::Status stopped_;
+  std::string_view step_ = "planning";
+  Time next_progress_;
+
+  std::shared_ptr<Session> source_;
+  std::shared_ptr<Session> target_;
+  // Both stores' records, as this attempt found them.
+  Control control_;
+  Control target_control_;
+  MigrationPlan plan_;
+  Time probe_ends_;
+  OuterRoots outer_roots_;
+  std::shared_ptr<const Selection> selection_;
+  Demands demands_;
+  InnerEpochs inner_roots_;
+  Attendance attendance_;
+
+  Flag flag_;
+  // The flag and the marker, once this attempt has written them.
+  std::optional<Record> flag_record_;
+  std::optional<Record> proposal_;
+  std::optional<Copier> copier_;
+  std::vector<std::string> waiting_for_;
+  Time paused_at_;
+  Duration pause_{};
+  bool commit_sent_ = false;
+};
+
+}  // namespace metastore::internal

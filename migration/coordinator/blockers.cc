@@ -1,0 +1,158 @@
+#include "migration/coordinator/blockers.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <set>
+
+#include "core/dispatcher.h"
+#include "core/path.h"
+#include "core/text.h"
+#include "migration/operator/operator.h"
+
+namespace metastore::internal {
+namespace {
+
+constexpr std::uint64_t kMostCounted = 100'000;
+
+}  // namespace
+
+std::string Enumerate(const std::vector<std::string>& items, std::size_t total) {
+  std::string text;
+  const std::size_t shown = std::min(items.size(), kMostExamples);
+  for (std::size_t i = 0; i < shown; ++i) text += (i == 0 ? "" : ", ") + items[i];
+  return total > shown ? fmt::format("{} and {} more", text, FormatCount(total - shown)) : text;
+}
+
+std::string Bullets(const std::vector<std::string>& items) {
+  std::string text;
+  for (const std::string& item : items) text += (items.size() > 1 ? "\n  - " : "") + item;
+  return text;
+}
+
+std::string OverlapBlocker(const Url& source, const Url& target) {
+  if (!ShareServers(source, target)) return "";
+  if (source.path == target.path) return "the target is the source itself; choose another store";
+  const auto root = [](const Url& url) { return url.path.empty() ? "/" : url.path; };
+  if (!IsWithin(root(source), root(target)) && !IsWithin(root(target), root(source))) return "";
+  return "one store lies inside the other; choose a target beside the source";
+}
+
+Future<std::string> OccupancyBlocker(std::shared_ptr<Session> target, Marker marker) {
+  const auto members = co_await ReadMembers(target);
+  METASTORE_CO_CHECK(members);
+  std::set<SessionId> guests;
+  for (const Member& member : *members) {
+    if (member.is_guest) guests.insert(member.session);
+  }
+  // Once an attempt is undone, a slow participant can still make twins and their parents.
+  const auto is_leftover = [&](const Record& record) {
+    return marker.state == Marker::State::kVacant &&
+           (record.stat.ephemeral ? guests.contains(record.stat.session) : record.value.empty());
+  };
+  std::uint64_t count = 0;
+  const PageHandler tally = [&](const std::vector<Entry>& page) {
+    for (const Entry& entry : page) {
+      if (IsData(entry.path) && entry.path != "/" &&
+          (entry.unreadable || !is_leftover(entry.record))) {
+        ++count;
+      }
+    }
+    return Future<void>::Ready(count < kMostCounted ? absl::OkStatus()
+                                                    : MakeError(Error::kCancelled, "enough"));
+  };
+  ScanOptions options;
+  options.census = true;
+  const absl::Status scanned = co_await target->Scan("/", options, tally);
+  if (count < kMostCounted) METASTORE_CO_CHECK(scanned);
+  if (count == 0) co_return std::string();
+  co_return fmt::format(
+      "the target already holds {}{} record{}; choose an empty chroot, prefix or namespace",
+      count < kMostCounted ? "" : "at least ", FormatCount(count), count == 1 ? "" : "s");
+}
+
+Future<std::vector<std::string>> TargetBlockers(Prospect prospect, Control found) {
+  const Marker& marker = found.marker;
+  const Traits& traits = prospect.target->traits();
+  std::vector<std::string> blockers;
+  if (found.claim && found.claim->value == prospect.control.claim->value) {
+    blockers.emplace_back("the target is the source itself; choose another store");
+  } else if (found.flag.phase == MigrationPhase::kCompleted) {
+    blockers.push_back(
+        fmt::format("the target has itself moved to {}, and only forwards; choose "
+                    "a fresh chroot, prefix or namespace",
+                    found.flag.target));
+  } else if (found.claim || found.flag.pauses()) {
+    blockers.emplace_back("the target is the source of another migration; wait for its end");
+  } else if (marker.state == Marker::State::kProposed) {
+    if (marker.source != prospect.source->url().ToString() &&
+        marker.attempt != prospect.control.flag.attempt) {
+      blockers.push_back(
+          fmt::format("the target is claimed by a migration from {}; finish or "
+                      "abort that one, or choose another target",
+                      marker.source));
+    } else if (!traits.guarded_writes && !prospect.options.reuse_target) {
+      blockers.emplace_back(
+          "an earlier attempt stopped uncleanly in the target, which cannot shut out its "
+          "coordinator; make sure that that process is dead, then pass --reuse-target");
+    }
+  } else {
+    const auto occupied = co_await OccupancyBlocker(prospect.target, marker);
+    METASTORE_CO_CHECK(occupied);
+    if (!occupied->empty()) {
+      blockers.push_back(*occupied);
+    } else if (marker.state == Marker::State::kActive && !marker.source.empty()) {
+      blockers.push_back(
+          fmt::format("{} already forwards to the target; choose another", marker.source));
+    }
+  }
+  if (std::max(marker.epoch, prospect.control.marker.epoch) >= kMaxEpoch) {
+    blockers.push_back(fmt::format(
+        "the data has been moved or restored {} times, and fencing tokens have room for no more",
+        kMaxEpoch));
+  }
+  co_return blockers;
+}
+
+Future<Attendance> TakeAttendance(Prospect prospect, std::string attempt,
+                                  std::vector<std::string> silent) {
+  const auto members = co_await ReadMembers(prospect.source);
+  METASTORE_CO_CHECK(members);
+  Attendance found;
+  for (const Member& member : *members) {
+    if (member.is_operator) continue;
+    found.participants.push_back(member.label);
+    if (member.reached != attempt || member.problem.empty()) continue;
+    found.blockers.push_back(
+        fmt::format("{} cannot use the target: {}; mend its network or credentials", member.label,
+                    member.problem));
+  }
+  if (!silent.empty()) {
+    found.blockers.push_back(fmt::format(
+        "no answer from {}; resume or stop each, and let the session of a dead one expire",
+        Enumerate(silent, silent.size())));
+  }
+  found.at_fault = !found.blockers.empty();
+  if (!prospect.control.pulsar) co_return found;
+
+  const auto names = co_await prospect.source->List(kPulsarParticipants);
+  METASTORE_CO_CHECK(names);
+  for (const std::string& name : *names) {
+    // Ours have an entry there too, named after their member record.
+    const auto ours = [&](const Member& member) { return name.ends_with(NameOf(member.path)); };
+    if (std::any_of(members->begin(), members->end(), ours)) continue;
+    found.participants.push_back("Pulsar participant " + name);
+    found.has_brokers = true;
+  }
+  if (found.has_brokers && prospect.options.rehearse) {
+    found.blockers.emplace_back(
+        "Pulsar's brokers may not register again after a rehearsal; use `migrate plan` instead");
+  }
+  if (found.has_brokers && prospect.target && !prospect.target->traits().imports_versions) {
+    found.blockers.emplace_back(
+        "Pulsar's brokers can follow only to Oxia; choose that as the target");
+  }
+  co_return found;
+}
+
+}  // namespace metastore::internal

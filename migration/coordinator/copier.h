@@ -1,0 +1,139 @@
+#pragma once
+
+#include <limits>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "core/session.h"
+#include "migration/coordinator/checkpoint.h"
+#include "migration/coordinator/counters.h"
+#include "migration/selection.h"
+#include "migration/versions.h"
+
+namespace metastore::internal {
+
+// Whether another look at its path will tell what to do about a write that failed so.
+bool NeedsAnotherLook(const absl::Status& status);
+
+// Makes a target equal to a source that keeps changing. It watches both, and a path that either
+// reports is dirty until both have been read and found equal, so every write is verified. All its
+// writes are conditional, so one that lands late does no harm.
+//
+// It belongs to the loop. One call at a time, and it must outlive the call.
+class Copier {
+ public:
+  struct Setup {
+    Setup() = default;
+
+    std::shared_ptr<Session> source;
+    std::shared_ptr<Session> target;
+    std::shared_ptr<const Selection> selection;
+    std::string attempt;
+    std::optional<Guard> guard;
+    // Give each copy its original's version number, which Pulsar's brokers count on.
+    bool import_versions = false;
+    // The plan has read the access lists of the source's records up to this revision.
+    std::int64_t vetted_until = std::numeric_limits<std::int64_t>::max();
+    Checkpoint checkpoint;
+  };
+
+  explicit Copier(Setup setup) : setup_(std::move(setup)) {}
+
+  // Brings over all that changed before the call: the first time, everything. Gives how much there
+  // was to do; 0 means that the stores were equal.
+  Future<std::size_t> Round();
+
+  // Call after a round that had nothing to do, with the writers paused. Gives whether the source
+  // holds only what the rounds have seen. If that is in doubt, the next round reads it whole.
+  Future<bool> Recount();
+
+  // Takes the root's value out of the target again, if it was copied.
+  Future<void> ClearRoot();
+
+  // Stores what has changed in the table of versions.
+  Future<void> SaveVersions();
+
+  std::uint64_t CountRecords() const;
+  // Ephemeral records of the source that have no twin, as of the last round.
+  const std::set<std::string>& uncopied_ephemerals() const { return uncopied_ephemerals_; }
+  // Whether a write of the last round went unanswered. Too many such rounds in a row are an error.
+  bool in_doubt() const { return unanswered_rounds_ != 0; }
+  // One of the paths that the last round handled.
+  const std::string& last_changed() const { return last_changed_; }
+
+ private:
+  struct Tracked {
+    Lineage lineage;
+    // The surveys that last met it.
+    std::uint32_t in_source = 0;
+    std::uint32_t in_target = 0;
+  };
+
+  Future<void> StartWatch(const std::shared_ptr<Session>& session, Subscription& watch);
+  void OnEvent(const Event& event, bool in_source);
+  void OnStrayKey(const std::string& key);
+  void MarkDirty(const std::string& path);
+  void Track(const std::string& path, const Stat& source, std::int64_t target_revision);
+  void Forget(PathKey key);
+  Write CopyOf(const std::string& path, Record original);
+
+  Future<void> Survey();
+  Future<void> TakeSourcePage(std::vector<Entry> page);
+  Future<void> TakeImport();
+  Future<void> Import(std::vector<Write> writes, std::vector<Stat> originals);
+  Future<void> TakeTargetPage(const std::vector<Entry>& page);
+  Future<void> CarryCounters();
+  Future<void> ReadCounter(std::string parent, Counters* found);
+  Future<bool> CarryRoot();
+  Future<void> Admit(const std::vector<std::string>& paths,
+                     const std::vector<std::optional<Record>>& records);
+  absl::Status CheckCopyOutcome(const absl::Status& outcome, const std::string& path, bool creates);
+  Future<void> Sync(std::vector<std::string> paths);
+  bool IsCopy(const std::string& path, const Record& source, const Record& target) const;
+  absl::StatusOr<std::optional<Write>> Remedy(const std::string& path, std::optional<Record> source,
+                                              const std::optional<Record>& target);
+
+  const Setup setup_;
+  Subscription source_watch_;
+  Subscription target_watch_;
+  Subscription stray_keys_;
+
+  std::unordered_map<PathKey, Tracked> tracked_;
+  std::uint32_t survey_ = 0;
+  bool needs_survey_ = true;
+  std::uint64_t surveyed_ = 0;
+  Future<void> importing_ = Future<void>::Ready(absl::OkStatus());
+  std::unordered_set<std::string> dirty_;
+  std::set<std::string> uncopied_ephemerals_;
+  std::string last_changed_;
+  std::size_t largest_value_ = 1;
+  // Records of the source that are neither taken nor in a skipped subtree. Recount needs them.
+  std::set<std::string> left_out_;
+  // The source's revision of each record that has been written with a placement. Reading the target
+  // does not show a placement, so an equal value is not enough for these.
+  std::unordered_map<PathKey, std::int64_t> placed_;
+  bool wrote_root_ = false;
+  // The error of a write that went unanswered in this round, and how many rounds in a row had one.
+  absl::Status unanswered_;
+  int unanswered_rounds_ = 0;
+  // The create of each of these was never answered. It may land until the marker is made active,
+  // and in a target that cannot guard, even later.
+  std::set<std::string> may_land_late_;
+
+  // The next number that each sequence has been given in the target.
+  Counters counters_;
+  std::set<std::string> dirty_counters_;
+  std::int64_t highest_version_ = 0;
+  std::int64_t raised_to_ = 0;
+
+  VersionTableWriter table_;
+  // Since the table's first layer was saved.
+  std::optional<std::unordered_set<PathKey>> unsaved_;
+};
+
+}  // namespace metastore::internal

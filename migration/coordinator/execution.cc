@@ -1,0 +1,319 @@
+// An attempt after its checks: the copy, the pause, and the commit or the undoing.
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "migration/coordinator/attempt.h"
+#include "migration/coordinator/audit.h"
+#include "migration/coordinator/recovery.h"
+
+namespace metastore::internal {
+namespace {
+
+using std::chrono::milliseconds;
+
+// The pre-copy ends once a round has this little to do, or stops gaining on the writers.
+constexpr std::size_t kLittleWork = 100;
+constexpr int kMostRounds = 100;
+constexpr Duration kLongestWaitForEphemerals = std::chrono::seconds(1);
+
+}  // namespace
+
+Future<MigrationReport> Attempt::Migrate() {
+  const auto self = shared_from_this();
+  absl::Status status = co_await Examine();
+  if (ErrorOf(status) == Error::kMigrationFailed &&
+      control_.flag.phase == MigrationPhase::kCompleted && !options_.rehearse) {
+    const auto finished = co_await FinishLeftoverAttempt(op_, control_);
+    if (finished.value_or(false) && control_.flag.target == target_url_.ToString()) {
+      MigrationReport report = Report(MigrationPhase::kCompleted);
+      report.audit = co_await AuditSource(&report);
+      (void)co_await Leave();
+      co_return report;
+    }
+  }
+  if (status.ok() && !plan_.blockers.empty()) {
+    status = Failed(Bullets(plan_.blockers) +
+                    (plan_.notes.empty() ? "" : "\nnote: " + Bullets(plan_.notes)));
+  }
+  if (status.ok()) status = co_await Copy();
+  if (status.ok()) status = co_await Commit();
+  if (!status.ok()) status = co_await Undo(status);
+  MigrationReport report =
+      Report(options_.rehearse ? MigrationPhase::kNotStarted : MigrationPhase::kCompleted);
+  if (status.ok() && !options_.rehearse) report.audit = co_await AuditSource(&report);
+  (void)co_await Leave();
+  if (!status.ok()) co_return Annotate(status, "cannot migrate to " + target_url_.ToString());
+  co_return report;
+}
+
+MigrationReport Attempt::Report(MigrationPhase phase) const {
+  return {phase,  target_url_.ToString(), copier_ ? copier_->CountRecords() : 0,
+          pause_, flag_.excluded,         plan_.notes};
+}
+
+Future<void> Attempt::Copy() {
+  if (control_.flag.phase == MigrationPhase::kFailed && control_.flag.target != flag_.target &&
+      control_.flag.attempt != target_control_.marker.attempt) {
+    (void)co_await FinishLeftoverAttempt(op_, control_);
+  }
+  absl::Status status = co_await Propose();
+  if (status.ok()) {
+    status = co_await RaiseInnerEpochs(target_, inner_roots_, flag_.epoch,
+                                       GuardOn(*target_, *proposal_));
+  }
+  if (status.ok() && !options_.offline) {
+    status = co_await CatchUp();
+    if (status.ok()) status = co_await copier_->SaveVersions();
+    if (status.ok()) status = co_await CatchUp();
+  }
+  if (status.ok()) status = co_await PauseWriters();
+  if (status.ok()) status = co_await SetPhase(MigrationPhase::kCopying);
+  if (status.ok()) status = co_await CopyRemainder();
+  if (status.ok()) status = co_await copier_->SaveVersions();
+  co_return status;
+}
+
+Future<void> Attempt::Propose() {
+  Marker marker = MarkerFor(flag_, op_->source(), control_.marker.epoch);
+  marker.state = Marker::State::kProposed;
+  marker.epoch = target_control_.marker.epoch;
+  Write write = Write::Put(kMarkerPath, marker.Serialize());
+  const auto proposed = co_await Swap(target_, target_control_.marker_record, write);
+  METASTORE_CO_CHECK(proposed);
+  if (target_control_.marker.state != Marker::State::kProposed) {
+    const absl::Status empty = co_await ConfirmEmpty();
+    if (!empty.ok()) {
+      write.value = target_control_.marker.Serialize();
+      (void)co_await Swap(target_, *proposed, write);
+      co_return empty;
+    }
+  }
+  proposal_ = *proposed;
+
+  Copier::Setup setup;
+  setup.source = source_;
+  setup.target = target_;
+  setup.attempt = flag_.attempt;
+  setup.guard = GuardOn(*target_, *proposal_);
+  setup.selection = selection_;
+  setup.import_versions = attendance_.has_brokers;
+  if (selection_->minds_acls() && source_->traits().hides_changes) {
+    setup.vetted_until = control_.claim->stat.revision;
+  }
+  setup.checkpoint = AsCheckpoint();
+  copier_.emplace(setup);
+  if (target_control_.marker.state == Marker::State::kActive) co_return absl::OkStatus();
+  co_return co_await Wipe(target_, setup.guard, setup.checkpoint);
+}
+
+// The target took writes until it was proposed. Its own clients say when they have stopped.
+Future<void> Attempt::ConfirmEmpty() {
+  const Time deadline = Now() + options_.max_pause;
+  while (true) {
+    auto members = co_await ReadMembers(target_);
+    METASTORE_CO_CHECK(members);
+    std::erase_if(*members, [this](const Member& member) {
+      return member.is_operator || member.is_guest || member.acknowledged == flag_.attempt;
+    });
+    if (members->empty()) break;
+    if (!stopped_.ok() || Now() >= deadline) {
+      co_return Failed(fmt::format(
+          "no answer from {}, a client of the target; stop it, and let its session expire",
+          members->front().label));
+    }
+    ExpectProgress();
+    (void)co_await wake_.Wait(Now() + milliseconds(50));
+  }
+  const auto occupied = co_await OccupancyBlocker(target_, target_control_.marker);
+  METASTORE_CO_CHECK(occupied);
+  if (!occupied->empty()) co_return Failed(*occupied);
+  co_return absl::OkStatus();
+}
+
+Future<void> Attempt::CatchUp() {
+  std::size_t before = SIZE_MAX;
+  for (int round = 0, stalls = 0; round < kMostRounds && stalls < 3; ++round) {
+    const auto work = co_await copier_->Round();
+    METASTORE_CO_CHECK(work);
+    // No one should pause for a target that may be failing.
+    if (copier_->in_doubt()) continue;
+    if (*work <= kLittleWork && round != 0) break;
+    if (*work >= std::exchange(before, *work)) ++stalls;
+  }
+  co_return stopped_;
+}
+
+Future<void> Attempt::PauseWriters() {
+  Progress("pausing", 0).IgnoreError();
+  paused_at_ = Now();
+  // With no one waiting, an offline copy may take as long as it needs.
+  if (!options_.offline || !plan_.participants.empty()) {
+    watchdog_.After(options_.max_pause, [this] {
+      const std::string cause =
+          waiting_for_.empty() ? "the copy needs longer, so raise --max-pause"
+                               : "no answer from " + Enumerate(waiting_for_, waiting_for_.size());
+      Stop(fmt::format("writes were paused for {}: {}", FormatDuration(options_.max_pause), cause));
+    });
+  }
+  const absl::Status flagged = co_await SetPhase(MigrationPhase::kPreparation);
+  METASTORE_CO_CHECK(flagged);
+  const auto waiting = co_await AwaitAnswers(paused_at_ + 2 * options_.max_pause);
+  METASTORE_CO_CHECK(waiting);
+  if (waiting->empty()) co_return absl::OkStatus();
+  co_return Failed("no answer from " + Enumerate(*waiting, waiting->size()));
+}
+
+// Ends with a round that finds the stores equal.
+Future<void> Attempt::CopyRemainder() {
+  const auto blockers = co_await LateBlockers();
+  METASTORE_CO_CHECK(blockers);
+  if (!blockers->empty()) co_return Failed(Bullets(*blockers));
+  std::optional<Time> patience;
+  bool recounted = false;
+  for (int busy_rounds = 0; stopped_.ok();) {
+    const auto work = co_await copier_->Round();
+    METASTORE_CO_CHECK(work);
+    if (*work != 0 && ++busy_rounds < kMostRounds) continue;
+    if (*work != 0) {
+      co_return Failed(fmt::format("a client that does not take part keeps writing {}; stop it",
+                                   Quote(copier_->last_changed())));
+    }
+    const std::set<std::string>& alone = copier_->uncopied_ephemerals();
+    if (alone.empty() && std::exchange(recounted, true)) co_return absl::OkStatus();
+    if (alone.empty()) {
+      const auto complete = co_await copier_->Recount();
+      if (!complete.ok() || *complete) co_return complete.status();
+      continue;
+    }
+    // A session that has just ended may be swept a little later on another shard.
+    if (!patience) patience = Now() + std::min(kLongestWaitForEphemerals, options_.max_pause / 4);
+    if (Now() >= *patience) {
+      co_return Failed(fmt::format(
+          "no client re-created the ephemeral record {}{}; stop its owner, which does not take "
+          "part",
+          Quote(*alone.begin()),
+          alone.size() > 1 ? fmt::format(" and {} more", FormatCount(alone.size() - 1)) : ""));
+    }
+    (void)co_await wake_.Wait(Now() + milliseconds(50));
+  }
+  co_return stopped_;
+}
+
+Future<void> Attempt::Commit() {
+  const absl::Status go_on = Progress("switching", 0);
+  METASTORE_CO_CHECK(go_on);
+  const auto control = co_await ReadControl(source_);
+  METASTORE_CO_CHECK(control);
+  if (control->marker.epoch != control_.marker.epoch) {
+    co_return Failed("a dump was restored into the source meanwhile; start again");
+  }
+  if (options_.rehearse) co_return co_await EndRehearsal();
+  if (!target_->CheckAlive()) co_return Failed("lost the target: " + target_->detail());
+  commit_sent_ = true;
+  const absl::Status committed = co_await SetPhase(MigrationPhase::kCompleted);
+  pause_ = Now() - paused_at_;
+  METASTORE_CO_CHECK(committed);
+  watchdog_.Cancel();
+  // If this fails, the first client that comes does it.
+  (void)co_await Activate(target_, MarkerFor(flag_, op_->source(), control_.marker.epoch));
+  co_return absl::OkStatus();
+}
+
+Future<void> Attempt::EndRehearsal() {
+  Flag idle;
+  // Pulsar's brokers resume on nothing but FAILED.
+  if (control_.pulsar) {
+    idle.phase = MigrationPhase::kFailed;
+    idle.target = flag_.target;
+    idle.reason = "it was a rehearsal";
+  }
+  const absl::Status resumed = co_await SetFlag(idle);
+  pause_ = Now() - paused_at_;
+  METASTORE_CO_CHECK(resumed);
+  watchdog_.Cancel();
+  co_return co_await EmptyTarget();
+}
+
+Future<void> Attempt::EmptyTarget() {
+  if (copier_) (void)co_await copier_->ClearRoot();
+  co_return co_await Vacate(target_, *proposal_, AsCheckpoint());
+}
+
+// Clients are at work on the target meanwhile.
+Future<void> Attempt::AuditSource(MigrationReport* report) {
+  copier_.reset();
+  const absl::Status go_on = Progress("auditing", 0);
+  METASTORE_CO_CHECK(go_on);
+  const auto control = co_await ReadControl(source_);
+  METASTORE_CO_CHECK(control);
+  const absl::Status told = co_await TellInnerRoots(source_, inner_roots_, control->flag);
+  if (!told.ok()) report->notes.push_back("an inner root was not told: " + MessageOf(told));
+  if (!target_) {
+    const auto target = co_await op_->Dial(target_url_, /*read_only=*/true);
+    METASTORE_CO_CHECK(target);
+    target_ = *target;
+    report->excluded = control->flag.excluded;
+    selection_ = std::make_shared<const Selection>(
+        SelectionAfter(report->excluded, source_->traits(), target_->traits(), control->pulsar));
+  }
+  Audit audit;
+  audit.source = source_;
+  audit.target = target_;
+  audit.control = *control;
+  audit.selection = selection_;
+  audit.checkpoint = AsCheckpoint();
+  auto paths = co_await LeftBehind(audit);
+  METASTORE_CO_CHECK(paths);
+  report->left_behind = *std::move(paths);
+  co_return absl::OkStatus();
+}
+
+// Gives what to tell the operator: OK if the attempt committed after all.
+Future<void> Attempt::Undo(absl::Status cause) {
+  watchdog_.Cancel();
+  ExpectProgress();
+  if (!stopped_.ok()) cause = stopped_;
+  if (!flag_record_) co_return cause;
+  std::string reason = MessageOf(cause);
+  if (!proposal_ && !attendance_.at_fault && stopped_.ok()) {
+    const absl::Status restored = co_await SetFlag(control_.flag);
+    if (restored.ok()) co_return Failed(reason);
+  }
+  auto control = co_await FailAttempt(source_, flag_.attempt, reason);
+  if (!control.ok() && commit_sent_) control = co_await FailOnNewSession(reason);
+  if (!control.ok()) {
+    if (!commit_sent_) co_return Failed(reason);
+    co_return MakeError(Error::kOutcomeUnknown,
+                        reason + "; the commit was not answered, so see `migrate status`");
+  }
+  if (control->flag.phase == MigrationPhase::kCompleted && control->flag.attempt == flag_.attempt) {
+    (void)co_await FinishLeftoverAttempt(op_, *control);
+    co_return absl::OkStatus();
+  }
+  if (!proposal_) co_return Failed(reason);
+  if (attendance_.has_brokers) reason += "; restart Pulsar's brokers before the next attempt";
+  const absl::Status vacated = co_await EmptyTarget();
+  if (vacated.ok()) co_return Failed(reason);
+  co_return Failed(reason + "; the target keeps its partial copy until the next attempt");
+}
+
+Future<Control> Attempt::FailOnNewSession(std::string reason) {
+  const auto source = co_await op_->Dial(op_->source(), /*read_only=*/false);
+  METASTORE_CO_CHECK(source);
+  const SessionScope scope(*source);
+  co_return co_await FailAttempt(*source, flag_.attempt, reason);
+}
+
+Future<MigrationPlan> PlanMigration(std::shared_ptr<Operator> op, Url target,
+                                    MigrationOptions options) {
+  return std::make_shared<Attempt>(std::move(op), std::move(target), std::move(options))->Plan();
+}
+
+Future<MigrationReport> RunMigration(std::shared_ptr<Operator> op, Url target,
+                                     MigrationOptions options) {
+  return std::make_shared<Attempt>(std::move(op), std::move(target), std::move(options))->Migrate();
+}
+
+}  // namespace metastore::internal

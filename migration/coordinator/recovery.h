@@ -1,0 +1,30 @@
+// Finishing and undoing attempts: a coordinator's own, or one whose coordinator died.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string_view>
+
+#include "migration/coordinator/checkpoint.h"
+#include "migration/operator/operator.h"
+
+namespace metastore::internal {
+
+// kMigrationFailed.
+absl::Status Failed(std::string_view reason);
+
+// What keeps a coordinator's writes out of `target` once its `marker` has been replaced.
+std::optional<Guard> GuardOn(const Session& target, const Record& marker);
+
+// Deletes all data in the target of an attempt that did not commit, guarded by `guard` if given.
+Future<void> Wipe(std::shared_ptr<Session> target, std::optional<Guard> guard,
+                  Checkpoint checkpoint);
+
+// Empties a target whose `proposal` did not commit, and frees it for the next.
+Future<void> Vacate(std::shared_ptr<Session> target, Record proposal, Checkpoint checkpoint);
+
+// Does what the dead coordinator of a settled attempt left undone in its target, and gives whether
+// there was anything. A target that cannot shut that coordinator out is left for --reuse-target.
+Future<bool> FinishLeftoverAttempt(std::shared_ptr<Operator> op, Control control);
+
+}  // namespace metastore::internal

@@ -1,0 +1,222 @@
+// The operator's calls that only read: status, verify and retire.
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "core/path.h"
+#include "core/text.h"
+#include "migration/coordinator/audit.h"
+#include "migration/operator/operator.h"
+#include "migration/pulsar/pulsar.h"
+
+namespace metastore::internal {
+namespace {
+
+constexpr std::size_t kMostListed = 1000;
+constexpr int kLongestChain = 1024;
+
+void AddDifference(Comparison& comparison, std::string_view path, std::string_view how) {
+  if (++comparison.difference_count > kMostListed) return;
+  comparison.differences.push_back(fmt::format("{}: {}", Printable(path), how));
+}
+
+// As Session::ReadAll, but one record that may not be read does not fail the others.
+Future<Session::Readings> ReadEach(std::shared_ptr<Session> store, std::vector<std::string> paths) {
+  auto records = co_await store->ReadAll(paths);
+  if (records.ok()) co_return Session::Readings(records->begin(), records->end());
+  if (ErrorOf(records) != Error::kPermissionDenied) co_return records.status();
+  Session::Readings readings;
+  for (const std::string& path : paths) {
+    auto record = co_await store->Read(path);
+    readings.push_back(std::move(record));
+  }
+  co_return readings;
+}
+
+// An empty parent is a record on some stores, and only implied on others: by a sequence, or by a
+// record somewhere below it.
+Future<bool> IsImplied(std::shared_ptr<Session> store, std::string path) {
+  const auto children = co_await store->List(path);
+  METASTORE_CO_CHECK(children);
+  if (!children->empty()) co_return true;
+  const PageHandler stop = [](const std::vector<Entry>& /*page*/) {
+    return Future<void>::Ready(MakeError(Error::kCancelled, "found one"));
+  };
+  const absl::Status scanned = co_await store->Scan(path, ScanOptions(), stop);
+  if (ErrorOf(scanned) == Error::kCancelled) co_return true;
+  METASTORE_CO_CHECK(scanned);
+  co_return false;
+}
+
+// Looks for the records of one store's page in the other. The source's pages compare values too.
+Future<void> ComparePage(std::vector<Entry> page, std::shared_ptr<Session> other, bool of_source,
+                         const Selection* selection, Comparison* comparison) {
+  const std::string_view absent = of_source ? "missing in the target" : "only in the target";
+  std::erase_if(page, [&](const Entry& entry) {
+    if (entry.path == "/" || !selection->Takes(entry.path) || entry.record.stat.ephemeral) {
+      return true;
+    }
+    if (of_source) ++comparison->records;
+    const bool named = ValidatePath(entry.path).ok();
+    if (named && !entry.unreadable && !entry.duplicated) return false;
+    AddDifference(*comparison, entry.path,
+                  named ? selection->ObstacleOf(entry)->fault : "its name is not a valid path");
+    return true;
+  });
+  std::vector<std::string> paths;
+  paths.reserve(page.size());
+  for (const Entry& entry : page) paths.push_back(entry.path);
+  const auto found = co_await ReadEach(other, std::move(paths));
+  METASTORE_CO_CHECK(found);
+  for (std::size_t i = 0; i < page.size(); ++i) {
+    const Entry& entry = page[i];
+    // The other store's census names it.
+    if (ErrorOf((*found)[i]) == Error::kPermissionDenied) continue;
+    METASTORE_CO_CHECK((*found)[i]);
+    const std::optional<Record>& record = *(*found)[i];
+    if (record && !record->stat.ephemeral) {
+      if (of_source && record->value != entry.record.value) {
+        AddDifference(*comparison, entry.path, "the values differ");
+      }
+      continue;
+    }
+    if (entry.record.value.empty() && !record) {
+      const auto implied = co_await IsImplied(other, entry.path);
+      METASTORE_CO_CHECK(implied);
+      if (*implied) continue;
+    }
+    AddDifference(*comparison, entry.path, absent);
+  }
+  co_return absl::OkStatus();
+}
+
+// Follows the forwards from `url` to the store in service, and names its clients that came by
+// `old`.
+Future<std::vector<std::string>> ClientsThatNeed(std::shared_ptr<Operator> op, Url old) {
+  const auto is_old = [&old](const std::string& text) {
+    const absl::StatusOr<Url> url = Url::Parse(text);
+    return url.ok() && ShareServers(*url, old) && url->path == old.path;
+  };
+  std::vector<std::string> clients;
+  absl::StatusOr<Url> url = old;
+  for (int hops = 0; url.ok() && hops < kLongestChain; ++hops) {
+    const auto store = co_await op->Dial(*url, /*read_only=*/true);
+    METASTORE_CO_CHECK(store);
+    const SessionScope scope(*store);
+    const auto members = co_await ReadMembers(*store);
+    METASTORE_CO_CHECK(members);
+    for (const Member& member : *members) {
+      if (!member.is_operator && std::any_of(member.via.begin(), member.via.end(), is_old) &&
+          std::count(clients.begin(), clients.end(), member.label) == 0) {
+        clients.push_back(member.label);
+      }
+    }
+    const auto control = co_await ReadControl(*store);
+    METASTORE_CO_CHECK(control);
+    if (control->flag.phase != MigrationPhase::kCompleted) co_return clients;
+    url = Url::Parse(control->flag.target);
+  }
+  METASTORE_CO_CHECK(url);
+  co_return MakeError(Error::kCorrupt, "the stores forward to each other in a circle");
+}
+
+}  // namespace
+
+Future<MigrationStatus> ReadStatus(std::shared_ptr<Operator> op) {
+  const auto source = co_await op->Dial(op->source(), /*read_only=*/true);
+  METASTORE_CO_CHECK(source);
+  const SessionScope scope(*source);
+  const auto control = co_await ReadControl(*source);
+  METASTORE_CO_CHECK(control);
+  const Flag& flag = control->flag;
+  MigrationStatus status;
+  status.phase = flag.phase;
+  status.target = flag.target;
+  status.running = control->claim || (flag.pauses() && !flag.ours());
+  status.reason = flag.reason;
+  if (flag.probes() || flag.phase == MigrationPhase::kPreparation) {
+    auto waiting = co_await WaitingFor(*source, flag, control->pulsar);
+    METASTORE_CO_CHECK(waiting);
+    status.waiting_for = *std::move(waiting);
+  }
+  co_return status;
+}
+
+Future<Comparison> CompareStores(std::shared_ptr<Operator> op, Url target_url) {
+  const auto source = co_await op->Dial(op->source(), /*read_only=*/true);
+  METASTORE_CO_CHECK(source);
+  const SessionScope source_scope(*source);
+  const auto target = co_await op->Dial(target_url, /*read_only=*/true);
+  METASTORE_CO_CHECK(target);
+  const SessionScope target_scope(*target);
+
+  const auto control = co_await ReadControl(*source);
+  METASTORE_CO_CHECK(control);
+  const bool moved = control->flag.phase == MigrationPhase::kCompleted;
+  const Selection selection =
+      SelectionAfter(moved ? control->flag.excluded : std::vector<std::string>(),
+                     (*source)->traits(), (*target)->traits(), control->pulsar);
+
+  Comparison comparison;
+  if (selection.Takes("/")) {
+    const auto differs = co_await RootDiffers(*source, *target);
+    METASTORE_CO_CHECK(differs);
+    if (*differs) AddDifference(comparison, "/", "the values differ");
+  }
+  for (const bool of_source : {true, false}) {
+    const std::shared_ptr<Session>& store = of_source ? *source : *target;
+    const PageHandler compare = [&](std::vector<Entry> page) {
+      return ComparePage(std::move(page), of_source ? *target : *source, of_source, &selection,
+                         &comparison);
+    };
+    const absl::Status scanned = co_await TakeCensus(*store, selection, false, compare);
+    METASTORE_CO_CHECK(scanned);
+  }
+  std::sort(comparison.differences.begin(), comparison.differences.end());
+  co_return comparison;
+}
+
+Future<Retirement> CheckRetirement(std::shared_ptr<Operator> op) {
+  const auto source = co_await op->Dial(op->source(), /*read_only=*/true);
+  METASTORE_CO_CHECK(source);
+  const SessionScope source_scope(*source);
+  const auto control = co_await ReadControl(*source);
+  METASTORE_CO_CHECK(control);
+  if (control->flag.phase != MigrationPhase::kCompleted) {
+    co_return MakeError(Error::kMigrationFailed,
+                        fmt::format("{} is still in service: its migration is {}",
+                                    op->source().ToString(), Name(control->flag.phase)));
+  }
+  const absl::StatusOr<Url> url = Url::Parse(control->flag.target);
+  METASTORE_CO_CHECK(url);
+  const auto target = co_await op->Dial(*url, /*read_only=*/true);
+  METASTORE_CO_CHECK(target);
+  const SessionScope target_scope(*target);
+
+  Audit audit;
+  audit.source = *source;
+  audit.target = *target;
+  audit.control = *control;
+  audit.selection = std::make_shared<const Selection>(SelectionAfter(
+      control->flag.excluded, (*source)->traits(), (*target)->traits(), control->pulsar));
+  audit.ephemerals = true;
+  audit.checkpoint = [](auto, auto) { return absl::OkStatus(); };
+  auto changed = co_await LeftBehind(audit);
+  METASTORE_CO_CHECK(changed);
+  auto clients = co_await ClientsThatNeed(op, op->source());
+  METASTORE_CO_CHECK(clients);
+
+  Retirement retirement;
+  retirement.clients = *std::move(clients);
+  retirement.changed = *std::move(changed);
+  retirement.excluded = control->flag.excluded;
+  if (!control->pulsar) co_return retirement;
+  const auto dependants = co_await pulsar::DependantsOf(*source, *target);
+  METASTORE_CO_CHECK(dependants);
+  retirement.clients.insert(retirement.clients.end(), dependants->known.begin(),
+                            dependants->known.end());
+  retirement.unknown = dependants->unknown;
+  co_return retirement;
+}
+
+}  // namespace metastore::internal
