@@ -34,17 +34,10 @@ Future<Store> Connect(std::string_view url, const Options& options) {
   absl::StatusOr<Store> store = Open(url, options);
   if (!store.ok()) return Future<Store>::Ready(store.status());
   const std::shared_ptr<internal::StoreCore> core = internal::StoreAccess::CoreOf(*store);
-  Promise<Store> promise(core->callbacks());
-  Future<Store> future = promise.future();
   // On the loop, so that it completes even if the caller blocks the callback executor for it.
-  core->loop()->Post([core, store = std::move(store), promise = std::move(promise)]() mutable {
-    core->Ready().OnReady(
-        [store = std::move(store), promise = std::move(promise)](absl::Status ready) mutable {
-          if (!ready.ok()) store = std::move(ready);
-          promise.Set(std::move(store));
-        });
+  return core->RunAlways([core, store = *std::move(store)]() mutable {
+    return internal::After(core->Ready(), std::move(store));
   });
-  return future;
 }
 
 }  // namespace metastore

@@ -1,11 +1,16 @@
 #include "core/async.h"
 
 #include <algorithm>
-#include <mutex>
-
-#include "core/listener.h"
+#include <cstdio>
+#include <cstdlib>
 
 namespace metastore::internal {
+
+void CheckFailed(const char* condition, std::source_location where) {
+  std::fprintf(stderr, "metastore: %s:%u: check failed: %s\n", where.file_name(), where.line(),
+               condition);
+  std::abort();
+}
 
 void Timer::At(Time when, Task task) {
   Cancel();
@@ -20,7 +25,7 @@ void Timer::Cancel() {
 }
 
 Duration Backoff::Next(EventLoop& loop) {
-  const Duration full = std::exchange(next_, std::min(next_ * 2, longest_));
+  const Duration full = std::exchange(next_, std::min(next_ * 2, policy_.longest));
   return full - Duration(loop.Random() % (full.count() / 2 + 1));
 }
 
@@ -31,8 +36,8 @@ void Signal::Notify() {
 }
 
 Future<void> Signal::Wait(Time deadline) {
-  if (std::exchange(notified_, false)) return Future<void>::Ready(absl::OkStatus());
-  timer_.Cancel();
+  if (std::exchange(notified_, false)) return Succeeded();
+  METASTORE_CHECK(!waiter_);
   if (deadline != Time::max()) {
     timer_.At(deadline, [this] {
       std::exchange(waiter_, std::nullopt)->Set(MakeError(Error::kTimeout, "timed out"));
@@ -56,20 +61,6 @@ Future<void> AllOf(std::vector<Future<void>> futures) {
     first.Update(status);
   }
   co_return first;
-}
-
-void ListenerGate::Shut() {
-  open_.store(false);
-  // A call that was running at a fork never returns in the child.
-  if (MayBlock() && !process_.inherited()) const std::lock_guard wait_for_call(running_);
-}
-
-Subscription ListenerGate::Subscribe(std::shared_ptr<EventLoop> loop, Task cleanup) {
-  return Subscription(
-      [gate = shared_from_this(), loop = std::move(loop), cleanup = std::move(cleanup)]() mutable {
-        gate->Shut();
-        if (cleanup) loop->Post(std::move(cleanup));
-      });
 }
 
 }  // namespace metastore::internal

@@ -7,7 +7,22 @@
 #include <utility>
 #include <vector>
 
+#include "core/check.h"
+#include "core/on_loop.h"
+#include "core/retry.h"
+#include "core/wait_list.h"
+
+// In a coroutine: ends it with the error of `result`, a Status or StatusOr that is already awaited.
+#define METASTORE_CO_CHECK(result) \
+  if (!(result).ok()) co_return ::metastore::internal::StatusOf(result)
+
 namespace metastore::internal {
+
+inline const absl::Status& StatusOf(const absl::Status& status) { return status; }
+template <typename T>
+const absl::Status& StatusOf(const absl::StatusOr<T>& result) {
+  return result.status();
+}
 
 // One task to run later, cancelled when the timer is set again or destroyed.
 class Timer {
@@ -27,18 +42,16 @@ class Timer {
   EventLoop::TimerId id_ = 0;
 };
 
-// Delays that double, each shortened at random by up to half.
-class Backoff {
- public:
-  Backoff(Duration first, Duration longest) : first_(first), longest_(longest), next_(first) {}
-
-  Duration Next(EventLoop& loop);
-  void Reset() { next_ = first_; }
-
- private:
-  Duration first_;
-  Duration longest_;
-  Duration next_;
+// The return type of a coroutine that no one waits for. It starts at once, and must keep its owner
+// alive itself. If it throws, the process aborts: nothing else would finish its work.
+struct Background {
+  struct promise_type {
+    Background get_return_object() { return {}; }
+    std::suspend_never initial_suspend() noexcept { return {}; }
+    std::suspend_never final_suspend() noexcept { return {}; }
+    void return_void() {}
+    void unhandled_exception() { CheckFailed(MessageOf(CurrentExceptionAsStatus()).c_str()); }
+  };
 };
 
 // Wakes a coroutine when there may be something to do. A Notify that finds no waiter is kept for
@@ -57,6 +70,9 @@ class Signal {
   Timer timer_;
 };
 
+// A future that has already succeeded.
+inline Future<void> Succeeded() { return Future<void>::Ready(absl::OkStatus()); }
+
 Future<void> Sleep(EventLoop& loop, Duration delay);
 
 // `future`, or `late` if it is not complete by `deadline`. The call behind it runs on.
@@ -73,11 +89,12 @@ Future<T> WithDeadline(EventLoop& loop, Future<T> future, Time deadline, absl::S
   return bounded;
 }
 
-// Completes `promise` with the result of `future`.
+// Gives `value` once `first` has succeeded.
 template <typename T>
-void Forward(Future<T> future, Promise<T> promise) {
-  future.OnReady(
-      [promise = std::move(promise)](Result<T> result) mutable { promise.Set(std::move(result)); });
+Future<T> After(Future<void> first, T value) {
+  const absl::Status status = co_await std::move(first);
+  METASTORE_CO_CHECK(status);
+  co_return std::move(value);
 }
 
 // Waits for all, and gives the first error.
@@ -101,19 +118,5 @@ class BlockingDriver {
  private:
   BlockingDriver* previous_;
 };
-
-}  // namespace metastore::internal
-
-// In a coroutine: ends it with the error of `result`, a Status or StatusOr that is already awaited.
-#define METASTORE_CO_CHECK(result) \
-  if (!(result).ok()) co_return ::metastore::internal::StatusOf(result)
-
-namespace metastore::internal {
-
-inline const absl::Status& StatusOf(const absl::Status& status) { return status; }
-template <typename T>
-const absl::Status& StatusOf(const absl::StatusOr<T>& result) {
-  return result.status();
-}
 
 }  // namespace metastore::internal

@@ -3,20 +3,11 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <bit>
 
+#include "core/continuity.h"
 #include "core/text.h"
 
-namespace metastore {
-
-void Histogram::Add(std::uint64_t sample) {
-  const std::size_t bucket = sample == 0 ? 0 : std::bit_width(sample - 1);
-  ++buckets[std::min(bucket, kBuckets - 1)];
-  ++count;
-  sum += sample;
-}
-
-namespace internal {
+namespace metastore::internal {
 namespace {
 
 constexpr std::size_t kMaxListingsInFlight = 256;
@@ -43,18 +34,19 @@ bool IsStale(const std::optional<Version>& version, std::uint32_t epoch) {
 }  // namespace
 
 Dispatcher::Dispatcher(std::shared_ptr<EventLoop> loop, const Options& options,
-                       std::function<void(std::size_t)> discharge)
+                       Admission& admission)
     : loop_(std::move(loop)),
       default_timeout_(options.timeout),
       read_only_(options.read_only),
-      discharge_(std::move(discharge)),
+      admission_(admission),
       deadline_timer_(*loop_),
       retry_timer_(*loop_),
-      retry_delays_(std::chrono::milliseconds(10), std::chrono::milliseconds(500)) {}
+      retry_delays_(kRequestRetry) {}
 
 // Queues.
 
 void Dispatcher::Add(const std::shared_ptr<Call>& call) {
+  AssertOnLoop(*loop_);
   call->arrived = loop_->Now();
   const Time deadline = call->arrived + std::clamp(call->request.timeout.value_or(default_timeout_),
                                                    Duration::zero(), kLongestTimeout);
@@ -103,6 +95,7 @@ void Dispatcher::Enqueue(const std::shared_ptr<Call>& call) {
 void Dispatcher::PassTurn(Call& call) {
   if (!std::exchange(call.has_turn, false)) return;
   const auto turn = turns_.find(call.path());
+  METASTORE_CHECK(turn != turns_.end());
   while (!turn->second.empty()) {
     const std::shared_ptr<Call> next = turn->second.front();
     Move(next, &LaneOf(*next).queue);
@@ -151,7 +144,7 @@ void Dispatcher::Detach(std::string_view cause) {
   }
   route_ = Route();
   for (Lane* lane : {&gets_, &fresh_gets_, &children_, &writes_}) lane->in_flight = 0;
-  for (Promise<void>& promise : std::exchange(awaiting_drain_, {})) promise.Set(absl::OkStatus());
+  awaiting_drain_.Complete();
   if (!tenure_ || !tenure_->ended()) return;
   // Those who wait on the tenure's behalf need not wait for the next one to hear that it is over.
   Batch orphans;
@@ -167,8 +160,7 @@ Future<void> Dispatcher::Shut() {
 }
 
 Future<void> Dispatcher::Drain() {
-  if (writes_.in_flight == 0) return Future<void>::Ready(absl::OkStatus());
-  return awaiting_drain_.emplace_back().future();
+  return writes_.in_flight == 0 ? Succeeded() : awaiting_drain_.Add();
 }
 
 void Dispatcher::Open() {
@@ -213,12 +205,12 @@ void Dispatcher::Pump() {
   const std::size_t window = route_.session->traits().max_batches_in_flight;
   while (!shut_ && MaySend(writes_, window)) {
     Batch batch = TakeBatch(writes_);
-    if (!batch.empty()) SendWrites(std::move(batch)).Detach();
+    if (!batch.empty()) SendWrites(std::move(batch));
   }
   for (Lane* lane : {&gets_, &fresh_gets_}) {
-    while (MaySend(*lane, window)) SendGets(*lane, TakeBatch(*lane)).Detach();
+    while (MaySend(*lane, window)) SendGets(*lane, TakeBatch(*lane));
   }
-  while (MaySend(children_, kMaxListingsInFlight)) SendChildren(children_.queue.front()).Detach();
+  while (MaySend(children_, kMaxListingsInFlight)) SendChildren(children_.queue.front());
 }
 
 bool Dispatcher::MaySend(Lane& lane, std::size_t most) const {
@@ -272,7 +264,7 @@ bool Dispatcher::Prepare(const std::shared_ptr<Call>& call, Time now) {
   if (status.ok() && (IsStale(write.if_version, route_.epoch) ||
                       (write.guard && IsStale(write.guard->version, route_.epoch)))) {
     Move(call, &in_flight_);
-    Translate(call).Detach();
+    Translate(call);
     return false;
   }
   if (status.ok() && write.ephemeral) status = ephemerals_->Reserve(write, route_.session);
@@ -280,18 +272,18 @@ bool Dispatcher::Prepare(const std::shared_ptr<Call>& call, Time now) {
   return status.ok();
 }
 
-Future<void> Dispatcher::Translate(std::shared_ptr<Call> call) {
+Background Dispatcher::Translate(std::shared_ptr<Call> call) {
   const auto self = shared_from_this();
   const std::uint64_t generation = generation_;
   // Not while a batch is being packed: a request can find that the session has ended.
   (void)co_await Sleep(*loop_, Duration::zero());
-  if (generation != generation_) co_return absl::OkStatus();
+  if (generation != generation_) co_return;
   Write& write = call->request.write;
   const bool of_guard = write.guard && IsStale(write.guard->version, route_.epoch);
   std::optional<Version>& version = of_guard ? write.guard->version : write.if_version;
   const std::string path = of_guard ? write.guard->path : write.path;
   const auto translated = co_await route_.translate(path, *version);
-  if (generation != generation_ || call->done) co_return absl::OkStatus();
+  if (generation != generation_ || call->done) co_return;
 
   const Error kind = ErrorOf(translated);
   if (translated.ok()) {
@@ -306,18 +298,18 @@ Future<void> Dispatcher::Translate(std::shared_ptr<Call> call) {
     const Error reported = of_guard ? Error::kFenced : write.remove ? kind : Error::kBadVersion;
     Finish(call, MakeError(reported, MessageOf(translated.status())));
   }
-  co_return absl::OkStatus();
 }
 
-// No migration commits without this client's leave, which it gives only with its gate shut. A
-// client without a member record is not asked, so its fresh reads always check.
+// A read may have come from a store that has moved. That cannot happen to a member whose gate is
+// open: no migration commits until every member has shut its gate and acknowledged. A client
+// without a member record is not waited for, so each of its fresh reads is checked.
 Future<void> Dispatcher::Confirm(bool fresh) {
   const bool member = !read_only_ && route_.session->full().ok();
   if (shut_ || (!member && fresh)) return route_.confirm();
-  return Future<void>::Ready(absl::OkStatus());
+  return Succeeded();
 }
 
-Future<void> Dispatcher::SendGets(Lane& lane, Batch batch) {
+Background Dispatcher::SendGets(Lane& lane, Batch batch) {
   const auto self = shared_from_this();
   const std::uint64_t generation = generation_;
   const bool fresh = &lane == &fresh_gets_;
@@ -332,7 +324,7 @@ Future<void> Dispatcher::SendGets(Lane& lane, Batch batch) {
     const absl::Status current = co_await Confirm(fresh);
     if (!current.ok()) readings = current;
   }
-  if (generation != generation_) co_return absl::OkStatus();
+  if (generation != generation_) co_return;
   --lane.in_flight;
 
   for (std::size_t i = 0; i < batch.size(); ++i) {
@@ -348,10 +340,9 @@ Future<void> Dispatcher::SendGets(Lane& lane, Batch batch) {
     }
   }
   if (!lane.queue.empty()) Wake();
-  co_return absl::OkStatus();
 }
 
-Future<void> Dispatcher::SendChildren(std::shared_ptr<Call> call) {
+Background Dispatcher::SendChildren(std::shared_ptr<Call> call) {
   const auto self = shared_from_this();
   const std::uint64_t generation = generation_;
   call->sent = true;
@@ -362,7 +353,7 @@ Future<void> Dispatcher::SendChildren(std::shared_ptr<Call> call) {
     const absl::Status current = co_await Confirm(call->fresh);
     if (!current.ok()) names = current;
   }
-  if (generation != generation_) co_return absl::OkStatus();
+  if (generation != generation_) co_return;
   --children_.in_flight;
 
   if (IsTransient(names.status())) {
@@ -371,10 +362,10 @@ Future<void> Dispatcher::SendChildren(std::shared_ptr<Call> call) {
     std::get<Call::Children>(call->reply).promise.Set(std::move(names));
   }
   if (!children_.queue.empty()) Wake();
-  co_return absl::OkStatus();
 }
 
-Future<void> Dispatcher::SendWrites(Batch batch) {
+Background Dispatcher::SendWrites(Batch batch) {
+  METASTORE_CHECK(!shut_);
   const auto self = shared_from_this();
   const std::uint64_t generation = generation_;
   std::vector<Write> writes;
@@ -392,16 +383,14 @@ Future<void> Dispatcher::SendWrites(Batch batch) {
   Future<Session::Outcomes> applying =
       route_.apply ? route_.apply(std::move(writes)) : route_.session->Apply(std::move(writes));
   auto outcomes = co_await applying;
-  if (generation != generation_) co_return absl::OkStatus();
+  if (generation != generation_) co_return;
 
   for (std::size_t i = 0; i < batch.size(); ++i) {
     Conclude(batch[i], outcomes.ok() ? std::move((*outcomes)[i]) : outcomes.status());
   }
-  if (--writes_.in_flight == 0) {
-    for (Promise<void>& promise : std::exchange(awaiting_drain_, {})) promise.Set(absl::OkStatus());
-  }
+  METASTORE_CHECK(writes_.in_flight > 0);
+  if (--writes_.in_flight == 0) awaiting_drain_.Complete();
   if (!writes_.queue.empty()) Wake();
-  co_return absl::OkStatus();
 }
 
 absl::Status Dispatcher::Stamp(Stat& stat) const {
@@ -443,7 +432,7 @@ void Dispatcher::Finish(const std::shared_ptr<Call>& call, const absl::Status& e
 bool Dispatcher::Retire(Call& call, const absl::Status& status) {
   if (std::exchange(call.done, true)) return false;
   deadlines_.erase(call.deadline);
-  if (call.charge) discharge_(*call.charge);
+  if (call.charge) admission_.Discharge(*call.charge);
   const auto took = std::chrono::ceil<std::chrono::microseconds>(loop_->Now() - call.arrived);
   (call.writes() ? stats_.write_microseconds : stats_.read_microseconds).Add(took.count());
   if (status.ok()) {
@@ -498,5 +487,4 @@ StoreStats Dispatcher::Stats() const {
   return stats;
 }
 
-}  // namespace internal
-}  // namespace metastore
+}  // namespace metastore::internal

@@ -5,34 +5,17 @@
 #include <metastore/stats.h>
 
 #include <functional>
-#include <list>
 #include <map>
 #include <memory>
 #include <string>
 #include <unordered_map>
-#include <variant>
 
+#include "core/admission.h"
+#include "core/call.h"
 #include "core/ephemerals.h"
 #include "core/session.h"
-#include "core/tenure.h"
 
 namespace metastore::internal {
-
-struct WriteCall {
-  explicit WriteCall(Write what) : write(std::move(what)) {}
-
-  Write write;
-  std::optional<Duration> timeout;
-  // If set, the write is sent only while this lasts, and otherwise fails with kSessionLost.
-  std::shared_ptr<const Tenure> tenure;
-  // If set, it is asked just before the write is sent. An error fails the write unsent.
-  std::function<absl::Status()> precondition;
-};
-
-// Checks a user's write against the rules in store.h, and gives the call for it.
-absl::StatusOr<WriteCall> MakePut(std::string_view path, std::string value,
-                                  const PutOptions& options);
-absl::StatusOr<WriteCall> MakeDelete(std::string_view path, const DeleteOptions& options);
 
 // Where calls go.
 struct Route {
@@ -52,57 +35,10 @@ struct Route {
   std::function<Future<Session::Outcomes>(std::vector<Write>)> apply;
 };
 
-struct Call {
-  using Queue = std::list<std::shared_ptr<Call>>;
-  struct Ready {
-    Promise<void> promise;
-  };
-  struct Get {
-    Promise<std::optional<Record>> promise;
-  };
-  struct Children {
-    Promise<std::vector<std::string>> promise;
-  };
-  // A put, or a delete from inside the library.
-  struct Submit {
-    Promise<Written> promise;
-  };
-  struct Delete {
-    Promise<void> promise;
-  };
-
-  template <typename Kind>
-  Call(Kind kind, WriteCall what) : reply(std::move(kind)), request(std::move(what)) {}
-
-  const std::string& path() const { return request.write.path; }
-  bool writes() const {
-    return std::holds_alternative<Submit>(reply) || std::holds_alternative<Delete>(reply);
-  }
-
-  std::variant<Ready, Get, Children, Submit, Delete> reply;
-  // A read uses only its path and timeout.
-  WriteCall request;
-  bool fresh = false;
-  // What StoreCore::Admit counted, for a user's call.
-  std::optional<std::size_t> charge;
-
- private:
-  friend class Dispatcher;
-  bool done = false;
-  bool sent = false;
-  bool has_turn = false;
-  Time arrived;
-  std::multimap<Time, Call*>::iterator deadline;
-  Queue* queue = nullptr;
-  Queue::iterator position;
-};
-
 // Belongs to the loop.
 class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
  public:
-  // `discharge` is given each charged call's charge, just before the call completes.
-  Dispatcher(std::shared_ptr<EventLoop> loop, const Options& options,
-             std::function<void(std::size_t)> discharge);
+  Dispatcher(std::shared_ptr<EventLoop> loop, const Options& options, Admission& admission);
 
   void Add(const std::shared_ptr<Call>& call);
 
@@ -151,10 +87,10 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   Batch TakeBatch(Lane& lane);
   bool Prepare(const std::shared_ptr<Call>& call, Time now);
   absl::Status CheckSendable(const Call& call, Time now) const;
-  Future<void> Translate(std::shared_ptr<Call> call);
-  Future<void> SendGets(Lane& lane, Batch batch);
-  Future<void> SendChildren(std::shared_ptr<Call> call);
-  Future<void> SendWrites(Batch batch);
+  Background Translate(std::shared_ptr<Call> call);
+  Background SendGets(Lane& lane, Batch batch);
+  Background SendChildren(std::shared_ptr<Call> call);
+  Background SendWrites(Batch batch);
   Future<void> Confirm(bool fresh);
   absl::Status Stamp(Stat& stat) const;
 
@@ -168,7 +104,7 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   const std::shared_ptr<EventLoop> loop_;
   const Duration default_timeout_;
   const bool read_only_;
-  const std::function<void(std::size_t)> discharge_;
+  Admission& admission_;
 
   Route route_;
   std::shared_ptr<const Tenure> tenure_;
@@ -176,7 +112,7 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   // Rises with each Detach, so that a late reply is known for what it is.
   std::uint64_t generation_ = 0;
   bool shut_ = false;
-  std::vector<Promise<void>> awaiting_drain_;
+  WaitList<> awaiting_drain_;
   absl::Status refusal_;
   absl::Status write_refusal_;
   std::string obstacle_;

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/path.h"
+#include "core/retrying.h"
 #include "core/text.h"
 
 namespace metastore::internal {
@@ -75,14 +76,14 @@ Future<std::vector<Entry>> EphemeralLedger::Collect(std::shared_ptr<Session> ses
   for (const auto& [path, tick] : paths_) paths.push_back(path);
   const auto parents = unsettled_parents_;
   for (const auto& [parent, tick] : parents) {
-    const auto names = co_await session->List(parent);
+    const auto names = co_await retrying::List(session, parent);
     METASTORE_CO_CHECK(names);
     for (const std::string& name : *names) paths.push_back(JoinPath(parent, name));
   }
   std::sort(paths.begin(), paths.end());
   paths.erase(std::unique(paths.begin(), paths.end()), paths.end());
 
-  auto records = co_await session->ReadAll(paths);
+  auto records = co_await retrying::ReadAll(session, paths);
   METASTORE_CO_CHECK(records);
   std::vector<Entry> owned;
   for (std::size_t i = 0; i < paths.size(); ++i) {

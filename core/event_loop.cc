@@ -18,6 +18,7 @@
 #include <vector>
 
 #include "core/async.h"
+#include "core/check.h"
 #include "core/fork.h"
 #include "core/resources.h"
 
@@ -27,7 +28,7 @@ namespace {
 // poll's timeout stands still while the machine is suspended, so look at the clock this often.
 constexpr Duration kLongestSleep = std::chrono::seconds(1);
 
-class ThreadLoop final : public EventLoop, public internal::ProcessBound {
+class ThreadLoop final : public internal::OwnLoop, public internal::ProcessBound {
  public:
   ThreadLoop() : wakeup_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
     if (wakeup_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");

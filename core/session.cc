@@ -8,56 +8,14 @@
 #include <array>
 
 #include "core/credentials.h"
-#include "core/fork.h"
 #include "core/path.h"
 #include "core/registry.h"
+#include "core/retrying.h"
 #include "core/text.h"
 
-namespace metastore {
-
-std::string MemberPath(SessionId session) {
-  return fmt::format("{}/{:016x}", internal::kMembersPath, session);
-}
-
-Write Write::Put(std::string path, std::string value) {
-  Write write;
-  write.path = std::move(path);
-  write.value = std::move(value);
-  return write;
-}
-
-Write Write::Delete(std::string path) {
-  Write write;
-  write.path = std::move(path);
-  write.remove = true;
-  return write;
-}
-
-Future<void> Backend::RaiseVersions(std::int64_t /*floor*/) {
-  return Future<void>::Ready(absl::OkStatus());
-}
-
-Future<std::vector<Result<std::optional<Record>>>> Backend::GetFromTop(
-    std::vector<std::string> /*paths*/) {
-  co_return MakeError(Error::kUnsupported, "this backend cannot read outside its root");
-}
-
-Future<std::int64_t> Backend::Count(std::vector<std::string> /*skip*/) {
-  co_return MakeError(Error::kUnsupported, "this backend cannot count its records");
-}
-
-Future<std::vector<std::string>> Backend::Restricted(std::vector<std::string> /*paths*/) {
-  co_return std::vector<std::string>();
-}
-
-Future<void> Backend::CheckRoom(std::uint64_t /*records*/, std::uint64_t /*bytes*/) {
-  co_return absl::OkStatus();
-}
-
-namespace internal {
+namespace metastore::internal {
 namespace {
 
-using std::chrono::milliseconds;
 using std::chrono::seconds;
 
 constexpr int kMemberFormat = 1;
@@ -77,33 +35,6 @@ std::string HostName() {
 
 }  // namespace
 
-ClientProfile::ClientProfile(Options given) : options(std::move(given)), log(options.logger) {
-  if (!options.loop) options.loop = NewEventLoop();
-}
-
-absl::StatusOr<Url> CheckOpening(std::string_view url, const Options& options) {
-  const auto in_range = [](Duration duration) {
-    return duration >= milliseconds(1) && duration <= std::chrono::hours(24 * 20);
-  };
-  if (!in_range(options.timeout) || !in_range(options.session_timeout)) {
-    return MakeError(Error::kInvalidArgument,
-                     "the timeout and the session timeout must be from 1ms to 20 days");
-  }
-  if (options.name.size() > 1000) {
-    return MakeError(Error::kInvalidArgument, "the client's name is longer than 1,000 bytes");
-  }
-  if (IsInherited(options.loop.get()) || IsInherited(options.callbacks.get())) {
-    return MakeError(Error::kInvalidArgument,
-                     "the options name an event loop from before fork(), whose thread stayed with "
-                     "the parent; make one in this process");
-  }
-  absl::StatusOr<Url> parsed = Url::Parse(url);
-  if (!parsed.ok()) return parsed;
-  const absl::StatusOr<Credentials> credentials = CredentialsFor(*parsed, options);
-  if (!credentials.ok()) return credentials.status();
-  return parsed;
-}
-
 bool IsTransient(const absl::Status& status) {
   const Error kind = ErrorOf(status);
   return kind == Error::kUnavailable || kind == Error::kSessionLost;
@@ -118,6 +49,8 @@ Session::Session(std::shared_ptr<ClientProfile> client, Url url, bool read_only)
       beat_(loop()) {}
 
 Future<void> Session::Open() {
+  AssertOnLoop(loop());
+  METASTORE_CHECK(backend_ == nullptr);
   const auto self = shared_from_this();
   const Duration limit =
       std::clamp<Duration>(client_->options.session_timeout, seconds(5), seconds(30));
@@ -132,7 +65,7 @@ Future<void> Session::Open() {
     co_return passing ? MakeError(Error::kUnavailable, detail_) : status;
   }
   state_ = State::kLive;
-  KeepAlive().Detach();
+  KeepAlive();
   co_return absl::OkStatus();
 }
 
@@ -153,7 +86,7 @@ Future<void> Session::Establish() {
   context.loop = client_->options.loop;
   context.listener = weak_from_this();
   context.log = client_->log;
-  context.inherit_acls = client_->options.inherit_acls;
+  context.inherit_acls = inherit_acls_;
   const auto& factory = client_->options.backend_factory;
   backend_ =
       factory ? factory(std::move(context)) : FindScheme(url_.scheme)->make(std::move(context));
@@ -171,7 +104,7 @@ Future<void> Session::Establish() {
   for (const auto& [key, value] : client_->member.members()) member_.Set(key, value);
   const absl::Status registered = co_await Register();
   METASTORE_CO_CHECK(registered);
-  // A slow start has used up some of the lease.
+  // The deadline counts from `sent`, so after a slow start little of it would be left.
   while (!ended() && loop().Now() - sent > SilenceLimit(info_.timeout) / 2) {
     sent = loop().Now();
     const absl::Status beat = co_await backend_->Heartbeat();
@@ -209,19 +142,19 @@ Future<void> Session::UpdateMemberRecord(std::string key, Json value) {
   const auto self = shared_from_this();
   member_.Set(key, std::move(value));
   // No one else writes the record, so writing it again does no harm.
-  Backoff backoff(milliseconds(10), milliseconds(500));
+  Backoff backoff(kRequestRetry);
   for (bool first = true;; first = false) {
     Write write = Write::Put(MemberPath(id()), member_.Dump());
     write.ephemeral = true;
     write.if_absent = first && state_ == State::kOpening;
-    const auto written = co_await Commit(write);
+    const auto written = co_await retrying::Commit(self, write);
     const bool outdated = written.ok() && write.value != member_.Dump();
     if (!outdated && ErrorOf(written) != Error::kOutcomeUnknown) co_return written.status();
-    if (!outdated) (void)co_await Pause(backoff);
+    if (!outdated) (void)co_await retrying::Pause(self, backoff);
   }
 }
 
-Future<void> Session::KeepAlive() {
+Background Session::KeepAlive() {
   const auto self = shared_from_this();
   Duration rest = HeartbeatInterval(info_.timeout) / 2;
   while (true) {
@@ -239,7 +172,6 @@ Future<void> Session::KeepAlive() {
     }
     rest = HeartbeatInterval(info_.timeout) / (status.ok() ? 1 : 4) - (loop().Now() - sent);
   }
-  co_return absl::OkStatus();
 }
 
 void Session::Renew(Time sent) {
@@ -325,24 +257,27 @@ void Session::End(SessionCause cause, std::string_view detail) {
   beat_.Notify();
   // Listeners hear first: once the server is told, another client may take this one's locks.
   changes_.Notify();
-  for (auto& [path, watched] : std::exchange(watches_, {})) {
-    for (Promise<void>& promise : watched.waiting) promise.Set(Lost());
-  }
+  watches_.FailAll(Lost());
 
-  closed_ = backend_ == nullptr;
-  if (closed_) return;
+  if (backend_ == nullptr) {
+    state_ = State::kClosed;
+    return;
+  }
   WithDeadline(loop(), backend_->Close(), loop().Now() + kLongestClose, Lost())
       .OnReady([self](const absl::Status& /*told*/) {
-        self->closed_ = true;
-        for (Promise<void>& promise : self->awaiting_close_) promise.Set(absl::OkStatus());
+        self->state_ = State::kClosed;
+        self->awaiting_close_.Complete();
       });
 }
 
 Future<void> Session::Close() {
   End(SessionCause::kNetwork, "it was closed");
-  if (closed_) return Future<void>::Ready(absl::OkStatus());
-  return awaiting_close_.emplace_back().future();
+  return state_ == State::kClosed ? Succeeded() : awaiting_close_.Add();
 }
 
-}  // namespace internal
-}  // namespace metastore
+void Session::OnEvent(Event event) {
+  AssertOnLoop(loop());
+  if (CheckAlive()) watches_.OnEvent(event);
+}
+
+}  // namespace metastore::internal

@@ -5,33 +5,17 @@
 #include <metastore/store.h>
 
 #include <functional>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "core/async.h"
+#include "core/client_profile.h"
 #include "core/fanout.h"
-#include "core/json.h"
+#include "core/session_watches.h"
 
 namespace metastore::internal {
-
-// What all of one client's sessions share.
-struct ClientProfile {
-  // Fills in the loop, if the options have none.
-  explicit ClientProfile(Options given);
-
-  Options options;
-  Log log;
-  // Drawn on the loop, by the first session.
-  std::string identity;
-  // Fields of each member record, beside those that the session adds.
-  Json member = Json::Object();
-};
-
-// Parses `url`, and gives kInvalidArgument if it, an option or the credentials file cannot work.
-absl::StatusOr<Url> CheckOpening(std::string_view url, const Options& options);
 
 // Whether a call that failed so changed nothing, and may succeed later or on another session.
 bool IsTransient(const absl::Status& status);
@@ -45,6 +29,8 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
 
   Session(std::shared_ptr<ClientProfile> client, Url url, bool read_only);
 
+  // Call before Open, to use another rule than that of the client's options.
+  void SetInheritAcls(InheritAcls inherit) { inherit_acls_ = inherit; }
   // Call before Open. If the store is too full for the member record, the session opens without.
   void OpenEvenIfFull() { opens_if_full_ = true; }
   // Connects and, unless read-only, creates the member record. A failure ends the session.
@@ -57,7 +43,7 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
 
   // Looks at the clock, and ends the session if its deadline has passed.
   bool CheckAlive();
-  bool ended() const { return state_ == State::kEnded; }
+  bool ended() const { return state_ >= State::kEnded; }
   // Whether the server answers.
   bool connected() const { return state_ == State::kLive && linked_ && !silent_; }
   // The server cannot expire the session before this.
@@ -81,47 +67,44 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
   std::int64_t highest_revision() const { return highest_revision_; }
   EventLoop& loop() const { return *client_->options.loop; }
 
-  // One request each, with Backend's contract. A reply that comes after the deadline counts only
-  // if the server can vouch for it.
+  // kSessionLost, with the cause.
+  absl::Status Lost() const;
+
+  // One request each, with Backend's contract; core/retrying.h has calls that try again. A reply
+  // that comes after the deadline counts only if the server can vouch for it.
   Future<Readings> Get(std::vector<std::string> paths, bool fresh);
   Future<std::vector<std::string>> Children(std::string path, bool fresh);
   Future<Outcomes> Apply(std::vector<Write> writes);
-
-  // For the library's own work. These batch any amount, read fresh, and try again for as long as
-  // the session lives, after which they give kSessionLost. No two writes may share a path.
-  Future<std::optional<Record>> Read(std::string path);
-  Future<std::vector<std::optional<Record>>> ReadAll(std::vector<std::string> paths);
-  Future<std::vector<std::string>> List(std::string path);
-  Future<Written> Commit(Write write);
-  Future<Outcomes> CommitAll(std::vector<Write> writes);
-  Future<void> FlushWatches();
-  Future<std::int64_t> NextSequence(std::string parent);
-  Future<void> AdvanceSequence(std::string parent, std::int64_t next);
-  Future<void> RaiseVersions(std::int64_t floor);
-  Future<Readings> ReadFromTop(std::vector<std::string> paths);
-  Future<std::int64_t> Count(std::vector<std::string> skip);
-  Future<std::vector<std::string>> Restricted(std::vector<std::string> paths);
-  Future<void> CheckRoom(std::uint64_t records, std::uint64_t bytes);
-  // This one is not tried again, since pages would repeat.
-  Future<void> Scan(std::string path, ScanOptions options, PageHandler handler);
+  Future<void> Scan(std::string path, ScanOptions options, PageHandler handler) {
+    return Call(&Backend::Scan, std::move(path), options, std::move(handler));
+  }
+  // Any other method of the backend.
+  template <typename T, typename... Params, typename... Args>
+  Future<T> Call(Future<T> (Backend::*method)(Params...), Args... args) {
+    const auto self = shared_from_this();
+    if (!CheckAlive()) co_return Lost();
+    Future<T> calling = (*backend_.*method)(std::move(args)...);
+    Result<T> result = co_await calling;
+    EndIfLost(StatusOf(result));
+    if (!CheckAlive()) co_return Lost();
+    co_return result;
+  }
 
   // Sets a field of the member record.
   Future<void> UpdateMemberRecord(std::string key, Json value);
 
-  // Reports events at and below `path`, kChildrenChanged included. Private paths reach only
-  // watchers of private paths. `armed` completes when the server watches, or fails.
+  // As SessionWatches::Add.
   Subscription Watch(std::string path, std::function<void(const Event&)> listener,
-                     std::optional<Promise<void>> armed = std::nullopt);
+                     std::optional<Promise<void>> armed = std::nullopt) {
+    return watches_.Add(std::move(path), std::move(listener), std::move(armed));
+  }
   // As BackendListener::OnStrayKey.
   Fanout<const std::string&>& stray_keys() { return stray_keys_; }
 
  private:
-  enum class State { kOpening, kLive, kEnded };
-  struct WatchedPath {
-    Fanout<const Event&> listeners;
-    bool armed = false;
-    std::vector<Promise<void>> waiting;
-  };
+  friend class SessionWatches;
+  // kEnded lasts until the server has been told, or has not answered for a while.
+  enum class State { kOpening, kLive, kEnded, kClosed };
 
   void OnDisconnected(std::string_view cause) override;
   void OnReconnected() override;
@@ -132,28 +115,16 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
 
   Future<void> Establish();
   Future<void> Register();
-  Future<void> KeepAlive();
+  Background KeepAlive();
   void Renew(Time sent);
   void SetDeadline(Time deadline);
-  absl::Status Lost() const;
   void EndIfLost(const absl::Status& status);
-  // Waits a little before another attempt; kSessionLost if there is none to make.
-  Future<void> Pause(Backoff& backoff);
-  template <typename T>
-  Future<T> Persist(std::function<Future<T>()> attempt);
-  template <typename Item, typename Answer>
-  Future<std::vector<Result<Answer>>> InBatches(
-      std::vector<Item> items,
-      std::function<Future<std::vector<Result<Answer>>>(std::vector<Item>)> send);
-
-  Future<void> ArmWatch(std::string path);
-  void DropIfUnwatched(const std::string& path);
-  void Deliver(const Event& event);
 
   const std::shared_ptr<ClientProfile> client_;
   const Url url_;
   const bool read_only_;
   bool opens_if_full_ = false;
+  InheritAcls inherit_acls_ = client_->options.inherit_acls;
   std::shared_ptr<Backend> backend_;
   SessionInfo info_;
   Json member_;
@@ -161,7 +132,7 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
   std::int64_t highest_revision_ = 0;
 
   State state_ = State::kOpening;
-  bool linked_ = true;   // as the backend reports
+  bool linked_ = true;   // the backend reports a connection
   bool silent_ = false;  // heartbeats go unanswered
   // When the last answered heartbeat was sent.
   Time renewed_;
@@ -172,10 +143,9 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
   Timer silence_timer_;
   Timer deadline_timer_;
   Signal beat_;
-  bool closed_ = false;
-  std::vector<Promise<void>> awaiting_close_;
+  WaitList<> awaiting_close_;
 
-  std::map<std::string, WatchedPath, std::less<>> watches_;
+  SessionWatches watches_{*this};
   Fanout<const std::string&> stray_keys_;
 };
 

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "core/listener.h"
 #include "core/path.h"
 #include "core/store_core.h"
 #include "core/text.h"
@@ -45,48 +44,9 @@ void Flush(Executor& executor) {
   flushed.Get().IgnoreError();
 }
 
-// Hands events to a user's listener. They take a turn on the loop first, so that caches have seen
-// an event before any user does.
-template <typename Payload>
-class Relay : public std::enable_shared_from_this<Relay<Payload>> {
- public:
-  Relay(const StoreCore& core, std::function<void(const Payload&)> listener)
-      : loop_(core.loop()), callbacks_(core.callbacks()), listener_(std::move(listener)) {}
-
-  void Send(Payload payload) {
-    ++backlog_;
-    loop_->Post([self = this->shared_from_this(), payload = std::move(payload)]() mutable {
-      self->callbacks_->PostUncounted([self, payload = std::move(payload)] {
-        --self->backlog_;
-        self->gate_->Run([&] { self->listener_(payload); });
-      });
-    });
-  }
-
-  std::size_t backlog() const { return backlog_.load(); }
-
-  // The user's end of `source`.
-  Subscription Subscribe() {
-    return gate_->Subscribe(loop_, [self = this->shared_from_this()] { self->source.Cancel(); });
-  }
-
-  Subscription source;  // on the loop
-
- private:
-  const std::shared_ptr<EventLoop> loop_;
-  const std::shared_ptr<internal::CallbackExecutor> callbacks_;
-  const std::function<void(const Payload&)> listener_;
-  const std::shared_ptr<internal::ListenerGate> gate_ = std::make_shared<internal::ListenerGate>();
-  std::atomic<std::size_t> backlog_ = 0;
-};
-
 Future<Subscription> StartWatch(std::shared_ptr<StoreCore> core, std::string path,
                                 std::function<void(const Event&)> listener) {
-  const Time deadline = core->loop()->Now() + core->options().timeout;
-  const absl::Status ready = co_await core->Ready();
-  METASTORE_CO_CHECK(ready);
-
-  const auto relay = std::make_shared<Relay<Event>>(*core, std::move(listener));
+  const auto relay = core->NewRelay(std::move(listener));
   const std::size_t limit = core->options().max_pending_events;
   // Once the backlog is full, it ends in a resync that has yet to be delivered. That covers every
   // event until the listener has caught up.
@@ -95,17 +55,11 @@ Future<Subscription> StartWatch(std::shared_ptr<StoreCore> core, std::string pat
     const std::size_t backlog = relay->backlog();
     if (overflowed && backlog != 0) return;
     overflowed = backlog >= limit;
-    relay->Send(overflowed ? Event{EventType::kResync, path} : event);
+    relay->SendAfterCaches(overflowed ? Event{EventType::kResync, path} : event);
   };
-  Promise<void> armed;
-  Future<void> arming = armed.future();
-  relay->source = core->Watch(path, std::move(forward), std::move(armed));
   Subscription subscription = relay->Subscribe();
-  const absl::Status late =
-      MakeError(Error::kTimeout, "the server did not start to watch " + internal::Quote(path));
-  const absl::Status status =
-      co_await internal::WithDeadline(*core->loop(), std::move(arming), deadline, late);
-  METASTORE_CO_CHECK(status);
+  const absl::Status started = co_await core->StartWatch(path, forward, relay->source);
+  METASTORE_CO_CHECK(started);
   co_return subscription;
 }
 
@@ -196,12 +150,7 @@ struct Store::Owner {
   }
 
   Future<void> Close() const {
-    Promise<void> promise(core->callbacks());
-    Future<void> future = promise.future();
-    core->loop()->Post([core = core, promise = std::move(promise)]() mutable {
-      internal::Forward(core->Close(), std::move(promise));
-    });
-    return future;
+    return core->RunAlways([core = core] { return core->Close(); });
   }
 
   template <typename Kind>
@@ -209,7 +158,8 @@ struct Store::Owner {
     Kind kind{decltype(Kind::promise)(core->callbacks())};
     auto future = kind.promise.future();
     const std::size_t bytes = request.ok() ? internal::SizeOf(request->write) : 0;
-    if (absl::Status status = request.ok() ? core->Admit(bytes) : request.status(); !status.ok()) {
+    if (absl::Status status = request.ok() ? core->admission().Admit(bytes) : request.status();
+        !status.ok()) {
       kind.promise.Set(std::move(status));
       return future;
     }
@@ -269,25 +219,21 @@ Future<Subscription> Store::Watch(std::string_view path,
 }
 
 Subscription Store::OnSessionEvent(std::function<void(const SessionEvent&)> listener) const {
-  const auto relay = std::make_shared<Relay<SessionEvent>>(*owner_->core, std::move(listener));
+  const auto relay = owner_->core->NewRelay(std::move(listener));
   owner_->core->loop()->Post([relay, core = owner_->core] {
     relay->source =
         core->OnSessionEvent([relay = relay.get(), core = core.get()](const SessionEvent& event) {
           const bool opening =
               event.type == SessionEventType::kSessionReestablished && core->first_establishment();
-          if (!opening) relay->Send(event);
+          if (!opening) relay->SendAfterCaches(event);
         });
   });
   return relay->Subscribe();
 }
 
 Future<StoreStats> Store::Stats() const {
-  Promise<StoreStats> promise(owner_->core->callbacks());
-  Future<StoreStats> future = promise.future();
-  owner_->core->loop()->Post([core = owner_->core, promise = std::move(promise)]() mutable {
-    promise.Set(core->Stats());
-  });
-  return future;
+  return owner_->core->RunAlways(
+      [core = owner_->core] { return Future<StoreStats>::Ready(core->Stats()); });
 }
 
 Future<void> Store::Close() const { return owner_->Close(); }

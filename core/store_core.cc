@@ -12,8 +12,6 @@ namespace {
 // Far more than can still have records on a server.
 constexpr std::size_t kEarlierSessionsKept = 256;
 
-absl::Status Closed() { return MakeError(Error::kClosed, "the store is closed"); }
-
 WriteCall ReadRequest(std::string path, ReadOptions options) {
   WriteCall request(Write::Put(std::move(path), ""));
   request.timeout = options.timeout;
@@ -22,38 +20,23 @@ WriteCall ReadRequest(std::string path, ReadOptions options) {
 
 }  // namespace
 
+absl::Status StoreClosed() { return MakeError(Error::kClosed, "the store is closed"); }
+
 StoreCore::StoreCore(Options given)
     : client_(std::make_shared<ClientProfile>(std::move(given))),
       callback_thread_(options().callbacks ? nullptr : NewEventLoop()),
       callbacks_(std::make_shared<CallbackExecutor>(
           callback_thread_ ? callback_thread_ : options().callbacks, log())),
-      dispatcher_(std::make_shared<Dispatcher>(loop(), options(),
-                                               [this](std::size_t bytes) { Discharge(bytes); })) {}
+      admission_(options(), *callbacks_),
+      dispatcher_(std::make_shared<Dispatcher>(loop(), options(), admission_)),
+      watches_(std::make_shared<StoreWatches>(log())) {}
 
 // Calls.
 
-absl::Status StoreCore::Admit(std::size_t bytes) {
-  if (const std::size_t waiting = callbacks_->backlog(); waiting >= options().max_pending_calls) {
-    return MakeError(
-        Error::kOverloaded,
-        fmt::format(
-            "{} results wait for their callbacks; let those run, or raise max_pending_calls",
-            FormatCount(waiting)));
-  }
-  const std::size_t calls = admitted_calls_.fetch_add(1, std::memory_order_relaxed);
-  const std::size_t before = admitted_bytes_.fetch_add(bytes, std::memory_order_relaxed);
-  const bool too_large = bytes != 0 && before != 0 && before + bytes > options().max_pending_bytes;
-  if (calls < options().max_pending_calls && !too_large) return absl::OkStatus();
-  Discharge(bytes);
-  return MakeError(Error::kOverloaded,
-                   fmt::format("{} calls with {} bytes are pending; wait for some, or raise {}",
-                               FormatCount(calls), FormatCount(before),
-                               too_large ? "max_pending_bytes" : "max_pending_calls"));
-}
-
-void StoreCore::Discharge(std::size_t bytes) {
-  admitted_calls_.fetch_sub(1, std::memory_order_relaxed);
-  admitted_bytes_.fetch_sub(bytes, std::memory_order_relaxed);
+Time StoreCore::DeadlineFor(std::optional<Duration> timeout) const {
+  constexpr Duration kLongest = std::chrono::hours(24 * 365 * 100);
+  return loop()->Now() +
+         std::clamp(timeout.value_or(options().timeout), Duration::zero(), kLongest);
 }
 
 template <typename Kind>
@@ -85,98 +68,20 @@ Future<Written> StoreCore::Submit(WriteCall call) {
 }
 
 Future<void> StoreCore::Sleep(Duration delay) {
-  if (closed_) co_return Closed();
+  if (closed_) co_return StoreClosed();
   Signal closing(*loop());
   const Subscription listening = closing_.Add([&closing] { closing.Notify(); });
   const auto keep = shared_from_this();
   (void)co_await closing.Wait(loop()->Now() + delay);
-  co_return closed_ ? Closed() : absl::OkStatus();
+  co_return closed_ ? StoreClosed() : absl::OkStatus();
 }
 
-// Watches.
-
-Subscription StoreCore::Watch(std::string path, std::function<void(const Event&)> listener,
-                              std::optional<Promise<void>> armed) {
-  if (closed_) {
-    if (armed) armed->Set(Closed());
-    return {};
-  }
-  const auto watcher = std::make_shared<Watcher>();
-  watcher->path = std::move(path);
-  watcher->listener = std::move(listener);
-  watcher->armed = std::move(armed);
-  watchers_.emplace(++last_watcher_, watcher);
-  if (session_) Arm(watcher).Detach();
-  return Subscription([weak = std::weak_ptr(shared_from_this()), id = last_watcher_] {
-    const auto core = weak.lock();
-    if (!core) return;
-    const auto entry = core->watchers_.extract(id);
-    if (!entry) return;
-    entry.mapped()->on_session.Cancel();
-    entry.mapped()->armed.reset();
-  });
-}
-
-Future<void> StoreCore::Arm(const std::shared_ptr<Watcher>& watcher) {
+Future<Route> StoreCore::CurrentRoute() {
   const auto keep = shared_from_this();
-  const std::weak_ptr<Watcher> weak = watcher;
-  const std::shared_ptr<Session> session = session_;
-  Promise<void> promise;
-  Future<void> arming = promise.future();
-  auto deliver = [this, weak](const Event& event) {
-    const auto target = weak.lock();
-    if (paused()) {
-      target->owed_resync = true;
-    } else {
-      target->listener(event);
-    }
-  };
-  watcher->on_session = session->Watch(watcher->path, std::move(deliver), std::move(promise));
-
-  const absl::Status status = co_await arming;
-  const auto armed = weak.lock();
-  if (!armed || session != session_) co_return absl::OkStatus();
-  if (armed->armed) std::exchange(armed->armed, std::nullopt)->Set(status);
-  if (!status.ok()) {
-    if (rearming_) log().Warn(fmt::format("cannot watch {}: {}", armed->path, MessageOf(status)));
-    // Until the server relents, a resync after each try stands in for the events.
-    Sleep(std::chrono::seconds(1))
-        .OnReady([core = shared_from_this(), weak, session](const absl::Status&) {
-          const auto refused = weak.lock();
-          if (!refused || session != core->session_) return;
-          core->Arm(refused).OnReady([core, weak](const absl::Status&) {
-            if (const auto tried = weak.lock()) tried->owed_resync = true;
-            core->SendResyncs();
-          });
-        });
-  }
-  co_return absl::OkStatus();
-}
-
-// All resyncs wait for the last watch, so that no listener reads through a cache that has had none.
-void StoreCore::RearmWatches() {
-  std::vector<Future<void>> arming;
-  for (const auto& [id, watcher] : watchers_) {
-    watcher->owed_resync = !watcher->armed;
-    arming.push_back(Arm(watcher));
-  }
-  rearming_ = true;
-  AllOf(std::move(arming))
-      .OnReady([core = shared_from_this(), session = session_](const absl::Status&) {
-        if (session != core->session_) return;
-        core->rearming_ = false;
-        core->SendResyncs();
-      });
-}
-
-void StoreCore::SendResyncs() {
-  if (rearming_ || paused() || !session_) return;
-  for (auto next = watchers_.begin(); next != watchers_.end();) {
-    const auto [id, watcher] = *next;
-    if (std::exchange(watcher->owed_resync, false)) {
-      watcher->listener(Event{EventType::kResync, watcher->path});
-    }
-    next = watchers_.upper_bound(id);
+  while (true) {
+    const absl::Status ready = co_await Ready();
+    METASTORE_CO_CHECK(ready);
+    if (session_) co_return dispatcher_->route();
   }
 }
 
@@ -202,6 +107,8 @@ void StoreCore::ReportSetback(const absl::Status& error) {
 }
 
 void StoreCore::Attach(Route route) {
+  AssertOnLoop(*loop());
+  METASTORE_CHECK(!session_ == !tenure_ && !route.session->ended());
   if (closed_) return;
   if (session_) {
     dispatcher_->Detach("the store is moving");
@@ -210,13 +117,12 @@ void StoreCore::Attach(Route route) {
   }
   session_ = route.session;
   traits_ = session_->traits();
-  epoch_ = route.epoch;
-  highest_epoch_ = std::max(highest_epoch_, epoch_);
+  continuity_.SetEpoch(route.epoch);
   RememberOwner(*session_);
   in_setback_ = false;
   dispatcher_->Attach(std::move(route), tenure_);
   session_changes_ = session_->OnChange([this] { OnSessionChange(); });
-  RearmWatches();
+  watches_->SetSession(session_);
   log().Info("connected to " + session_->url().ToString());
   BindTenure(nullptr);
 }
@@ -231,6 +137,7 @@ void StoreCore::BindTenure(std::shared_ptr<Session> target) {
 
 Future<void> StoreCore::Pause(std::string_view detail) {
   Future<void> drained = dispatcher_->Shut();
+  watches_->SetPaused(true);
   if (told_established_ && !closed_) {
     TellListeners(SessionEventType::kSessionLost, SessionCause::kMigration, detail);
   }
@@ -240,7 +147,7 @@ Future<void> StoreCore::Pause(std::string_view detail) {
 void StoreCore::Resume() {
   if (!paused()) return;
   dispatcher_->Open();
-  SendResyncs();
+  watches_->SetPaused(false);
   OnSessionChange();
 }
 
@@ -251,6 +158,7 @@ void StoreCore::OnSessionChange() {
   if (session->ended()) {
     std::exchange(tenure_, nullptr)->End();
     session_ = nullptr;
+    watches_->SetSession(nullptr);
     session_changes_.Cancel();
     if (closed_) return dispatcher_->Detach("the store was closed");
     ++sessions_lost_;
@@ -268,7 +176,7 @@ void StoreCore::OnSessionChange() {
         SessionCause::kNetwork, told_disconnected_ ? session->url().ToString() : session->detail());
   }
   if (session_ && !told_established_ && !paused()) {
-    const absl::Status tokens = CheckTokensRise();
+    const absl::Status tokens = continuity_.CheckTokensRise();
     TellListeners(SessionEventType::kSessionReestablished, loss_cause_,
                   tokens.ok() ? session->url().ToString() : MessageOf(tokens));
   }
@@ -308,55 +216,31 @@ bool StoreCore::IsEarlierSession(SessionId session) const {
 // A store that is not what it was.
 
 void StoreCore::ReportBreak(std::string_view evidence) {
-  ++continuity_.breaks;
-  continuity_.cause = fmt::format("the store was wiped, restored or replaced ({})", evidence);
-  const absl::Status tokens = CheckTokensRise();
-  log().Warn(tokens.ok() ? continuity_.cause : MessageOf(tokens));
+  continuity_.CountBreak(evidence);
+  log().Warn(continuity_.Explain());
   // It may give the ids of our earlier sessions to other clients.
   owners_.clear();
-  if (const auto session = session_) session->End(SessionCause::kExpired, continuity_.cause);
+  if (const auto session = session_) session->End(SessionCause::kExpired, continuity_.cause());
 }
 
-// Other clients may have had higher tokens than this one saw, so it is not enough for the revisions
-// to catch up. Only a new epoch is sure to be above them all.
 void StoreCore::ReportRewind(std::string_view evidence) {
-  RequireEpoch(highest_epoch_ + 1);
+  continuity_.RequireNewEpoch();
   ReportBreak(evidence);
-}
-
-void StoreCore::RequireEpoch(std::uint32_t epoch) {
-  continuity_.least_epoch = std::max(continuity_.least_epoch, epoch);
-}
-
-absl::Status StoreCore::CheckTokensRise() const {
-  if (epoch_ >= continuity_.least_epoch) return absl::OkStatus();
-  if (continuity_.least_epoch > kMaxEpoch) {
-    return MakeError(Error::kOverloaded,
-                     fmt::format("fencing tokens are used up, after {} moves, restores and raises; "
-                                 "copy the records to a new store, and reset all that checks them",
-                                 FormatCount(kMaxEpoch)));
-  }
-  return MakeError(Error::kCorrupt,
-                   fmt::format("{}, so fencing tokens could go back; run `metastore tokens raise "
-                               "--above {}` on it",
-                               continuity_.cause, LastTokenOf(continuity_.least_epoch - 1)));
 }
 
 Future<void> StoreCore::Close() {
   const auto keep = shared_from_this();
   const bool first = !std::exchange(closed_, true);
   // Queued calls learn that the store closed, and not merely that the session ended.
-  dispatcher_->RefuseAll(Closed());
+  dispatcher_->RefuseAll(StoreClosed());
   if (first) closing_.Notify();
   std::vector<Future<void>> closing;
   for (const auto& weak : std::vector(sessions_)) {
     if (const auto session = weak.lock()) closing.push_back(session->Close());
   }
-  dispatcher_->RefuseAll(Closed());
+  dispatcher_->RefuseAll(StoreClosed());
   BindTenure(nullptr);
-  for (const auto& [id, watcher] : std::exchange(watchers_, {})) {
-    if (watcher->armed) watcher->armed->Set(Closed());
-  }
+  watches_->FailAll(StoreClosed());
   closing_.Clear();
   session_events_.Clear();
   stats_.Clear();
@@ -365,6 +249,31 @@ Future<void> StoreCore::Close() {
 }
 
 // Listeners.
+
+Subscription StoreCore::Watch(std::string path, std::function<void(const Event&)> listener,
+                              std::optional<Promise<void>> armed) {
+  AssertOnLoop(*loop());
+  if (!closed_) return watches_->Add(std::move(path), std::move(listener), std::move(armed));
+  if (armed) armed->Set(StoreClosed());
+  return {};
+}
+
+Future<void> StoreCore::StartWatch(std::string path, std::function<void(const Event&)> listener,
+                                   Subscription& subscription) {
+  const auto keep = shared_from_this();
+  const Time deadline = DeadlineFor();
+  // This knows why a store is out of reach, which a watch that never starts would not say.
+  const absl::Status ready = co_await Ready();
+  METASTORE_CO_CHECK(ready);
+
+  const absl::Status late =
+      MakeError(Error::kTimeout, fmt::format("the server did not start to watch {} within {}",
+                                             Quote(path), FormatDuration(options().timeout)));
+  Promise<void> armed;
+  Future<void> started = WithDeadline(*loop(), armed.future(), deadline, late);
+  subscription = Watch(path, std::move(listener), std::move(armed));
+  co_return co_await started;
+}
 
 Subscription StoreCore::OnSessionEvent(std::function<void(const SessionEvent&)> listener) {
   return closed_ ? Subscription() : session_events_.Add(std::move(listener));
@@ -398,14 +307,6 @@ StoreStats StoreCore::Stats() const {
   }
   stats_.Notify(stats);
   return stats;
-}
-
-Future<Route> CurrentRoute(std::shared_ptr<StoreCore> core) {
-  while (true) {
-    const absl::Status ready = co_await core->Ready();
-    METASTORE_CO_CHECK(ready);
-    if (core->dispatcher().route().session) co_return core->dispatcher().route();
-  }
 }
 
 }  // namespace metastore::internal

@@ -1,85 +1,140 @@
+// The inside of a Store, as locks, recipes and migration use it.
 #pragma once
 
-#include <atomic>
-#include <map>
 #include <memory>
+#include <vector>
 
+#include "core/admission.h"
+#include "core/continuity.h"
 #include "core/dispatcher.h"
-#include "core/session.h"
+#include "core/relay.h"
+#include "core/store_watches.h"
 
 namespace metastore::internal {
 
-// The StoreCore: it keeps calls, watches and listeners while sessions come and go. A router, the
-// DualStore, tells it which session to use and when to pause. It belongs to the loop.
+absl::Status StoreClosed();
+
+// What lasts while sessions come and go: calls, watches and listeners. A Reconnector gives it each
+// session, and a migration tells it when to pause.
+//
+// Every method belongs to the loop unless it says otherwise. Listeners run on the loop too, never
+// from inside a call to the core, and must not run user code. Subscriptions made here must be
+// cancelled or destroyed on the loop.
+//
+// Paths are not validated, private ones are allowed, and no call is refused as overload: callers
+// bound their own work. The futures have no home executor, so give users only those from Run.
 class StoreCore final : public std::enable_shared_from_this<StoreCore> {
  public:
   explicit StoreCore(Options options);
 
+  // For any thread.
+
   const std::shared_ptr<EventLoop>& loop() const { return client_->options.loop; }
+  // Runs user code, in order, and logs what it throws.
   const std::shared_ptr<CallbackExecutor>& callbacks() const { return callbacks_; }
+  // Null if the user's executor runs the callbacks.
+  const std::shared_ptr<EventLoop>& callback_thread() const { return callback_thread_; }
   const Options& options() const { return client_->options; }
   const Log& log() const { return client_->log; }
-  // Any thread. Calls `work`, which returns a Future, on the loop, and gives the user's future for
-  // it; or kOverloaded if too many calls are pending. `work` is destroyed once it has returned, so
-  // it must not be a coroutine itself. `bytes` is the size of what the call is to write.
+  Admission& admission() { return admission_; }
+  // The deadline of a call that starts now.
+  Time DeadlineFor(std::optional<Duration> timeout = std::nullopt) const;
+
+  // CallOnLoop for a user's call that is to write `bytes`. Too many pending calls give kOverloaded.
+  template <typename Work, typename Done>
+  void RunInto(Done done, Work work, std::size_t bytes = 0) {
+    if (absl::Status room = admission_.Admit(bytes); !room.ok()) return done(std::move(room));
+    CallOnLoop(*loop(), std::move(work),
+               [self = shared_from_this(), bytes, done = std::move(done)](auto result) mutable {
+                 self->admission_.Discharge(bytes);
+                 done(std::move(result));
+               });
+  }
+  // As RunInto, but gives the user's future.
   template <typename Work>
-  auto Run(Work work, std::size_t bytes = 0) -> decltype(work()) {
-    using T = typename decltype(work())::value_type;
-    if (absl::Status admitted = Admit(bytes); !admitted.ok()) return Refuse<T>(std::move(admitted));
-    Promise<T> promise(callbacks());
-    Future<T> future = promise.future();
-    loop()->Post([self = shared_from_this(), work = std::move(work), bytes,
-                  promise = std::move(promise)]() mutable {
-      work().OnReady([self, bytes, promise = std::move(promise)](Result<T> result) mutable {
-        self->Discharge(bytes);
-        promise.Set(std::move(result));
-      });
-    });
+  auto Run(Work work, std::size_t bytes = 0) {
+    Promise<typename decltype(work())::value_type> promise(callbacks_);
+    auto future = promise.future();
+    RunInto(Completing(std::move(promise)), std::move(work), bytes);
     return future;
   }
-
-  // Any thread. A user's future that has failed.
+  // As Run, but never refused, since letting go of something must work under overload too.
+  template <typename Work>
+  auto RunAlways(Work work) {
+    return RunOnLoop(*loop(), callbacks_, std::move(work));
+  }
+  // A user's future that has failed.
   template <typename T>
   Future<T> Refuse(absl::Status error) {
-    Promise<T> promise(callbacks());
+    Promise<T> promise(callbacks_);
     Future<T> future = promise.future();
     promise.Set(std::move(error));
     return future;
   }
+  template <typename... Args>
+  auto NewRelay(std::function<void(const Args&...)> listener) const {
+    return std::make_shared<Relay<Args...>>(loop(), callbacks_, std::move(listener));
+  }
 
-  absl::Status Admit(std::size_t bytes);
-  void Discharge(std::size_t bytes);
+  // Calls.
 
+  // As on Store. A fresh Get also waits until this store's earlier writes to the path have been
+  // answered or have failed, even those whose callers have timed out.
   Future<void> Ready();
   Future<std::optional<Record>> Get(std::string path, ReadOptions options = {});
   Future<std::vector<std::string>> Children(std::string path, ReadOptions options = {});
+  // A guard gives kUnsupported where the backend has none. Versions from before a migration are
+  // translated, a guard's too.
   Future<Written> Submit(WriteCall call);
+  // Waits for `delay`; fails early with kClosed.
+  Future<void> Sleep(Duration delay);
+  // Waits until there is a session, for work that passes by the dispatcher.
+  Future<Route> CurrentRoute();
+  StoreStats Stats() const;
+  Future<void> Close();
+
+  // Listeners.
+
+  // As StoreWatches::Add.
   Subscription Watch(std::string path, std::function<void(const Event&)> listener,
                      std::optional<Promise<void>> armed = std::nullopt);
+  // Watch into `subscription`, which must outlive the call. It completes when events start, and has
+  // the deadline of an ordinary call.
+  Future<void> StartWatch(std::string path, std::function<void(const Event&)> listener,
+                          Subscription& subscription);
+  // As on Store, except that the first session gives kSessionReestablished too.
   Subscription OnSessionEvent(std::function<void(const SessionEvent&)> listener);
-  Subscription OnWrite(std::function<void(const std::string&)> listener);
+  // Names the path of each of this store's writes that was sent, just before its future completes.
+  Subscription OnWrite(std::function<void(const std::string& path)> listener);
+  // Lets a layer add its figures to Store::Stats.
   Subscription OnStats(std::function<void(StoreStats&)> listener);
+  // Runs `listener` once when the store closes. Pending and later calls fail with kClosed, and the
+  // end of the session removes its ephemeral records.
   Subscription OnClose(std::function<void()> listener);
-  bool closed() const { return closed_; }
-  Future<void> Close();
-  Future<void> Sleep(Duration delay);
-  std::shared_ptr<const Tenure> tenure() const { return tenure_; }
-  bool paused() const { return dispatcher_->shut(); }
-  const Traits& traits() const { return traits_; }
-  bool IsEarlierSession(SessionId session) const;
-  const Continuity& continuity() const { return continuity_; }
-  absl::Status CheckTokensRise() const;
-  void ReportRewind(std::string_view evidence);
 
-  // For Store.
-  Dispatcher& dispatcher() { return *dispatcher_; }
-  StoreStats Stats() const;
+  // State.
+
+  bool closed() const { return closed_; }
+  // The present tenure; null between sessions. `Stat::in_this_session` speaks of the tenure that
+  // was present when the read completed, so compare this before and after.
+  std::shared_ptr<const Tenure> tenure() const { return tenure_; }
+  // Whether a migration has paused writes. It holds from its kSessionLost to kSessionReestablished.
+  bool paused() const { return dispatcher_->shut(); }
+  // Those of the latest session. A migration can change them.
+  const Traits& traits() const { return traits_; }
+  // Whether `session` is one of this store's recent ones, other than the present.
+  bool IsEarlierSession(SessionId session) const;
   // Whether the kSessionReestablished that is being reported is the store's first.
   bool first_establishment() const { return establishments_ == 1; }
-  // Null if the user's executor runs the callbacks. Any thread.
-  const std::shared_ptr<EventLoop>& callback_thread() const { return callback_thread_; }
+  Continuity& continuity() { return continuity_; }
+  // The store is not the one that this client knew. The session ends, locks are lost, and watches
+  // resync on the next session. ReportRewind also refuses locks until tokens have been raised.
+  void ReportBreak(std::string_view evidence);
+  void ReportRewind(std::string_view evidence);
 
-  // For the router.
+  // For the Reconnector and for migration.
+
+  Dispatcher& dispatcher() { return *dispatcher_; }
   ClientProfile& client() { return *client_; }
   // A session that has not been opened yet. Close ends it, if nothing else has.
   std::shared_ptr<Session> NewSession(Url url, bool read_only);
@@ -88,33 +143,15 @@ class StoreCore final : public std::enable_shared_from_this<StoreCore> {
   // Sends calls this way, until its session ends. If another route is in use, this one takes over
   // its tenure, and so must already have its ephemeral records.
   void Attach(Route route);
-  // Shuts the write gate, and completes when no write is in flight. Events are withheld meanwhile:
-  // once others have moved on, the source reports the end of records that live on in the target.
+  // Shuts the write gate, and completes when no write is in flight.
   Future<void> Pause(std::string_view detail);
   void Resume();
-  // Keeps the tenure within this session's deadline too. Null undoes it.
+  // Keeps the tenure within the deadline of a migration's target session too. Null undoes it.
   void BindTenure(std::shared_ptr<Session> target);
-  // The store is not the one that this client knew. If that has a session, it ends. Locks are lost,
-  // and watches resync on the next one. ReportRewind is this, and refuses locks until a raise.
-  void ReportBreak(std::string_view evidence);
-  // No token below this epoch may be granted from now on.
-  void RequireEpoch(std::uint32_t epoch);
 
  private:
-  struct Watcher {
-    std::string path;
-    std::function<void(const Event&)> listener;
-    // Until it is first armed.
-    std::optional<Promise<void>> armed;
-    bool owed_resync = false;
-    Subscription on_session;
-  };
-
   template <typename Kind>
   auto Enqueue(WriteCall request, bool fresh);
-  Future<void> Arm(const std::shared_ptr<Watcher>& watcher);
-  void RearmWatches();
-  void SendResyncs();
   void RememberOwner(const Session& session);
   void OnSessionChange();
   void TellListeners(SessionEventType type, SessionCause cause, std::string_view detail);
@@ -122,23 +159,21 @@ class StoreCore final : public std::enable_shared_from_this<StoreCore> {
   const std::shared_ptr<ClientProfile> client_;
   const std::shared_ptr<EventLoop> callback_thread_;
   const std::shared_ptr<CallbackExecutor> callbacks_;
-  std::atomic<std::size_t> admitted_calls_ = 0;
-  std::atomic<std::size_t> admitted_bytes_ = 0;
+  Admission admission_;
   const std::shared_ptr<Dispatcher> dispatcher_;
+  const std::shared_ptr<StoreWatches> watches_;
 
+  // There is a tenure exactly while there is a session.
   std::shared_ptr<Session> session_;
+  std::shared_ptr<Tenure> tenure_;
   std::shared_ptr<Session> target_session_;
   Subscription session_changes_;
   Subscription target_changes_;
   std::vector<std::weak_ptr<Session>> sessions_;
   // Those that may own records of ours. Ids mean nothing without their store.
   std::vector<std::pair<Url, SessionId>> owners_;
-  std::shared_ptr<Tenure> tenure_;
   Traits traits_;
   Continuity continuity_;
-  // Of the latest route, and the highest of any.
-  std::uint32_t epoch_ = 0;
-  std::uint32_t highest_epoch_ = 0;
 
   // What listeners were last told.
   bool told_established_ = false;
@@ -149,9 +184,6 @@ class StoreCore final : public std::enable_shared_from_this<StoreCore> {
   bool in_setback_ = false;
   bool closed_ = false;
 
-  std::map<std::uint64_t, std::shared_ptr<Watcher>> watchers_;
-  std::uint64_t last_watcher_ = 0;
-  bool rearming_ = false;
   Fanout<const SessionEvent&> session_events_;
   Fanout<StoreStats&> stats_;
   Fanout<> closing_;
@@ -162,8 +194,5 @@ struct StoreAccess {
   static const std::shared_ptr<StoreCore>& CoreOf(const Store& store);
   static Store Adopt(std::shared_ptr<StoreCore> core);
 };
-
-// Waits until the core has a session, for work that passes by its dispatcher. On the loop.
-Future<Route> CurrentRoute(std::shared_ptr<StoreCore> core);
 
 }  // namespace metastore::internal

@@ -19,7 +19,7 @@ class Campaign final : public Reconciler {
       : Reconciler(std::move(core), std::move(path)),
         value_(std::move(value)),
         vacant_(value_.has_value()),
-        first_view_(*this->core().loop(), [this] { return scheduler().Overdue(this->path()); }) {}
+        first_view_(NewWaiters()) {}
 
   // Completes with the first view.
   Future<void> Begin();
@@ -29,8 +29,8 @@ class Campaign final : public Reconciler {
 
   // Any thread.
   Leadership leadership() const;
-  // Any thread. The latest claim, which may have ended.
-  std::shared_ptr<ResourceLockImpl> claim() const;
+  // Any thread. The latest lock, which may have ended.
+  std::shared_ptr<ResourceLockImpl> lock() const;
   // Any thread. Stops leading at once. Resign must follow.
   void Disown();
 
@@ -42,7 +42,7 @@ class Campaign final : public Reconciler {
   void OnEvent(const Event& /*event*/) override { Wake(); }
   void OnStoreClosed() override { End(); }
 
-  Future<void> Contend();
+  Background Contend();
   void OnLockEvent(const LockEvent& event);
   void Show(Leadership view);
   void End();
@@ -50,15 +50,15 @@ class Campaign final : public Reconciler {
   const std::optional<std::string> value_;
   bool vacant_;
   bool contending_ = false;
-  Waiters first_view_;
-  std::vector<Promise<Token>> awaiting_office_;
+  RoundWaiters first_view_;
+  WaitList<Token> awaiting_election_;
   const std::shared_ptr<StatePublisher<Leadership>> publisher_ =
       std::make_shared<StatePublisher<Leadership>>();
 
   // Written under the mutex, and but for `resigned_` only on the loop.
   mutable ForkSafeMutex mutex_;
   Leadership view_;
-  std::shared_ptr<ResourceLockImpl> claim_;
+  std::shared_ptr<ResourceLockImpl> lock_;
   bool resigned_ = false;
 };
 
@@ -66,19 +66,13 @@ namespace {
 
 absl::Status NotStanding() { return MakeError(Error::kClosed, "the candidate no longer stands"); }
 
-Future<Candidate> Announce(Future<void> begun, Candidate candidate) {
-  const absl::Status status = co_await begun;
-  METASTORE_CO_CHECK(status);
-  co_return std::move(candidate);
-}
-
 Future<Subscription> Follow(std::shared_ptr<Campaign> campaign,
                             std::function<void(const Leadership&)> listener) {
   Subscription stop(
-      [campaign] { campaign->core().loop()->Post([campaign] { campaign->Resign().Detach(); }); });
+      [campaign] { campaign->loop().Post([campaign] { campaign->Resign().Detach(); }); });
   const absl::Status begun = co_await campaign->Begin();
   METASTORE_CO_CHECK(begun);
-  Subscription relay = campaign->publisher().Relay(campaign->core(), std::move(listener));
+  Subscription relay = campaign->publisher().Subscribe(campaign->core(), std::move(listener));
   co_return Subscription([relay = std::move(relay), stop = std::move(stop)]() mutable {
     relay.Cancel();
     stop.Cancel();
@@ -90,7 +84,7 @@ Future<Subscription> Follow(std::shared_ptr<Campaign> campaign,
 Future<void> Campaign::Begin() {
   const auto self = shared_from_this();
   if (core().closed()) co_return StoreClosed();
-  const Time deadline = DeadlineFor(core());
+  const Time deadline = core().DeadlineFor();
   SetDeadline(deadline);
   Future<void> first_view = first_view_.Add(deadline + kGrace);
   Start();
@@ -100,37 +94,36 @@ Future<void> Campaign::Begin() {
 }
 
 bool Campaign::Prepare() {
-  if (due() && !contending_ && std::exchange(vacant_, false)) Contend().Detach();
+  if (dirty() && !contending_ && std::exchange(vacant_, false)) Contend();
   return !contending_;
 }
 
-// Lasts from the attempt to the end of the term. Meanwhile the claim does all the healing.
-Future<void> Campaign::Contend() {
+// Lasts from the attempt to the end of the term. Meanwhile the lock does all the healing.
+Background Campaign::Contend() {
   const auto self = shared_from_this();
-  const auto claim = std::make_shared<ResourceLockImpl>(core().shared_from_this(), path(), *value_);
+  const auto lock = std::make_shared<ResourceLockImpl>(core().shared_from_this(), path(), *value_);
   {
-    const std::lock_guard lock(mutex_);
-    claim_ = claim;
-    if (resigned_) claim->Disown();
+    const std::lock_guard guard(mutex_);
+    lock_ = lock;
+    if (resigned_) lock->Disown();
   }
   contending_ = true;
   const Subscription events =
-      claim->publisher().Observe([this](const LockEvent& event) { OnLockEvent(event); });
-  const absl::Status won = co_await claim->Acquire({.timeout = timeout()}, nullptr);
+      lock->publisher().Observe([this](const LockEvent& event) { OnLockEvent(event); });
+  const absl::Status won = co_await lock->Acquire({.timeout = timeout()}, nullptr);
   if (won.ok()) {
-    const absl::Status term = co_await claim->Ended();
+    const absl::Status term = co_await lock->Ended();
     if (!term.ok()) Show(Leadership());
   }
   contending_ = false;
   if (won.ok() || ErrorOf(won) == Error::kLockBusy) {
     Wake();
   } else if (active()) {
-    // Only a new claim can tell a record that this one may have left from a leader's.
+    // Only a new lock can tell a record that this one may have left from a leader's.
     first_view_.Complete(won);
     vacant_ = true;
     RetryLater();
   }
-  co_return absl::OkStatus();
 }
 
 void Campaign::OnLockEvent(const LockEvent& event) {
@@ -152,7 +145,7 @@ Future<void> Campaign::Round(RoundStart start) {
   const bool led = found && found->stat.ephemeral;
   Show(led ? Leadership{Role::kFollowing, found->value, 0} : Leadership());
   if (value_ && !found) {
-    // As a setback, so that claims which are refused with no record in sight back off.
+    // As a setback, so that locks which are refused with no record in sight back off.
     vacant_ = true;
     co_return Overtaken();
   }
@@ -172,11 +165,11 @@ void Campaign::CheckSession() {
 void Campaign::Show(Leadership view) {
   if (view == view_ || (!active() && view.role != Role::kNoLeader)) return;
   {
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard guard(mutex_);
     view_ = view;
   }
   if (view.role == Role::kLeading) {
-    for (Promise<Token>& promise : std::exchange(awaiting_office_, {})) promise.Set(view.token);
+    awaiting_election_.Complete(view.token);
   }
   publisher_->Publish(core(), std::move(view));
 }
@@ -186,38 +179,38 @@ Future<Token> Campaign::Elected() {
   if (const Leadership now = leadership(); now.role == Role::kLeading) {
     return Future<Token>::Ready(now.token);
   }
-  return awaiting_office_.emplace_back().future();
+  return awaiting_election_.Add();
 }
 
 Future<void> Campaign::Resign() {
   Finish();
   End();
-  return claim_ ? claim_->Release() : Future<void>::Ready(absl::OkStatus());
+  return lock_ ? lock_->Release() : Future<void>::Ready(absl::OkStatus());
 }
 
 void Campaign::End() {
   Show({});
   first_view_.Complete(StoreClosed());
-  for (Promise<Token>& promise : std::exchange(awaiting_office_, {})) promise.Set(NotStanding());
+  awaiting_election_.Complete(NotStanding());
 }
 
 Leadership Campaign::leadership() const {
-  const std::lock_guard lock(mutex_);
-  if (const auto token = claim_ ? claim_->ValidToken() : std::nullopt) {
+  const std::lock_guard guard(mutex_);
+  if (const auto token = lock_ ? lock_->ValidToken() : std::nullopt) {
     return {Role::kLeading, *value_, *token};
   }
   return view_.role == Role::kFollowing && !resigned_ ? view_ : Leadership();
 }
 
-std::shared_ptr<ResourceLockImpl> Campaign::claim() const {
-  const std::lock_guard lock(mutex_);
-  return claim_;
+std::shared_ptr<ResourceLockImpl> Campaign::lock() const {
+  const std::lock_guard guard(mutex_);
+  return lock_;
 }
 
 void Campaign::Disown() {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard guard(mutex_);
   resigned_ = true;
-  if (claim_) claim_->Disown();
+  if (lock_) lock_->Disown();
 }
 
 }  // namespace internal
@@ -255,12 +248,12 @@ Leadership Candidate::leadership() const {
 }
 
 std::optional<Token> Candidate::ValidToken() const {
-  const auto claim = campaign_ ? campaign_->claim() : nullptr;
-  return claim ? claim->ValidToken() : std::nullopt;
+  const auto lock = campaign_ ? campaign_->lock() : nullptr;
+  return lock ? lock->ValidToken() : std::nullopt;
 }
 
 Subscription Candidate::OnChange(std::function<void(const Leadership&)> listener) const {
-  if (campaign_) return campaign_->publisher().Relay(campaign_->core(), std::move(listener));
+  if (campaign_) return campaign_->publisher().Subscribe(campaign_->core(), std::move(listener));
   listener({});
   return {};
 }
@@ -271,19 +264,18 @@ Future<Token> Candidate::Elected() const {
 }
 
 Future<Written> Candidate::Put(std::string_view path, std::string value, PutOptions options) const {
-  return internal::GuardedPut(campaign_ ? campaign_->claim() : nullptr, path, std::move(value),
+  return internal::GuardedPut(campaign_ ? campaign_->lock() : nullptr, path, std::move(value),
                               options);
 }
 
 Future<void> Candidate::Delete(std::string_view path, DeleteOptions options) const {
-  return internal::GuardedDelete(campaign_ ? campaign_->claim() : nullptr, path, options);
+  return internal::GuardedDelete(campaign_ ? campaign_->lock() : nullptr, path, options);
 }
 
 Future<void> Candidate::Resign() const {
   if (!campaign_) return Future<void>::Ready(absl::OkStatus());
   campaign_->Disown();
-  return internal::RunAlways(campaign_->core(),
-                             [campaign = campaign_] { return campaign->Resign(); });
+  return campaign_->core().RunAlways([campaign = campaign_] { return campaign->Resign(); });
 }
 
 Future<Candidate> Election::Stand(std::string value) const {
@@ -293,7 +285,7 @@ Future<Candidate> Election::Stand(std::string value) const {
   }
   const std::size_t bytes = path_.size() + value.size();
   auto stand = [campaign = std::make_shared<Campaign>(core, path_, std::move(value))] {
-    return internal::Announce(campaign->Begin(), Candidate(campaign));
+    return internal::After(campaign->Begin(), Candidate(campaign));
   };
   return core->Run(std::move(stand), bytes);
 }

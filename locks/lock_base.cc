@@ -4,12 +4,17 @@
 
 #include "core/text.h"
 
-namespace metastore {
-namespace internal {
+namespace metastore::internal {
 namespace {
 
 constexpr Duration kEndOfScopeWait = std::chrono::seconds(5);
 constexpr Duration kOutwaitPause = std::chrono::milliseconds(100);
+
+LockState StateOf(LockPhase phase) {
+  if (phase == LockPhase::kHeld) return LockState::kHeld;
+  if (phase == LockPhase::kReleased) return LockState::kReleased;
+  return phase == LockPhase::kLost ? LockState::kLost : LockState::kSuspended;
+}
 
 absl::Status NoLock() {
   return MakeError(Error::kFenced, "the write was refused: no lock is held");
@@ -23,20 +28,18 @@ Future<void> StatusOnly(Future<Written> write) {
 }  // namespace
 
 LockBase::LockBase(std::shared_ptr<StoreCore> core, std::string path)
-    : Reconciler(std::move(core), std::move(path)),
-      patience_(*this->core().loop()),
-      releases_(*this->core().loop(), [this] { return scheduler().Overdue(this->path()); }) {}
+    : Reconciler(std::move(core), std::move(path)), patience_(loop()), releases_(NewWaiters()) {}
 
 LockState LockBase::state() const {
   const std::lock_guard lock(mutex_);
   if (snapshot_.state != LockState::kHeld) return snapshot_.state;
-  return snapshot_.tenure->ValidAt(core().loop()->Now()) ? LockState::kHeld : LockState::kSuspended;
+  return snapshot_.tenure->ValidAt(loop().Now()) ? LockState::kHeld : LockState::kSuspended;
 }
 
 std::optional<Token> LockBase::ValidToken() const {
   const std::lock_guard lock(mutex_);
   if (snapshot_.state != LockState::kHeld) return std::nullopt;
-  if (!snapshot_.tenure->ValidAt(core().loop()->Now())) return std::nullopt;
+  if (!snapshot_.tenure->ValidAt(loop().Now())) return std::nullopt;
   return snapshot_.token;
 }
 
@@ -45,7 +48,13 @@ void LockBase::Disown() {
   if (snapshot_.state != LockState::kLost) snapshot_.state = LockState::kReleased;
 }
 
-void LockBase::Publish(LockState state, std::string detail) {
+void LockBase::Become(LockPhase next, std::string detail) {
+  AssertOnLoop(loop());
+  METASTORE_CHECK(!ended() && next != LockPhase::kAcquiring);
+  METASTORE_CHECK(next != LockPhase::kInDoubt || phase_ == LockPhase::kHeld);
+  const LockState before = StateOf(std::exchange(phase_, next));
+  const LockState state = StateOf(next);
+  if (state == LockState::kSuspended && before == state) return;
   {
     const std::lock_guard lock(mutex_);
     // Once disowned, it has nothing to report but its release.
@@ -77,92 +86,91 @@ void LockBase::ExpectAnswerBy(Time deadline) {
   SetDeadline(deadline);
 }
 
-void LockBase::Grant(Token token, std::shared_ptr<const Tenure> tenure) {
+void LockBase::Grant(Token granted, std::shared_ptr<const Tenure> tenure) {
   LoseIfStoreChanged();
-  if (ended_ || token == token_) return;
-  const Token earlier =
-      token < last_token_ ? last_token_ : scheduler().NoteGrant(*this, token, tenure);
+  if (ended() || granted == token()) return;
+  METASTORE_CHECK(granted != 0 && IsCurrent(granted) && !tenure->ended());
+  const Token earlier = granted < token_ ? token_ : scheduler().NoteGrant(*this, granted, tenure);
   if (earlier != 0) {
     return core().ReportRewind(fmt::format("the lock {} had the token {}, and then got {}",
-                                           Quote(path()), earlier, token));
+                                           Quote(path()), earlier, granted));
   }
-  token_ = last_token_ = token;
-  breaks_ = core().continuity().breaks;
+  token_ = granted;
   tenure_ = std::move(tenure);
-  lapsed_ = false;
-  Publish(LockState::kHeld, "");
-  if (std::exchange(granted_, true)) return;
+  breaks_ = core().continuity().breaks();
+  const bool first = acquiring();
+  Become(LockPhase::kHeld, "");
+  if (!first) return;
   GiveUpAt(Time::max(), nullptr);
   acquisition_->Set(absl::OkStatus());
 }
 
 void LockBase::Suspend(std::string detail) {
-  if (std::exchange(token_, 0) == 0 || lapsed_) return;
-  Publish(LockState::kSuspended, std::move(detail));
+  if (token() != 0) Become(LockPhase::kSuspended, std::move(detail));
 }
 
 void LockBase::Lose(std::string detail) {
-  if (ended_) return;
-  if (state() == LockState::kReleased) return End(LockState::kReleased, absl::OkStatus());
-  ending_ = MakeError(Error::kLockLost, fmt::format("lost the lock {}: {}", Quote(path()), detail));
-  core().log().Warn(MessageOf(ending_));
-  End(LockState::kLost, MakeError(Error::kLockLost, detail));
+  if (ended()) return;
+  if (state() == LockState::kReleased) return End(LockPhase::kReleased, absl::OkStatus());
+  loss_ = MakeError(Error::kLockLost, fmt::format("lost the lock {}: {}", Quote(path()), detail));
+  core().log().Warn(MessageOf(loss_));
+  End(LockPhase::kLost, MakeError(Error::kLockLost, detail));
 }
 
 void LockBase::Abandon(const absl::Status& error) {
-  if (!ended_) End(LockState::kReleased, error);
+  if (!ended()) End(LockPhase::kReleased, error);
 }
 
-void LockBase::End(LockState state, const absl::Status& error) {
+void LockBase::End(LockPhase last, const absl::Status& error) {
   const auto self = shared_from_this();
-  ended_ = true;
-  token_ = 0;
   GiveUpAt(Time::max(), nullptr);
-  Publish(state, MessageOf(error));
+  Become(last, MessageOf(error));
   if (acquisition_) acquisition_->Set(error);
-  for (Promise<void>& promise : std::exchange(awaiting_end_, {})) promise.Set(ending_);
+  awaiting_end_.Complete(loss_);
   OnEnded();
   Wake();
 }
 
 Future<void> LockBase::Release() {
-  Abandon(granted_ ? absl::OkStatus()
-                   : MakeError(Error::kClosed, fmt::format("gave up acquiring the lock {}, as its "
-                                                           "owner has closed",
-                                                           Quote(path()))));
-  if (!active() || !ending_.ok()) return Future<void>::Ready(absl::OkStatus());
-  Future<void> gone = releases_.Add(DeadlineFor(core()));
+  if (acquiring()) {
+    Abandon(MakeError(
+        Error::kClosed,
+        fmt::format("gave up acquiring the lock {}, as its owner has closed", Quote(path()))));
+  }
+  Abandon(absl::OkStatus());
+  if (!active() || phase_ == LockPhase::kLost) return Succeeded();
+  Future<void> gone = releases_.Add(core().DeadlineFor());
   // A round in flight is followed by Prepare, which answers, unless it fails.
   if (!in_round()) Wake();
   return gone;
 }
 
 Future<void> LockBase::Ended() {
-  return ended_ ? Future<void>::Ready(ending_) : awaiting_end_.emplace_back().future();
+  return ended() ? Future<void>::Ready(loss_) : awaiting_end_.Add();
 }
 
-// Others may have held the lock in a history that is gone, so it does not heal.
+// After a restore, others may have held the lock in the history that is gone. This holder cannot
+// know what they did, so the lock does not heal.
 void LockBase::LoseIfStoreChanged() {
-  if (!granted_ || breaks_ == core().continuity().breaks) return;
-  const absl::Status tokens = core().CheckTokensRise();
-  Lose(tokens.ok() ? core().continuity().cause : MessageOf(tokens));
+  if (!acquiring() && breaks_ != core().continuity().breaks()) Lose(core().continuity().Explain());
 }
 
 void LockBase::CheckSession() {
   LoseIfStoreChanged();
-  if (token_ == 0) return;
+  if (token() == 0) return;
   if (tenure_->ended()) return OnTenureEnded();
-  const bool lapsed = !tenure_->ValidAt(core().loop()->Now());
-  if (lapsed == lapsed_ || (lapsed && !core().paused())) return;
-  lapsed_ = lapsed;
-  Publish(lapsed ? LockState::kSuspended : LockState::kHeld,
-          lapsed ? "the outcome of a migration is in doubt" : "");
+  // In a pause the tenure also depends on the target's session, so it can lapse and come back.
+  const bool valid = tenure_->ValidAt(loop().Now());
+  if (phase_ == LockPhase::kInDoubt && valid) Become(LockPhase::kHeld, "");
+  if (phase_ == LockPhase::kHeld && !valid && core().paused()) {
+    Become(LockPhase::kInDoubt, "the outcome of a migration is in doubt");
+  }
 }
 
 void LockBase::OnRefused(const absl::Status& error) {
-  if (ended_) {
+  if (ended()) {
     releases_.Complete(error);
-  } else if (!granted_) {
+  } else if (acquiring()) {
     Abandon(error);
   }
 }
@@ -174,8 +182,8 @@ void LockBase::OnStoreClosed() {
 }
 
 void LockBase::Count(StoreStats& stats) const {
-  if (ended_) return;
-  ++(!granted_ ? stats.locks_waiting : ValidToken() ? stats.locks_held : stats.locks_suspended);
+  if (ended()) return;
+  ++(acquiring() ? stats.locks_waiting : ValidToken() ? stats.locks_held : stats.locks_suspended);
 }
 
 absl::Status LockBase::CheckStillHeld(std::optional<Token> token) const {
@@ -193,14 +201,14 @@ Future<Written> LockBase::Write(WriteCall call, std::optional<Token> token) {
   }
   absl::Status held = CheckStillHeld(token);
   METASTORE_CO_CHECK(held);
-  const Time deadline = DeadlineFor(core(), call.timeout);
-  auto guard = co_await Fence(deadline);
+  const Time deadline = core().DeadlineFor(call.timeout);
+  auto guard = co_await GuardForWrite(deadline);
   held = CheckStillHeld(token);
   METASTORE_CO_CHECK(held);
   METASTORE_CO_CHECK(guard);
 
   call.write.guard = *std::move(guard);
-  call.timeout = deadline - core().loop()->Now();
+  call.timeout = deadline - loop().Now();
   call.tenure = tenure_;
   call.precondition = [this, self, token] { return CheckStillHeld(token); };
   // A sequential put has no path yet, so a round trip is all that can be waited for.
@@ -209,7 +217,7 @@ Future<Written> LockBase::Write(WriteCall call, std::optional<Token> token) {
   ++writes_;
   auto written = co_await core().Submit(std::move(call));
   if (ErrorOf(written) == Error::kOutcomeUnknown) {
-    OutwaitWrite(target, tenure).Detach();
+    OutwaitWrite(target, tenure);
   } else {
     CountLanded();
   }
@@ -218,7 +226,7 @@ Future<Written> LockBase::Write(WriteCall call, std::optional<Token> token) {
 }
 
 // The backend may still hold a write whose caller has timed out. A fresh read queues behind it.
-Future<void> LockBase::OutwaitWrite(std::string path, std::shared_ptr<const Tenure> tenure) {
+Background LockBase::OutwaitWrite(std::string path, std::shared_ptr<const Tenure> tenure) {
   const auto self = shared_from_this();
   while (!tenure->ended()) {
     const auto read = co_await core().Get(path, {.fresh = true});
@@ -227,46 +235,45 @@ Future<void> LockBase::OutwaitWrite(std::string path, std::shared_ptr<const Tenu
     if (!slept.ok()) break;
   }
   CountLanded();
-  co_return absl::OkStatus();
 }
 
 void LockBase::CountLanded() {
-  if (--writes_ > 0) return;
-  for (Promise<void>& promise : std::exchange(awaiting_writes_, {})) promise.Set(absl::OkStatus());
+  METASTORE_CHECK(writes_ > 0);
+  if (--writes_ == 0) awaiting_writes_.Complete();
 }
 
 Future<void> LockBase::WritesLanded() {
-  if (writes_ == 0) return Future<void>::Ready(absl::OkStatus());
-  return awaiting_writes_.emplace_back().future();
+  if (writes_ == 0) return Succeeded();
+  return awaiting_writes_.Add();
 }
 
-Future<Written> GuardedPut(const std::shared_ptr<LockBase>& hold, std::string_view path,
+Future<Written> GuardedPut(const std::shared_ptr<LockBase>& impl, std::string_view path,
                            std::string value, const PutOptions& options) {
-  if (!hold) return Future<Written>::Ready(NoLock());
+  if (!impl) return Future<Written>::Ready(NoLock());
   auto call = MakePut(path, std::move(value), options);
-  if (!call.ok()) return hold->core().Refuse<Written>(call.status());
+  if (!call.ok()) return impl->core().Refuse<Written>(call.status());
   const std::size_t bytes = path.size() + call->write.value.size();
-  auto write = [hold, call = *std::move(call), token = hold->ValidToken()]() mutable {
-    return hold->Write(std::move(call), token);
+  auto write = [impl, call = *std::move(call), token = impl->ValidToken()]() mutable {
+    return impl->Write(std::move(call), token);
   };
-  return hold->core().Run(std::move(write), bytes);
+  return impl->core().Run(std::move(write), bytes);
 }
 
-Future<void> GuardedDelete(const std::shared_ptr<LockBase>& hold, std::string_view path,
+Future<void> GuardedDelete(const std::shared_ptr<LockBase>& impl, std::string_view path,
                            const DeleteOptions& options) {
-  if (!hold) return Future<void>::Ready(NoLock());
+  if (!impl) return Future<void>::Ready(NoLock());
   auto call = MakeDelete(path, options);
-  if (!call.ok()) return hold->core().Refuse<void>(call.status());
-  auto write = [hold, call = *std::move(call), token = hold->ValidToken()]() mutable {
-    return StatusOnly(hold->Write(std::move(call), token));
+  if (!call.ok()) return impl->core().Refuse<void>(call.status());
+  auto write = [impl, call = *std::move(call), token = impl->ValidToken()]() mutable {
+    return StatusOnly(impl->Write(std::move(call), token));
   };
-  return hold->core().Run(std::move(write), path.size());
+  return impl->core().Run(std::move(write), path.size());
 }
 
 void ReleaseAtEndOfScope(StoreCore& core, absl::AnyInvocable<Future<void>()> release) {
-  Future<void> over = RunAlways(core, [&core, release = std::move(release)]() mutable {
+  Future<void> over = core.RunAlways([&core, release = std::move(release)]() mutable {
     Future<void> gone = release();
-    if (gone.ready() || core.closed()) return Future<void>::Ready(absl::OkStatus());
+    if (gone.ready() || core.closed()) return Succeeded();
     return LockScheduler::Of(core)->AwaitBriefly(std::move(gone), kEndOfScopeWait);
   });
   if (MayBlock()) over.Get().IgnoreError();
@@ -280,67 +287,4 @@ absl::Status CheckLockRecord(const StoreCore& core, std::string_view path,
                    fmt::format("cannot lock {}: the store was opened read-only", Quote(path)));
 }
 
-}  // namespace internal
-
-std::string_view Name(LockState state) {
-  switch (state) {
-    case LockState::kHeld:
-      return "held";
-    case LockState::kSuspended:
-      return "suspended";
-    case LockState::kLost:
-      return "lost";
-    case LockState::kReleased:
-      return "released";
-  }
-  return "unknown";
-}
-
-LockHandle& LockHandle::operator=(LockHandle&& other) noexcept {
-  LockHandle replaced(std::move(other));
-  hold_.swap(replaced.hold_);
-  return *this;
-}
-
-LockHandle::~LockHandle() {
-  if (!hold_) return;
-  hold_->Disown();
-  if (hold_->finished()) return;
-  internal::ReleaseAtEndOfScope(hold_->core(), [hold = hold_] { return hold->Release(); });
-}
-
-std::string_view LockHandle::path() const { return hold_ ? hold_->path() : std::string_view(); }
-
-LockState LockHandle::state() const { return hold_ ? hold_->state() : LockState::kReleased; }
-
-std::optional<Token> LockHandle::ValidToken() const {
-  return hold_ ? hold_->ValidToken() : std::nullopt;
-}
-
-Subscription LockHandle::OnChange(std::function<void(const LockEvent&)> listener) const {
-  if (hold_) return hold_->publisher().Relay(hold_->core(), std::move(listener));
-  listener({LockState::kReleased, 0, ""});
-  return {};
-}
-
-Future<void> LockHandle::Ended() const {
-  if (!hold_) return Future<void>::Ready(absl::OkStatus());
-  return internal::RunAlways(hold_->core(), [hold = hold_] { return hold->Ended(); });
-}
-
-Future<Written> LockHandle::Put(std::string_view path, std::string value,
-                                PutOptions options) const {
-  return internal::GuardedPut(hold_, path, std::move(value), options);
-}
-
-Future<void> LockHandle::Delete(std::string_view path, DeleteOptions options) const {
-  return internal::GuardedDelete(hold_, path, options);
-}
-
-Future<void> LockHandle::Release() const {
-  if (!hold_) return Future<void>::Ready(absl::OkStatus());
-  hold_->Disown();
-  return internal::RunAlways(hold_->core(), [hold = hold_] { return hold->Release(); });
-}
-
-}  // namespace metastore
+}  // namespace metastore::internal

@@ -4,7 +4,6 @@
 #include <metastore/resource_lock.h>
 
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 
@@ -14,8 +13,18 @@
 
 namespace metastore::internal {
 
-// A reconciler that can hold a lock. It counts as suspended until it is first granted. Methods
-// belong to the loop unless they say otherwise.
+// Where a lock is in its life. Users see the first three that are not kHeld as kSuspended.
+enum class LockPhase {
+  kAcquiring,  // it has never been granted
+  kInDoubt,    // it is held or not, depending on the outcome of a migration
+  kSuspended,  // its record may be gone, and a round is to make it again
+  kHeld,
+  kReleased,  // this and the next are final
+  kLost,
+};
+
+// What the two kinds of lock share: the phase, the token and guarded writes. Methods belong to the
+// loop unless they say otherwise.
 class LockBase : public Reconciler {
  public:
   LockBase(std::shared_ptr<StoreCore> core, std::string path);
@@ -33,14 +42,15 @@ class LockBase : public Reconciler {
   Future<Written> Write(WriteCall call, std::optional<Token> token);
 
  protected:
-  // Whether the lock is released or lost, and whether it has ever been granted.
-  bool ended() const { return ended_; }
-  bool granted() const { return granted_; }
-  // 0 unless the lock is held, or would be if a migration were not in doubt.
-  Token token() const { return token_; }
+  bool acquiring() const { return phase_ == LockPhase::kAcquiring; }
+  bool ended() const { return phase_ == LockPhase::kReleased || phase_ == LockPhase::kLost; }
+  // 0 unless the lock is held or in doubt.
+  Token token() const {
+    return phase_ == LockPhase::kHeld || phase_ == LockPhase::kInDoubt ? token_ : 0;
+  }
 
   // False for a token from before the store's tokens were raised, or had to be.
-  bool IsCurrent(Token token) const { return EpochOf(token) >= core().continuity().least_epoch; }
+  bool IsCurrent(Token token) const { return EpochOf(token) >= core().continuity().least_epoch(); }
   // It does not grant a token that shows the store to have gone back, but ends the session.
   void Grant(Token token, std::shared_ptr<const Tenure> tenure);
   void Suspend(std::string detail);
@@ -56,7 +66,7 @@ class LockBase : public Reconciler {
   void ExpectAnswerBy(Time deadline);
 
   // Those who wait for the record to be gone.
-  Waiters& releases() { return releases_; }
+  RoundWaiters& releases() { return releases_; }
   // Whether a guarded write is in flight, even one whose caller has timed out.
   bool writing() const { return writes_ > 0; }
   // Completes when none is.
@@ -72,17 +82,18 @@ class LockBase : public Reconciler {
   // Called once, when the lock is released or lost.
   virtual void OnEnded() = 0;
   // The condition under which a write may apply.
-  virtual Future<Guard> Fence(Time deadline) = 0;
+  virtual Future<Guard> GuardForWrite(Time deadline) = 0;
 
  private:
   void LoseIfStoreChanged();
-  void Publish(LockState state, std::string detail);
-  void End(LockState state, const absl::Status& error);
+  void Become(LockPhase next, std::string detail);
+  void End(LockPhase last, const absl::Status& error);
   absl::Status CheckStillHeld(std::optional<Token> token) const;
-  Future<void> OutwaitWrite(std::string path, std::shared_ptr<const Tenure> tenure);
+  Background OutwaitWrite(std::string path, std::shared_ptr<const Tenure> tenure);
   void CountLanded();
 
-  // What other threads read.
+  // What other threads read. They compare the tenure's deadline with the clock themselves, so a
+  // process that wakes from a long pause knows of it before the loop has run.
   struct Snapshot {
     LockState state = LockState::kSuspended;
     Token token = 0;
@@ -91,36 +102,34 @@ class LockBase : public Reconciler {
   mutable ForkSafeMutex mutex_;
   Snapshot snapshot_;
 
-  bool granted_ = false;
-  bool ended_ = false;
-  bool lapsed_ = false;
+  LockPhase phase_ = LockPhase::kAcquiring;
+  // Of the latest grant: its token, its tenure, and Continuity::breaks at that time.
   Token token_ = 0;
   std::shared_ptr<const Tenure> tenure_;
-  // The latest token that was granted, and Continuity::breaks at that time.
-  Token last_token_ = 0;
   std::uint64_t breaks_ = 0;
-  absl::Status ending_;
+  // Why the lock was lost; OK in every other phase.
+  absl::Status loss_;
   int writes_ = 0;
   std::optional<Promise<void>> acquisition_;
   Timer patience_;
-  Waiters releases_;
-  std::vector<Promise<void>> awaiting_end_;
-  std::vector<Promise<void>> awaiting_writes_;
+  RoundWaiters releases_;
+  WaitList<> awaiting_end_;
+  WaitList<> awaiting_writes_;
   const std::shared_ptr<StatePublisher<LockEvent>> publisher_ =
       std::make_shared<StatePublisher<LockEvent>>();
 };
 
 struct LockAccess {
   template <typename Handle>
-  static Handle Wrap(std::shared_ptr<LockBase> hold) {
-    return Handle(std::move(hold));
+  static Handle Wrap(std::shared_ptr<LockBase> impl) {
+    return Handle(std::move(impl));
   }
 };
 
-// Any thread. A guarded write under `hold`, which may be null.
-Future<Written> GuardedPut(const std::shared_ptr<LockBase>& hold, std::string_view path,
+// Any thread. A guarded write under `impl`, which may be null.
+Future<Written> GuardedPut(const std::shared_ptr<LockBase>& impl, std::string_view path,
                            std::string value, const PutOptions& options);
-Future<void> GuardedDelete(const std::shared_ptr<LockBase>& hold, std::string_view path,
+Future<void> GuardedDelete(const std::shared_ptr<LockBase>& impl, std::string_view path,
                            const DeleteOptions& options);
 
 // Any thread. Runs `release` on the loop for a destructor, and waits as ~LockHandle says.

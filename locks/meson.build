@@ -1,9 +1,12 @@
 parts += static_library('locks',
   'election.cc',
   'lock_base.cc',
+  'lock_handle.cc',
+  'lock_scheduler.cc',
   'queue.cc',
   'queued_lock.cc',
   'reconciler.cc',
   'resource_lock.cc',
   'resource_lock_impl.cc',
+  'resource_lock_rules.cc',
   include_directories: includes, dependencies: common_deps)

@@ -60,7 +60,7 @@ struct Place {
 class QueuedLockImpl final : public LockBase {
  public:
   QueuedLockImpl(std::shared_ptr<StoreCore> core, std::string path, Demand demand)
-      : LockBase(std::move(core), std::move(path)), demand_(demand), poll_(*this->core().loop()) {}
+      : LockBase(std::move(core), std::move(path)), demand_(demand), poll_(loop()) {}
 
   Future<LockHandle> Acquire(WaitOptions options, std::stop_token cancel);
 
@@ -72,23 +72,23 @@ class QueuedLockImpl final : public LockBase {
   bool WatchesChildren() const override { return true; }
   void OnTenureEnded() override;
   void OnEnded() override { Withdraw(); }
-  Future<Guard> Fence(Time /*deadline*/) override {
+  Future<Guard> GuardForWrite(Time /*deadline*/) override {
     return Future<Guard>::Ready(Guard{JoinPath(path(), place_->entry.name), std::nullopt});
   }
 
   Future<void> Enter(RoundStart start);
   Future<Written> Create(RoundStart start, std::string name, bool sequential);
-  Future<void> Look(RoundStart start);
+  Future<void> CheckQueue(RoundStart start);
   bool Admitted(const std::vector<std::string>& children);
   bool OutwaitChoosers(const std::vector<std::string>& children);
-  Future<void> LookIfAwaitedIsHidden();
+  Background LookIfAwaitedIsHidden();
   absl::Status SequenceUsedUp(std::string_view entry) const;
   void WaitUntil(Time deadline, std::string why);
   Future<void> TakeToken(RoundStart start);
 
   void Withdraw();
-  bool Recognise(std::string_view child);
-  Future<void> Sweep();
+  bool IsUnansweredPut(std::string_view child);
+  Future<void> DeleteLeftovers();
   void WakeNextEntrant();
   absl::Status Cancelled() const {
     return MakeError(Error::kCancelled, "stopped waiting for the lock " + Quote(path()));
@@ -103,23 +103,23 @@ class QueuedLockImpl final : public LockBase {
   std::optional<std::vector<std::string>> deleted_;
   // Children of ours to delete, and the prefixes of those that may yet appear within a tenure.
   std::set<std::string> to_delete_;
-  std::map<std::string, std::shared_ptr<const Tenure>> doubtful_;
-  bool doubts_checked_ = true;
+  std::map<std::string, std::shared_ptr<const Tenure>> unanswered_;
+  bool unanswered_checked_ = true;
   Timer poll_;
 };
 
 Future<LockHandle> QueuedLockImpl::Acquire(WaitOptions options, std::stop_token cancel) {
   const auto self = std::static_pointer_cast<QueuedLockImpl>(shared_from_this());
   if (cancel.stop_requested()) co_return Cancelled();
-  Time deadline = DeadlineFor(core(), options.timeout);
-  if (options.wait) wait_until_ = DeadlineFor(core(), options.wait);
+  Time deadline = core().DeadlineFor(options.timeout);
+  if (options.wait) wait_until_ = core().DeadlineFor(options.wait);
   if (options.wait && !options.timeout)
     deadline = std::min(deadline, wait_until_ + kSlackAfterWait);
 
   Future<void> grant = AwaitGrant(deadline);
   const std::function<void()> on_cancel = [self] {
-    self->core().loop()->Post([self] {
-      if (!self->granted()) self->Abandon(self->Cancelled());
+    self->loop().Post([self] {
+      if (self->acquiring()) self->Abandon(self->Cancelled());
     });
   };
   const std::stop_callback<std::function<void()>> cancellation(std::move(cancel), on_cancel);
@@ -135,10 +135,10 @@ Future<LockHandle> QueuedLockImpl::Acquire(WaitOptions options, std::stop_token 
 
 bool QueuedLockImpl::Prepare() {
   if (ended()) {
-    std::erase_if(doubtful_, [](const auto& doubt) { return doubt.second->ended(); });
-    if (to_delete_.empty() && (doubtful_.empty() || doubts_checked_)) {
+    std::erase_if(unanswered_, [](const auto& put) { return put.second->ended(); });
+    if (to_delete_.empty() && (unanswered_.empty() || unanswered_checked_)) {
       releases().Complete(absl::OkStatus());
-      if (doubtful_.empty()) Finish();
+      if (unanswered_.empty()) Finish();
     }
     return active();
   }
@@ -167,29 +167,28 @@ Future<void> QueuedLockImpl::Round(RoundStart start) {
     entering_ = false;
     WakeNextEntrant();
   }
-  Future<void> sweep = Sweep();
-  if (place_ || !doubtful_.empty()) {
-    const absl::Status looked = co_await Look(start);
+  Future<void> deleting = DeleteLeftovers();
+  if (place_ || !unanswered_.empty()) {
+    const absl::Status looked = co_await CheckQueue(start);
     status.Update(looked);
   }
-  const absl::Status swept = co_await sweep;
-  status.Update(swept);
+  const absl::Status deleted = co_await deleting;
+  status.Update(deleted);
   if (status.ok() && !to_delete_.empty()) Wake();
   co_return status;
 }
 
 Future<void> QueuedLockImpl::Enter(RoundStart start) {
-  const absl::Status rising = core().CheckTokensRise();
+  const absl::Status rising = core().continuity().CheckTokensRise();
   METASTORE_CO_CHECK(rising);
   // Each try has its own name, so that what an earlier one left behind is never taken for it.
-  EventLoop& loop = *core().loop();
-  const std::uint64_t high = loop.Random();
-  const std::string id = fmt::format("{:016x}{:016x}", high, loop.Random());
+  const std::uint64_t high = loop().Random();
+  const std::string id = fmt::format("{:016x}{:016x}", high, loop().Random());
   const bool atomic = core().traits().atomic_sequences;
   if (!atomic) {
     const auto chooser = co_await Create(start, ChooserName(id), /*sequential=*/false);
     METASTORE_CO_CHECK(chooser);
-    // Swept only after this returns.
+    // It is deleted only after this returns, when the entry exists.
     to_delete_.insert(ChooserName(id));
   }
   const auto written = co_await Create(start, EntryPrefix(id, demand_), /*sequential=*/true);
@@ -200,6 +199,7 @@ Future<void> QueuedLockImpl::Enter(RoundStart start) {
     to_delete_.emplace(NameOf(written->path));
     co_return SequenceUsedUp(NameOf(written->path));
   }
+  METASTORE_CHECK(!place_);
   Place& place = place_.emplace();
   place.entry = *std::move(entry);
   place.stat = written->stat;
@@ -225,17 +225,19 @@ Future<Written> QueuedLockImpl::Create(RoundStart start, std::string name, bool 
   };
   auto written = co_await core().Submit(std::move(call));
   if (ErrorOf(written) == Error::kOutcomeUnknown) {
-    doubtful_.emplace(std::move(name), start.tenure);
-    doubts_checked_ = false;
+    unanswered_.emplace(std::move(name), start.tenure);
+    unanswered_checked_ = false;
   }
   co_return written;
 }
 
-Future<void> QueuedLockImpl::Look(RoundStart start) {
+Future<void> QueuedLockImpl::CheckQueue(RoundStart start) {
   absl::Status current = Unchanged(start);
   METASTORE_CO_CHECK(current);
-  // A replica that has our entry has all that were created before it, unless they were copied.
-  const bool fresh = !place_ || !place_->atomic || !doubtful_.empty() ||
+  // A plain read is enough if entries appear in order: a replica that has ours has every earlier
+  // one. That does not hold for entries that a migration copied, nor for a put that was not
+  // answered.
+  const bool fresh = !place_ || !place_->atomic || !unanswered_.empty() ||
                      place_->start.migrations != start.migrations;
   deleted_.emplace();
   const auto children = co_await core().Children(path(), {.fresh = fresh, .timeout = timeout()});
@@ -244,19 +246,19 @@ Future<void> QueuedLockImpl::Look(RoundStart start) {
   current = Unchanged(start);
   METASTORE_CO_CHECK(current);
 
-  for (const std::string& child : *children) Recognise(child);
-  std::erase_if(doubtful_, [](const auto& doubt) { return doubt.second->ended(); });
-  doubts_checked_ = true;
+  for (const std::string& child : *children) IsUnansweredPut(child);
+  std::erase_if(unanswered_, [](const auto& put) { return put.second->ended(); });
+  unanswered_checked_ = true;
   if (!place_) co_return absl::OkStatus();
 
   if (std::ranges::find(*children, place_->entry.name) == children->end()) {
     place_.reset();
-    if (granted()) Lose("its entry was deleted");
+    if (!acquiring()) Lose("its entry was deleted");
     Wake();
     co_return absl::OkStatus();
   }
   awaited_ = {place_->entry.name};
-  const bool admitted = !granted() && Admitted(*children);
+  const bool admitted = acquiring() && Admitted(*children);
   const auto is_awaited = [this](const std::string& name) { return awaited_.contains(name); };
   if (std::ranges::any_of(deleted, is_awaited)) {
     Wake();
@@ -269,7 +271,8 @@ Future<void> QueuedLockImpl::Look(RoundStart start) {
 // If not, it has arranged for the next look, or given up.
 bool QueuedLockImpl::Admitted(const std::vector<std::string>& children) {
   std::vector<QueueEntry> ahead = ParseQueue(children);
-  // Of two with one number, the later sees the earlier. Whoever sees the other gives up.
+  // A full sequence repeats its last number. Of two entries with one number, at least the later
+  // sees the other, and whoever does gives up. So they never both hold the lock.
   const auto tie = std::ranges::find_if(ahead, [this](const QueueEntry& entry) {
     return entry.number == place_->entry.number && entry.name != place_->entry.name;
   });
@@ -294,12 +297,12 @@ bool QueuedLockImpl::Admitted(const std::vector<std::string>& children) {
   const auto blockers = Blockers(demand_, ahead);
   for (const QueueEntry& blocker : blockers) awaited_.insert(blocker.name);
   if (!blockers.empty() && core().traits().hides_changes) {
-    poll_.After(kHiddenEntryPoll, [this] { LookIfAwaitedIsHidden().Detach(); });
+    poll_.After(kHiddenEntryPoll, [this] { LookIfAwaitedIsHidden(); });
   }
   if (!blockers.empty()) {
     WaitUntil(wait_until_, fmt::format("{} ahead in its queue", FormatCount(ahead.size())));
   } else if (!settled && !place_->settled) {
-    WaitUntil(std::max(wait_until_, core().loop()->Now() + kChooserPatience),
+    WaitUntil(std::max(wait_until_, loop().Now() + kChooserPatience),
               "another contender is joining its queue");
   }
   return settled && blockers.empty();
@@ -307,9 +310,9 @@ bool QueuedLockImpl::Admitted(const std::vector<std::string>& children) {
 
 // The server reports nothing about an entry that this client may not read, though it lists it.
 // Behind such an entry, each look leads to the next. Behind any other, events take over from here.
-Future<void> QueuedLockImpl::LookIfAwaitedIsHidden() {
+Background QueuedLockImpl::LookIfAwaitedIsHidden() {
   const auto self = shared_from_this();
-  if (!place_ || granted()) co_return absl::OkStatus();
+  if (!place_ || !acquiring()) co_return;
   std::vector<Future<std::optional<Record>>> reads;
   for (const std::string& name : awaited_) {
     if (name != place_->entry.name) reads.push_back(core().Get(JoinPath(path(), name)));
@@ -320,7 +323,6 @@ Future<void> QueuedLockImpl::LookIfAwaitedIsHidden() {
     Wake();
     break;
   }
-  co_return absl::OkStatus();
 }
 
 absl::Status QueuedLockImpl::SequenceUsedUp(std::string_view entry) const {
@@ -348,7 +350,7 @@ bool QueuedLockImpl::OutwaitChoosers(const std::vector<std::string>& children) {
 void QueuedLockImpl::WaitUntil(Time deadline, std::string why) {
   const absl::Status busy =
       MakeError(Error::kLockBusy, fmt::format("the lock {} is busy: {}", Quote(path()), why));
-  if (deadline <= core().loop()->Now()) return Abandon(busy);
+  if (deadline <= loop().Now()) return Abandon(busy);
   GiveUpAt(deadline,
            [this, busy] { return scheduler().connected() ? busy : scheduler().Overdue(path()); });
 }
@@ -367,7 +369,7 @@ Future<void> QueuedLockImpl::TakeToken(RoundStart start) {
     token = moved ? TokenBetweenStores(*token, place.entry.number) : fence->stat.revision;
   }
   poll_.Cancel();
-  if (!place_ || !start.tenure->ValidAt(core().loop()->Now())) co_return Overtaken();
+  if (!place_ || !start.tenure->ValidAt(loop().Now())) co_return Overtaken();
   // An entry from before a raise cannot give a token above it. A new one, at the back, can.
   if (!token || !IsCurrent(*token)) {
     Withdraw();
@@ -383,7 +385,8 @@ void QueuedLockImpl::CheckSession() {
 }
 
 void QueuedLockImpl::OnTenureEnded() {
-  // Deleting the entry would cut short the time that the holder has to stop.
+  // The entry is left for the server to expire. Deleting it would admit the next contender at once,
+  // and the holder needs the rest of the session timeout to stop its work.
   place_.reset();
   Lose("the session ended");
 }
@@ -391,7 +394,7 @@ void QueuedLockImpl::OnTenureEnded() {
 void QueuedLockImpl::OnEvent(const Event& event) {
   const std::string_view child = NameOf(event.path);
   if (event.type != EventType::kDeleted) {
-    if (Recognise(child)) Wake();
+    if (IsUnansweredPut(child)) Wake();
   } else if (deleted_) {
     deleted_->emplace_back(child);
   } else if (awaited_.contains(child)) {
@@ -404,21 +407,21 @@ void QueuedLockImpl::Withdraw() {
   awaited_.clear();
   if (place_) {
     to_delete_.insert(std::exchange(place_, std::nullopt)->entry.name);
-  } else if (active() && !granted()) {
+  } else if (active()) {
     WakeNextEntrant();
   }
 }
 
-// Whether `child` is what a put in doubt created.
-bool QueuedLockImpl::Recognise(std::string_view child) {
-  const auto made_it = [&](const auto& doubt) { return child.starts_with(doubt.first); };
-  if (std::erase_if(doubtful_, made_it) == 0) return false;
+// Whether `child` is what an unanswered put created. If so, it is to be deleted.
+bool QueuedLockImpl::IsUnansweredPut(std::string_view child) {
+  const auto made_it = [&](const auto& put) { return child.starts_with(put.first); };
+  if (std::erase_if(unanswered_, made_it) == 0) return false;
   to_delete_.emplace(child);
   return true;
 }
 
 // No one else ever has these names, so deleting them needs no condition.
-Future<void> QueuedLockImpl::Sweep() {
+Future<void> QueuedLockImpl::DeleteLeftovers() {
   const std::vector<std::string> names(to_delete_.begin(), to_delete_.end());
   std::vector<Future<Written>> deletes;
   deletes.reserve(names.size());

@@ -1,10 +1,9 @@
-// ResourceLock and LockManager, which carry users' calls to the claims on the loop.
+// ResourceLock and LockManager, which carry users' calls to the locks on the loop.
 #include <metastore/resource_lock.h>
 
 #include <algorithm>
 
 #include "core/path.h"
-#include "locks/on_loop.h"
 #include "locks/resource_lock_impl.h"
 
 namespace metastore {
@@ -13,30 +12,11 @@ namespace {
 
 constexpr std::size_t kReadsPerPage = 1000;
 
-class ResourceLockOnLoop final : public LoopLock {
- public:
-  explicit ResourceLockOnLoop(std::shared_ptr<ResourceLockImpl> claim) : claim_(std::move(claim)) {}
-
-  LockState state() const override { return claim_->state(); }
-  std::optional<Token> ValidToken() const override { return claim_->ValidToken(); }
-  bool finished() const override { return claim_->finished(); }
-  Future<void> Acquire(AcquireOptions options) override {
-    return claim_->Acquire(options, nullptr);
-  }
-  Subscription Observe(std::function<void(const LockEvent&)> listener) override {
-    return claim_->publisher().Observe(std::move(listener));
-  }
-  Future<void> Release() override { return claim_->Release(); }
-
- private:
-  const std::shared_ptr<ResourceLockImpl> claim_;
-};
-
-Future<ResourceLock> Acquire(std::shared_ptr<ResourceLockImpl> claim, AcquireOptions options,
+Future<ResourceLock> Acquire(std::shared_ptr<ResourceLockImpl> lock, AcquireOptions options,
                              TakeoverRule rule) {
-  const absl::Status granted = co_await claim->Acquire(options, std::move(rule));
+  const absl::Status granted = co_await lock->Acquire(options, std::move(rule));
   METASTORE_CO_CHECK(granted);
-  co_return LockAccess::Wrap<ResourceLock>(claim);
+  co_return LockAccess::Wrap<ResourceLock>(lock);
 }
 
 Future<std::optional<std::string>> ReadHolder(std::shared_ptr<StoreCore> core, std::string path,
@@ -51,7 +31,7 @@ Future<std::optional<std::string>> ReadHolder(std::shared_ptr<StoreCore> core, s
 // Children include implied parents, such as a folder of other locks.
 Future<std::vector<std::string>> ListHeld(std::shared_ptr<StoreCore> core, std::string parent,
                                           ReadOptions options) {
-  const Time deadline = DeadlineFor(*core, options.timeout);
+  const Time deadline = core->DeadlineFor(options.timeout);
   auto names = co_await core->Children(parent, options);
   METASTORE_CO_CHECK(names);
   std::vector<std::string> held;
@@ -74,44 +54,39 @@ Future<std::vector<std::string>> ListHeld(std::shared_ptr<StoreCore> core, std::
 Future<void> CloseGroup(ResourceLockGroup& group) {
   group.closed = true;
   // Each with whether it holds, asked once: the answer can change with the clock.
-  std::vector<std::pair<bool, std::shared_ptr<LockBase>>> holds;
-  holds.reserve(group.claims.size());
-  for (ResourceLockImpl* claim : group.claims) {
-    holds.emplace_back(claim->ValidToken().has_value(),
-                       std::static_pointer_cast<LockBase>(claim->shared_from_this()));
+  std::vector<std::pair<bool, std::shared_ptr<LockBase>>> impls;
+  impls.reserve(group.locks.size());
+  for (ResourceLockImpl* lock : group.locks) {
+    impls.emplace_back(lock->ValidToken().has_value(),
+                       std::static_pointer_cast<LockBase>(lock->shared_from_this()));
   }
   // Not in the order of their addresses, so that a simulation repeats. Those who wait go first,
   // or the release of a holder would let them in.
-  std::ranges::sort(holds, {}, [](const auto& entry) {
+  std::ranges::sort(impls, {}, [](const auto& entry) {
     return std::pair<bool, const std::string&>(entry.first, entry.second->path());
   });
   std::vector<Future<void>> releases;
-  releases.reserve(holds.size());
-  for (const auto& [held, hold] : holds) releases.push_back(hold->Release());
+  releases.reserve(impls.size());
+  for (const auto& [held, impl] : impls) releases.push_back(impl->Release());
   return AllOf(std::move(releases));
 }
 
 }  // namespace
-
-std::shared_ptr<LoopLock> MakeLoopLock(StoreCore& core, std::string path, std::string value) {
-  return std::make_shared<ResourceLockOnLoop>(std::make_shared<ResourceLockImpl>(
-      core.shared_from_this(), std::move(path), std::move(value)));
-}
 
 }  // namespace internal
 
 using internal::StoreAccess;
 
 Future<void> ResourceLock::UpdateValue(std::string value) const {
-  if (!hold()) return Future<void>::Ready(MakeError(Error::kLockLost, "no lock is held"));
-  internal::StoreCore& core = hold()->core();
+  if (!impl()) return Future<void>::Ready(MakeError(Error::kLockLost, "no lock is held"));
+  internal::StoreCore& core = impl()->core();
   if (absl::Status valid = internal::CheckLockRecord(core, path(), value); !valid.ok()) {
     return core.Refuse<void>(std::move(valid));
   }
   const std::size_t bytes = path().size() + value.size();
-  auto update = [claim = std::static_pointer_cast<internal::ResourceLockImpl>(hold()),
+  auto update = [lock = std::static_pointer_cast<internal::ResourceLockImpl>(impl()),
                  value = std::move(value)]() mutable {
-    return claim->UpdateValue(std::move(value));
+    return lock->UpdateValue(std::move(value));
   };
   return core.Run(std::move(update), bytes);
 }
@@ -126,13 +101,13 @@ Future<ResourceLock> LockManager::Acquire(std::string_view path, std::string val
     return core->Refuse<ResourceLock>(std::move(valid));
   }
   const std::size_t bytes = path.size() + value.size();
-  auto claim = std::make_shared<internal::ResourceLockImpl>(core, std::string(path),
-                                                            std::move(value), group_);
-  auto acquire = [claim, group = group_, options, rule = std::move(rule)]() mutable {
+  auto lock = std::make_shared<internal::ResourceLockImpl>(core, std::string(path),
+                                                           std::move(value), group_);
+  auto acquire = [lock, group = group_, options, rule = std::move(rule)]() mutable {
     if (group->closed) {
       return Future<ResourceLock>::Ready(MakeError(Error::kClosed, "the lock manager is closed"));
     }
-    return internal::Acquire(claim, options, std::move(rule));
+    return internal::Acquire(lock, options, std::move(rule));
   };
   return core->Run(std::move(acquire), bytes);
 }
@@ -160,8 +135,8 @@ Future<std::vector<std::string>> LockManager::List(std::string_view parent,
 }
 
 Future<void> LockManager::Close() const {
-  return internal::RunAlways(*StoreAccess::CoreOf(store_),
-                             [group = group_] { return internal::CloseGroup(*group); });
+  return StoreAccess::CoreOf(store_)->RunAlways(
+      [group = group_] { return internal::CloseGroup(*group); });
 }
 
 }  // namespace metastore

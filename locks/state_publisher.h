@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "core/fanout.h"
-#include "core/listener.h"
 #include "core/store_core.h"
 
 namespace metastore::internal {
@@ -34,18 +33,13 @@ class StatePublisher : public std::enable_shared_from_this<StatePublisher<T>> {
   Subscription Observe(Listener listener) { return listeners_.Add(std::move(listener)); }
 
   // Any thread. For a user's listener, which hears the present value first.
-  Subscription Relay(const StoreCore& core, Listener listener) {
-    auto gate = std::make_shared<ListenerGate>();
-    auto link = std::make_shared<Subscription>();
-    auto deliver = [callbacks = core.callbacks(), gate,
-                    listener = std::make_shared<Listener>(std::move(listener))](const T& value) {
-      callbacks->PostUncounted([gate, listener, value] { gate->Run([&] { (*listener)(value); }); });
-    };
-    core.loop()->Post([self = this->shared_from_this(), link, deliver] {
-      deliver(self->latest_);
-      *link = self->Observe(deliver);
+  Subscription Subscribe(const StoreCore& core, Listener listener) {
+    const auto relay = core.NewRelay(std::move(listener));
+    core.loop()->Post([self = this->shared_from_this(), relay] {
+      relay->Send(self->latest_);
+      relay->source = self->Observe([relay = relay.get()](const T& value) { relay->Send(value); });
     });
-    return gate->Subscribe(core.loop(), [link] { link->Cancel(); });
+    return relay->Subscribe();
   }
 
  private:

@@ -23,8 +23,6 @@ std::string_view Name(MigrationPhase phase) { return kPhaseNames.at(static_cast<
 namespace internal {
 namespace {
 
-using std::chrono::milliseconds;
-
 constexpr int kFormat = 1;
 constexpr std::array<std::string_view, 3> kStateNames = {"vacant", "proposed", "active"};
 constexpr int kMostSwaps = 10;
@@ -140,7 +138,7 @@ std::string Marker::Serialize() const {
 Future<Control> ReadControl(std::shared_ptr<Session> session) {
   const std::array paths = {kFlagPath, kPulsarFlagPath, kPulsarRoot, kMarkerPath, kClaimPath};
   std::vector<std::string> wanted(paths.begin(), paths.end());
-  auto records = co_await session->ReadAll(std::move(wanted));
+  auto records = co_await retrying::ReadAll(session, std::move(wanted));
   METASTORE_CO_CHECK(records);
   Control control;
   control.pulsar = (*records)[1] || (*records)[2];
@@ -165,11 +163,11 @@ Future<Record> Swap(std::shared_ptr<Session> session, std::optional<Record> seen
   write.if_absent = !seen;
   if (seen) write.if_version = seen->stat.version;
   for (int tries = 1;; ++tries) {
-    const auto written = co_await session->Commit(write);
+    const auto written = co_await retrying::Commit(session, write);
     if (written.ok()) co_return Record{write.value, written->stat};
     const Error kind = ErrorOf(written);
     if (kind != Error::kBadVersion && kind != Error::kOutcomeUnknown) co_return written.status();
-    auto found = co_await session->Read(write.path);
+    auto found = co_await retrying::Read(session, write.path);
     METASTORE_CO_CHECK(found);
     if (*found && (*found)->value == write.value) co_return **std::move(found);
     const bool unchanged =
@@ -200,7 +198,7 @@ Future<Control> FailAttempt(std::shared_ptr<Session> source, std::string attempt
 
 Future<void> Activate(std::shared_ptr<Session> target, Marker committed) {
   while (true) {
-    const auto record = co_await target->Read(kMarkerPath);
+    const auto record = co_await retrying::Read(target, kMarkerPath);
     METASTORE_CO_CHECK(record);
     const auto present = ParseRecord<Marker>(*record, kMarkerPath, target->url());
     METASTORE_CO_CHECK(present);
@@ -238,10 +236,10 @@ std::string LabelOf(std::string_view member) {
 
 Future<std::vector<Member>> ReadMembers(std::shared_ptr<Session> session) {
   const std::string parent(kMembersPath);
-  auto paths = co_await session->List(parent);
+  auto paths = co_await retrying::List(session, parent);
   METASTORE_CO_CHECK(paths);
   for (std::string& name : *paths) name = JoinPath(parent, name);
-  const auto records = co_await session->ReadAll(*paths);
+  const auto records = co_await retrying::ReadAll(session, *paths);
   METASTORE_CO_CHECK(records);
   std::vector<Member> members;
   for (std::size_t i = 0; i < paths->size(); ++i) {
@@ -275,7 +273,7 @@ Future<std::vector<std::string>> WaitingFor(std::shared_ptr<Session> source, Fla
     }
   }
   if (pulsar && flag.pauses()) {
-    const auto names = co_await source->List(kPulsarParticipants);
+    const auto names = co_await retrying::List(source, kPulsarParticipants);
     METASTORE_CO_CHECK(names);
     for (const std::string& name : *names) waiting.push_back("Pulsar participant " + name);
   }

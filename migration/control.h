@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/session.h"
+#include "core/retrying.h"
 
 namespace metastore::internal {
 
@@ -75,6 +75,9 @@ struct Marker {
 // One store's control records, read fresh.
 struct Control {
   Control() = default;
+
+  // The coordinator that set the flag has died, or left.
+  bool orphaned() const { return flag.ours() && !claim; }
 
   // Of ours and Pulsar's, the one that has come furthest.
   Flag flag;

@@ -45,7 +45,7 @@ Future<OtherRoot> ReadOtherRoot(std::shared_ptr<Session> session, Url root) {
   for (const char* path : {kClaimPath, kMarkerPath, kFlagPath, kPulsarFlagPath}) {
     paths.push_back(root.path + path);
   }
-  auto readings = co_await session->ReadFromTop(paths);
+  auto readings = co_await retrying::ReadFromTop(session, paths);
   METASTORE_CO_CHECK(readings);
   for (Result<std::optional<Record>>& record : *readings) {
     // A wrapper of a backend may pass on its traits, and not this call.
@@ -114,7 +114,7 @@ Future<void> MovedSubtrees::ReadOuter(std::shared_ptr<Session> session, Control 
   // The way back leads to a fresh root inside the store that has moved. Such a root is in service
   // again, and can be told by a marker that is newer than the flag.
   std::int64_t filled_at = FilledAt(control.marker_record);
-  const auto told = co_await session->Read(kOuterFlagPath);
+  const auto told = co_await retrying::Read(session, kOuterFlagPath);
   METASTORE_CO_CHECK(told);
   for (std::size_t i = 0; i < roots.size(); ++i) {
     Future<OtherRoot> reading = std::move(reads[i]);
@@ -136,10 +136,10 @@ Future<void> MovedSubtrees::ReadOuter(std::shared_ptr<Session> session, Control 
 
 Future<void> MovedSubtrees::ReadInner(std::shared_ptr<Session> session) {
   const std::string parent = kNoticesPath;
-  auto paths = co_await session->List(parent);
+  auto paths = co_await retrying::List(session, parent);
   METASTORE_CO_CHECK(paths);
   for (std::string& name : *paths) name = JoinPath(parent, name);
-  const auto notices = co_await session->ReadAll(*paths);
+  const auto notices = co_await retrying::ReadAll(session, *paths);
   METASTORE_CO_CHECK(notices);
   std::vector<std::pair<Url, Future<OtherRoot>>> reads;
   for (std::size_t i = 0; i < paths->size(); ++i) {
@@ -240,7 +240,7 @@ Future<void> TellInnerRoots(std::shared_ptr<Session> source, InnerEpochs roots, 
   committed.excluded.clear();
   for (const auto& root : roots) {
     Write write = Write::Put(root.first + kOuterFlagPath, committed.Serialize());
-    const auto written = co_await source->Commit(write);
+    const auto written = co_await retrying::Commit(source, write);
     METASTORE_CO_CHECK(written);
   }
   co_return absl::OkStatus();

@@ -17,7 +17,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/session.h"
+#include "core/retrying.h"
 #include "migration/control.h"
 
 namespace metastore::internal {

@@ -50,7 +50,7 @@ Future<Exclusions> ResolveExclusions(std::shared_ptr<Session> source,
     std::string_view tidy = Trim(name);
     if (tidy.size() > 1 && tidy.ends_with('/')) tidy.remove_suffix(1);
     if (tidy != name && ValidatePath(tidy).ok()) {
-      const auto exact = co_await source->Read(name);
+      const auto exact = co_await retrying::Read(source, name);
       if (IsTransient(exact.status())) co_return exact.status();
       if (!exact.ok() || !*exact) name = std::string(tidy);
     }

@@ -11,7 +11,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/session.h"
+#include "core/retrying.h"
 
 namespace metastore::internal {
 

@@ -74,14 +74,14 @@ Future<std::shared_ptr<const std::string>> VersionTable::Load(const std::string&
   if (part && part->bytes && part->bytes->ok()) return Future<Bytes>::Ready(*part->bytes);
   if (!part || part->bytes) {
     part = std::make_shared<Part>();
-    session_->Read(path).OnReady([part](Result<std::optional<Record>> record) {
+    retrying::Read(session_, path).OnReady([part](Result<std::optional<Record>> record) {
       part->bytes = record.status().ok() ? Result<Bytes>(std::make_shared<const std::string>(
                                                *record ? std::move((*record)->value) : ""))
                                          : record.status();
-      for (Promise<Bytes>& promise : std::exchange(part->waiting, {})) promise.Set(*part->bytes);
+      part->waiting.Complete(*part->bytes);
     });
   }
-  return part->waiting.emplace_back().future();
+  return part->waiting.Add();
 }
 
 // None if the index is missing, damaged or another attempt's. Then no old version matches.
@@ -117,7 +117,7 @@ Future<Lineage> VersionTable::Find(PathKey key) {
 
 Future<Version> VersionTable::Translate(std::string path, Version old) {
   const auto self = shared_from_this();
-  const auto record = co_await session_->Read(path);
+  const auto record = co_await retrying::Read(session_, path);
   METASTORE_CO_CHECK(record);
   if (!*record) co_return MakeError(Error::kNotFound, Quote(path) + " does not exist");
   const Stat& stat = (*record)->stat;

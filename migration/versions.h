@@ -10,7 +10,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "core/session.h"
+#include "core/retrying.h"
 #include "migration/control.h"
 
 namespace metastore::internal {
@@ -60,7 +60,7 @@ class VersionTable : public std::enable_shared_from_this<VersionTable> {
  private:
   struct Part {
     std::optional<Result<std::shared_ptr<const std::string>>> bytes;
-    std::vector<Promise<std::shared_ptr<const std::string>>> waiting;
+    WaitList<std::shared_ptr<const std::string>> waiting;
   };
 
   Future<std::shared_ptr<const std::string>> Load(const std::string& path);

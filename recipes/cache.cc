@@ -39,7 +39,7 @@ class Loader : public std::enable_shared_from_this<Loader> {
       stats.cache_hits += table_.hits();
       stats.cache_misses += misses_;
     });
-    return StartWatch(*core_, root_, [this](const Event& event) { OnEvent(event); }, watch_);
+    return core_->StartWatch(root_, [this](const Event& event) { OnEvent(event); }, watch_);
   }
 
   void Stop() {
@@ -56,11 +56,11 @@ class Loader : public std::enable_shared_from_this<Loader> {
 
     ++misses_;
     std::shared_ptr<Reading>& open = LoadsOf(kind)[path];
-    if (open && open->joinable && !options.timeout) return open->waiters.emplace_back().future();
+    if (open && open->joinable && !options.timeout) return open->waiters.Add();
     open = std::make_shared<Reading>();
     open->joinable = !options.timeout;
-    Future<Erased> loaded = open->waiters.emplace_back().future();
-    Fill(kind, path, options, open).Detach();
+    Future<Erased> loaded = open->waiters.Add();
+    Fill(kind, path, options, open);
     return loaded;
   }
 
@@ -84,7 +84,7 @@ class Loader : public std::enable_shared_from_this<Loader> {
 
  private:
   struct Reading {
-    std::vector<Promise<Erased>> waiters;
+    WaitList<Erased> waiters;
     bool joinable = false;  // it has the ordinary timeout
   };
   // The reads in flight that nothing has overtaken. Only these may be joined or cached.
@@ -95,8 +95,7 @@ class Loader : public std::enable_shared_from_this<Loader> {
     std::size_t bytes = 0;
   };
 
-  Future<void> Fill(Kind kind, std::string path, ReadOptions options,
-                    std::shared_ptr<Reading> load) {
+  Background Fill(Kind kind, std::string path, ReadOptions options, std::shared_ptr<Reading> load) {
     const auto self = shared_from_this();
     const std::shared_ptr<const Tenure> tenure = core_->tenure();
     Future<Loaded> reading =
@@ -111,10 +110,7 @@ class Loader : public std::enable_shared_from_this<Loader> {
       }
     }
     // An overtaken read is still an answer for those who asked before the change was known.
-    for (Promise<Erased>& waiter : load->waiters) {
-      waiter.Set(loaded.ok() ? Result<Erased>(loaded->value) : loaded.status());
-    }
-    co_return absl::OkStatus();
+    load->waiters.Complete(loaded.ok() ? Result<Erased>(loaded->value) : loaded.status());
   }
 
   Future<Loaded> ReadRecord(std::string path, ReadOptions options) {
@@ -198,8 +194,7 @@ void CacheCore::Open(const Store& store, std::string_view root, CacheOptions opt
   if (absl::Status valid = CheckUserPath(root); !valid.ok()) return done(std::move(valid));
   auto loader = std::make_shared<Loader>(StoreAccess::CoreOf(store), root, options, decoder);
   const CacheCore core(store, RunningWhileHeld(store, loader));
-  RunInto<CacheCore>(loader->core(), std::move(done),
-                     [core] { return After(core.loader_->Start(), core); });
+  loader->core().RunInto(std::move(done), [core] { return After(core.loader_->Start(), core); });
 }
 
 const std::shared_ptr<Executor>& CacheCore::callbacks() const {
@@ -223,17 +218,16 @@ std::optional<Erased> CacheCore::Find(Kind kind, std::string_view path) const {
 void CacheCore::Load(Kind kind, std::string_view path, ReadOptions options,
                      Done<Erased> done) const {
   if (absl::Status valid = CheckPath(path); !valid.ok()) return done(std::move(valid));
-  RunInto<Erased>(loader_->core(), std::move(done),
-                  [loader = loader_->shared_from_this(), kind, path = std::string(path), options] {
-                    return loader->Load(kind, path, options);
-                  });
+  loader_->core().RunInto(std::move(done),
+                          [loader = loader_->shared_from_this(), kind, path = std::string(path),
+                           options] { return loader->Load(kind, path, options); });
 }
 
 void CacheCore::Rewrite(std::string_view path, Update update, Done<Erased> done) const {
   if (absl::Status valid = CheckPath(path); !valid.ok()) return done(std::move(valid));
-  RunInto<Erased>(loader_->core(), std::move(done),
-                  [loader = loader_->shared_from_this(), path = std::string(path),
-                   update = std::move(update)] { return loader->Rewrite(path, update); });
+  loader_->core().RunInto(std::move(done),
+                          [loader = loader_->shared_from_this(), path = std::string(path),
+                           update = std::move(update)] { return loader->Rewrite(path, update); });
 }
 
 }  // namespace metastore::internal

@@ -41,44 +41,42 @@ struct Counter::Owner : std::enable_shared_from_this<Owner> {
         block_size(options.block_size) {}
 
   Future<void> Check() {
-    breaks = core.continuity().breaks;
+    breaks = core.continuity().breaks();
     return Edit([](const Reserved&) { return std::nullopt; });
   }
 
   Future<std::int64_t> Next() {
-    Future<std::int64_t> id = waiting.emplace_back().future();
-    if (!serving) Serve().Detach();
+    Future<std::int64_t> id = waiting.Add();
+    if (!serving) Serve();
     return id;
   }
 
-  Future<void> Serve() {
+  internal::Background Serve() {
     const auto self = shared_from_this();
     serving = true;
     while (!waiting.empty()) {
       absl::Status status = CheckSameStore();
       if (status.ok() && given < reserved) {
-        waiting.front().Set(++given);
-        waiting.pop_front();
+        waiting.CompleteFirst(++given);
         continue;
       }
       if (status.ok()) status = co_await Reserve();
       if (status.ok()) continue;
-      for (Promise<std::int64_t>& waiter : std::exchange(waiting, {})) waiter.Set(status);
+      waiting.Complete(status);
     }
     serving = false;
-    co_return absl::OkStatus();
   }
 
   // Other clients may have had blocks that the store has forgotten, above all that this one saw.
   // Only an operator can know, so a handle never carries on by itself.
   absl::Status CheckSameStore() const {
     const internal::Continuity& continuity = core.continuity();
-    const bool repaired = continuity.breaks == 0 || core.CheckTokensRise().ok();
-    if (continuity.breaks == breaks && repaired) return absl::OkStatus();
+    const bool repaired = continuity.breaks() == 0 || core.continuity().CheckTokensRise().ok();
+    if (continuity.breaks() == breaks && repaired) return absl::OkStatus();
     return MakeError(Error::kCorrupt,
                      fmt::format("{}: {}, so ids could repeat; set its \"reserved\" above every id "
                                  "in use, run `metastore tokens raise`, and open the counter again",
-                                 path, continuity.cause));
+                                 path, continuity.cause()));
   }
 
   Future<void> Reserve() {
@@ -133,7 +131,7 @@ struct Counter::Owner : std::enable_shared_from_this<Owner> {
   std::int64_t highest_seen = 0;
   // Continuity::breaks, as the handle was opened.
   std::uint64_t breaks = 0;
-  std::deque<Promise<std::int64_t>> waiting;
+  internal::WaitList<std::int64_t> waiting;
   bool serving = false;
 };
 

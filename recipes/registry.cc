@@ -8,10 +8,9 @@
 #include <vector>
 
 #include "core/fork.h"
-#include "core/listener.h"
 #include "core/path.h"
 #include "core/text.h"
-#include "locks/on_loop.h"
+#include "locks/resource_lock_impl.h"
 #include "recipes/common.h"
 #include "recipes/view.h"
 
@@ -62,8 +61,6 @@ std::optional<Service> FindService(const View& view, std::string_view id) {
 // so that the lock stays the sole writer of its record. It belongs to the loop.
 class Registrant : public std::enable_shared_from_this<Registrant> {
  public:
-  using Listener = std::function<void(const absl::Status&)>;
-
   Registrant(std::shared_ptr<StoreCore> core, std::string_view root, std::string_view id,
              std::string value)
       : core_(std::move(core)), root_(root), id_(id), value_(std::move(value)) {}
@@ -79,7 +76,7 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
 
   Future<void> Register(RegisterOptions options) {
     const auto self = shared_from_this();
-    const Time deadline = Deadline();
+    const Time deadline = core_->DeadlineFor();
     // An earlier run may have left its record in the other role. Take that over, and move it.
     const std::string other = RecordPath(root_, id_, !options.read_only);
     const Result<std::optional<Record>> found = co_await core_->Get(other, {.fresh = true});
@@ -101,13 +98,13 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
 
   Future<void> SetReadOnly(bool read_only) {
     const auto self = shared_from_this();
-    const Time deadline = Deadline();
+    const Time deadline = core_->DeadlineFor();
     const absl::Status entered = co_await turns_.Enter();
     METASTORE_CO_CHECK(entered);
     // No takeover: whoever has the other record now came after this instance.
     const std::uint64_t grants = grants_;
     const absl::Status moved = co_await MoveTo(read_only, false, deadline);
-    if (grants != grants_) YieldToRival().Detach();
+    if (grants != grants_) YieldToRival();
     turns_.Leave();
     co_return moved;
   }
@@ -125,9 +122,9 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
     co_return co_await ReleaseAll();
   }
 
-  void OnExpired(std::shared_ptr<ListenerGate> gate, Listener listener) {
-    std::erase_if(listeners_, [](const auto& entry) { return !entry.first->open(); });
-    listeners_.emplace_back(std::move(gate), std::move(listener));
+  void OnExpired(std::shared_ptr<Relay<absl::Status>> relay) {
+    std::erase_if(listeners_, [](const auto& other) { return !other->open(); });
+    listeners_.push_back(std::move(relay));
     if (!expiry_.ok()) NotifyExpired();
   }
 
@@ -141,11 +138,11 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
       if (*options.timeout <= Duration::zero()) {
         co_return MakeError(Error::kTimeout, fmt::format("could not register {} in time", path));
       }
-      const std::shared_ptr<LoopLock> lock = MakeLoopLock(*core_, path, value_);
+      const auto lock = std::make_shared<ResourceLockImpl>(core_, path, value_);
       std::erase_if(begun_, [](const auto& earlier) { return earlier->finished(); });
       begun_.push_back(lock);
       asked_for_[read_only] = true;
-      const absl::Status granted = co_await lock->Acquire(options);
+      const absl::Status granted = co_await lock->Acquire(options, nullptr);
       if (!granted.ok()) co_return unregistered_ ? Ended() : granted;
       Adopt(read_only, lock);
     }
@@ -158,7 +155,7 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
     co_return Unsettled(fmt::format("{} is still listed in its old role too", id_), released);
   }
 
-  void Adopt(bool read_only, const std::shared_ptr<LoopLock>& lock) {
+  void Adopt(bool read_only, const std::shared_ptr<ResourceLockImpl>& lock) {
     {
       const std::lock_guard guard(mutex_);
       locks_[read_only] = lock;
@@ -166,13 +163,14 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
     }
     ++grants_;
     if (ended()) return;
-    observer_ = lock->Observe([this, token = lock->ValidToken()](const LockEvent& event) mutable {
-      if (event.state == LockState::kLost) Expire(event.detail);
-      if (event.state != LockState::kHeld || token == event.token) return;
-      token = event.token;
-      ++grants_;
-      YieldToRival().Detach();
-    });
+    observer_ = lock->publisher().Observe(
+        [this, token = lock->ValidToken()](const LockEvent& event) mutable {
+          if (event.state == LockState::kLost) Expire(event.detail);
+          if (event.state != LockState::kHeld || token == event.token) return;
+          token = event.token;
+          ++grants_;
+          YieldToRival();
+        });
     if (lock->state() == LockState::kLost) Expire("someone else took its record");
   }
 
@@ -206,21 +204,21 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
   }
 
   // Looks until it has an answer, or a later grant looks in its place.
-  Future<void> YieldToRival() {
+  Background YieldToRival() {
     const auto self = shared_from_this();
     const std::uint64_t grants = grants_;
-    Backoff backoff(kRivalPoll, std::chrono::seconds(10));
+    Backoff backoff(kRepairRetry);
     while (!ended() && grants == grants_) {
       const Result<bool> beaten = co_await MustYield(Time::max());
       if (beaten.ok()) {
         if (!*beaten || grants != grants_) break;
         Expire(kRivalFound);
-        co_return co_await ReleaseAll();
+        (void)co_await ReleaseAll();
+        co_return;
       }
       const absl::Status slept = co_await core_->Sleep(backoff.Next(*core_->loop()));
-      METASTORE_CO_CHECK(slept);
+      if (!slept.ok()) co_return;
     }
-    co_return absl::OkStatus();
   }
 
   Future<void> ReleaseAll() {
@@ -244,11 +242,10 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
   }
 
   void NotifyExpired() {
-    for (auto& [gate, listener] : std::exchange(listeners_, {})) {
-      core_->callbacks()->PostUncounted(
-          [self = shared_from_this(), gate = gate, listener = listener, cause = expiry_] {
-            if (!self->unregistered_) gate->Run([&] { listener(cause); });
-          });
+    for (const auto& relay : std::exchange(listeners_, {})) {
+      core_->callbacks()->PostUncounted([self = shared_from_this(), relay, cause = expiry_] {
+        if (!self->unregistered_) relay->Call(cause);
+      });
     }
   }
 
@@ -258,27 +255,26 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
     return MakeError(Error::kLockLost,
                      fmt::format("{} is no longer registered in {}; register it anew", id_, root_));
   }
-  Time Deadline() const { return core_->loop()->Now() + core_->options().timeout; }
 
   const std::shared_ptr<StoreCore> core_;
   const std::string root_;
   const std::string id_;
   const std::string value_;
 
-  Turns turns_;
+  Slots turns_;
   // Every lock that may have a record or yet make one, those that were never granted too.
-  std::vector<std::shared_ptr<LoopLock>> begun_;
+  std::vector<std::shared_ptr<ResourceLockImpl>> begun_;
   std::array<bool, 2> asked_for_ = {};  // by `read_only`
   std::uint64_t grants_ = 0;
   Subscription observer_;
   absl::Status expiry_;
-  std::vector<std::pair<std::shared_ptr<ListenerGate>, Listener>> listeners_;
+  std::vector<std::shared_ptr<Relay<absl::Status>>> listeners_;
   std::atomic<bool> unregistered_ = false;
 
   // Only the loop changes these. The lock that is not in use is kept, since a repeated move waits
   // for its release again.
   mutable ForkSafeMutex mutex_;
-  std::array<std::shared_ptr<LoopLock>, 2> locks_;  // by `read_only`
+  std::array<std::shared_ptr<ResourceLockImpl>, 2> locks_;  // by `read_only`
   std::atomic<bool> read_only_ = false;
 };
 
@@ -314,25 +310,17 @@ Future<void> Registration::SetReadOnly(bool read_only) const {
 
 Subscription Registration::OnExpired(std::function<void(const absl::Status&)> listener) const {
   if (!registrant_) return {};
-  auto gate = std::make_shared<internal::ListenerGate>();
+  const auto relay = registrant_->core().NewRelay(std::move(listener));
   registrant_->core().loop()->Post(
-      [registrant = registrant_, gate, listener = std::move(listener)]() mutable {
-        registrant->OnExpired(gate, std::move(listener));
-      });
-  return gate->Subscribe();
+      [registrant = registrant_, relay] { registrant->OnExpired(relay); });
+  return relay->Subscribe();
 }
 
 Future<void> Registration::Unregister() const {
   if (!registrant_) return Future<void>::Ready(absl::OkStatus());
   registrant_->Silence();
-  // Not by StoreCore::Run: an overloaded or closed store must not refuse to let go.
-  Promise<void> promise(registrant_->core().callbacks());
-  Future<void> future = promise.future();
-  registrant_->core().loop()->Post(
-      [registrant = registrant_, promise = std::move(promise)]() mutable {
-        internal::Forward(registrant->Unregister(), std::move(promise));
-      });
-  return future;
+  return registrant_->core().RunAlways(
+      [registrant = registrant_] { return registrant->Unregister(); });
 }
 
 std::map<std::string, Service> ServiceView::Services() const {

@@ -33,7 +33,7 @@ class Attempt {
 
  private:
   Future<std::optional<Record>> Retry() {
-    Backoff backoff(2ms, 200ms);
+    Backoff backoff(kConflictRetry);
     while (Left() > Duration::zero()) {
       const ReadOptions options{.fresh = true, .timeout = Left()};
       const Result<std::optional<Record>> found = co_await core_.Get(path_, options);

@@ -35,7 +35,7 @@ class Rewriter : public std::enable_shared_from_this<Rewriter> {
 
  private:
   std::shared_ptr<StoreCore> core_;
-  std::map<std::string, Turns> turns_;
+  std::map<std::string, Slots> turns_;
 };
 
 }  // namespace metastore::internal

@@ -13,8 +13,7 @@ Erased ValueOf(const View::RowPtr& row) { return row ? row->value : nullptr; }
 void TableCore::Open(const Store& store, std::string_view root, Decoder decoder,
                      Done<TableCore> done) {
   auto view = View::Make(store, root, View::Extent::kSubtree, decoder);
-  RunInto<TableCore>(view->core(), std::move(done),
-                     [view] { return After(view->Start(), TableCore(view)); });
+  view->core().RunInto(std::move(done), [view] { return After(view->Start(), TableCore(view)); });
 }
 
 Erased TableCore::Get(std::string_view path) const { return ValueOf(view_->Find(path)); }

@@ -5,7 +5,6 @@
 #include <chrono>
 #include <cstddef>
 
-#include "core/listener.h"
 #include "core/path.h"
 #include "recipes/common.h"
 
@@ -36,8 +35,7 @@ bool IsAboutOnePath(const absl::Status& error) {
 }  // namespace
 
 struct View::Subscriber {
-  Listener listener;
-  std::shared_ptr<ListenerGate> gate = std::make_shared<ListenerGate>();
+  std::shared_ptr<Relay<std::string, RowPtr, RowPtr>> relay;
   // What the listener last saw of each row that has changed since. So a slow listener costs one
   // entry a row, however many changes it misses.
   Rows behind;
@@ -65,14 +63,14 @@ Future<void> View::Start() {
   const absl::Status valid = CheckUserPath(root_);
   METASTORE_CO_CHECK(valid);
   Future<void> watching =
-      StartWatch(*core_, root_, [this](const Event& event) { OnEvent(event); }, watch_);
+      core_->StartWatch(root_, [this](const Event& event) { OnEvent(event); }, watch_);
   const absl::Status started = co_await std::move(watching);
   METASTORE_CO_CHECK(started);
   co_return co_await Refresh();
 }
 
 Future<void> View::Refresh() {
-  Future<void> done = refreshes_.emplace_back().future();
+  Future<void> done = refreshes_.Add();
   Schedule(root_, extent_ == Extent::kSubtree);
   const absl::Status late =
       MakeError(Error::kTimeout, fmt::format("could not read {} in time", root_));
@@ -99,18 +97,18 @@ void View::OnEvent(const Event& event) {
 
 void View::Schedule(const std::string& path, bool deep) {
   stale_[path] |= deep;
-  if (!following_) Follow().Detach();
+  if (!following_) Follow();
 }
 
-Future<void> View::Follow() {
+Background View::Follow() {
   const auto self = shared_from_this();
   following_ = true;
-  Backoff backoff(50ms, 2000ms);
+  Backoff backoff(kReconnectRetry);
   bool failing = false;
   while (!stale_.empty() && !stopped_) {
-    std::vector<Promise<void>> refreshes = std::exchange(refreshes_, {});
+    WaitList<> refreshes = std::exchange(refreshes_, {});
     const absl::Status status = co_await CatchUp();
-    for (Promise<void>& refresh : refreshes) refresh.Set(status);
+    refreshes.Complete(status);
     if (status.ok()) {
       backoff.Reset();
       failing = false;
@@ -124,10 +122,7 @@ Future<void> View::Follow() {
     if (!slept.ok()) break;
   }
   following_ = false;
-  for (Promise<void>& refresh : std::exchange(refreshes_, {})) {
-    refresh.Set(MakeError(Error::kClosed, fmt::format("the view of {} is closed", root_)));
-  }
-  co_return absl::OkStatus();
+  refreshes_.Complete(MakeError(Error::kClosed, fmt::format("the view of {} is closed", root_)));
 }
 
 // Reads all that is stale now. What it could not read is stale again afterwards.
@@ -137,10 +132,7 @@ Future<void> View::CatchUp() {
   Work unlisted;
   for (const auto& [path, deep] : work) {
     if (!deep) continue;
-    for (auto row = rows_.lower_bound(path); row != rows_.end() && row->first.starts_with(path);
-         ++row) {
-      if (IsWithin(row->first, path)) unlisted.emplace(row->first, false);
-    }
+    for (const auto row : FindWithin(rows_, path)) unlisted.emplace(row->first, false);
   }
 
   absl::Status outcome;
@@ -163,7 +155,7 @@ Future<void> View::CatchUp() {
 // Publishes the records of `window` together, and adds their children to `found`.
 Future<void> View::Read(Work window, Work& found) {
   const bool anew = std::exchange(root_deleted_, false);
-  const std::uint64_t breaks = core_->continuity().breaks;
+  const std::uint64_t breaks = core_->continuity().breaks();
   std::vector<Future<std::optional<Record>>> records;
   for (const auto& [path, deep] : window) records.push_back(core_->Get(path, kFresh));
 
@@ -212,7 +204,7 @@ View::RowPtr View::NextRow(const std::string& path, std::optional<Record> record
       before && before->revision == record->stat.revision && before->bytes == record->value;
   // Reads are fresh, so a revision falls, or repeats with other bytes, only if the store went back.
   // A client that only reads may have no other sign of that.
-  const bool rewound = before && (before->breaks != core_->continuity().breaks ||
+  const bool rewound = before && (before->breaks != core_->continuity().breaks() ||
                                   (!same_write && record->stat.revision <= before->revision));
   if (same_write && !rewound && !(anew && before->outdated)) return before;
 
@@ -251,7 +243,7 @@ absl::Status View::CheckNotOutdated(const Record& record) const {
   const RowPtr row = RowAt(rows_, root_);
   // A read that the row has overtaken is merely old.
   if (!row || root_deleted_ || record.stat.revision < row->revision) return absl::OkStatus();
-  if (row->breaks != core_->continuity().breaks) return absl::OkStatus();
+  if (row->breaks != core_->continuity().breaks()) return absl::OkStatus();
   const absl::StatusOr<Erased> decoded = Decode(decoder_, root_, record);
   return decoded.ok() ? CheckGeneration(row, *decoded) : absl::OkStatus();
 }
@@ -292,13 +284,13 @@ View::Rows View::rows() const {
 
 Subscription View::Subscribe(Listener listener) {
   auto subscriber = std::make_shared<Subscriber>();
-  subscriber->listener = std::move(listener);
+  subscriber->relay = core_->NewRelay(std::move(listener));
   const std::lock_guard lock(mutex_);
   for (const auto& [path, row] : rows_) subscriber->behind.emplace(path, nullptr);
   subscribers_.push_back(subscriber);
   Wake(subscriber);
   return Subscription([view = weak_from_this(), subscriber] {
-    subscriber->gate->Shut();
+    subscriber->relay->Shut();
     if (const auto self = view.lock()) {
       const std::lock_guard lock(self->mutex_);
       self->subscribers_.remove(subscriber);
@@ -318,14 +310,14 @@ void View::Deliver(const std::shared_ptr<Subscriber>& subscriber) {
   std::unique_lock lock(mutex_);
   subscriber->awake = false;
   Rows& behind = subscriber->behind;
-  if (behind.empty() || !subscriber->gate->open()) return;
+  if (behind.empty() || !subscriber->relay->open()) return;
   const auto next = behind.upper_bound(subscriber->cursor);
   const auto before = behind.extract(next == behind.end() ? behind.begin() : next);
   const RowPtr after = RowAt(rows_, before.key());
   subscriber->cursor = before.key();
   Wake(subscriber);
   lock.unlock();
-  subscriber->gate->Run([&] { subscriber->listener(before.key(), before.mapped(), after); });
+  subscriber->relay->Call(before.key(), before.mapped(), after);
 }
 
 }  // namespace metastore::internal

@@ -78,7 +78,7 @@ class View : public std::enable_shared_from_this<View> {
 
   void OnEvent(const Event& event);
   void Schedule(const std::string& path, bool deep);
-  Future<void> Follow();
+  Background Follow();
   Future<void> CatchUp();
   Future<void> Read(Work window, Work& found);
   RowPtr NextRow(const std::string& path, std::optional<Record> record, bool anew,
@@ -96,7 +96,7 @@ class View : public std::enable_shared_from_this<View> {
 
   Subscription watch_;
   Work stale_;
-  std::vector<Promise<void>> refreshes_;
+  WaitList<> refreshes_;
   bool root_deleted_ = false;  // since the latest read began
   bool following_ = false;
   bool stopped_ = false;

@@ -115,7 +115,7 @@ class GrpcCall final : public Call, public std::enable_shared_from_this<GrpcCall
   }
 
   // Runs an accepted call to its end.
-  Future<void> Serve(const Transport::Handler* handler) {
+  Background Serve(const Transport::Handler* handler) {
     const auto self = shared_from_this();
     ending_->OnReady([self](const Result<bool>& /*ok*/) {
       self->ended_ = true;
@@ -130,7 +130,6 @@ class GrpcCall final : public Call, public std::enable_shared_from_this<GrpcCall
     if (!status.ok()) status = rpc::Status(rpc::Code::kInternal, MessageOf(status.status()));
     Future<bool> finishing = Finish(*status);
     const Result<bool> finished = co_await finishing;
-    co_return finished.status();
   }
 
   const std::string& method() const override { return context_.method(); }
@@ -249,7 +248,7 @@ class GrpcTransport final : public Transport {
     if (!server_) return false;
     for (int i = 0; i < kAcceptors; ++i) {
       loop_->Post([this, counted = std::make_unique<Counted>(usage_)]() mutable {
-        AcceptUntilStopped(std::move(counted)).Detach();
+        AcceptUntilStopped(std::move(counted));
       });
     }
     return true;
@@ -259,13 +258,13 @@ class GrpcTransport final : public Transport {
 
  private:
   // It counts as a call itself, so that the destructor waits for it.
-  Future<void> AcceptUntilStopped([[maybe_unused]] std::unique_ptr<Counted> counted) {
+  Background AcceptUntilStopped([[maybe_unused]] std::unique_ptr<Counted> counted) {
     while (true) {
       const auto call = std::make_shared<GrpcCall>(*loop_, usage_);
       Future<bool> accepting = call->Accept(service_, *queue_);
       const Result<bool> accepted = co_await accepting;
-      if (!accepted.value_or(false)) co_return absl::OkStatus();
-      call->Serve(&handler_).Detach();
+      if (!accepted.value_or(false)) co_return;
+      call->Serve(&handler_);
     }
   }
 

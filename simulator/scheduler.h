@@ -29,7 +29,7 @@ struct RunState {
 
 class Scheduler;
 
-class VirtualLoop final : public EventLoop {
+class VirtualLoop final : public internal::OwnLoop {
  public:
   // `state` is null for the simulator's own loops, whose tasks have no Executor::Current.
   VirtualLoop(Scheduler& scheduler, RunState* state) : scheduler_(&scheduler), state_(state) {}

@@ -10,6 +10,7 @@ ROOT = Path(__file__).resolve().parents[1]
 MAY_USE = {
     "core": set(),
     "backends": {"core"},
+    "server": {"backends", "core"},
     "migration": {"core"},
     "locks": {"core"},
     "recipes": {"locks", "core"},
@@ -41,7 +42,7 @@ def violations(name, included):
     for header in included:
         if name.startswith("include/") and not ALLOWED_IN_PUBLIC.fullmatch(header):
             yield f"{name} exposes {header}"
-        elif layer != "backends" and BACKEND_LIBRARY.search(header):
+        elif layer not in ("backends", "server") and BACKEND_LIBRARY.search(header):
             yield f"{name} uses a backend's library, {header}"
         elif layer in MAY_USE and layer_of(header) not in {None, layer, *MAY_USE[layer]}:
             yield f"{name} ({layer}) includes {header} ({layer_of(header)})"

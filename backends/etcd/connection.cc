@@ -104,7 +104,7 @@ Future<void> Connection::Open() {
 
 Future<void> Connection::Usable() {
   if (!ended_.ok() || !searching_) return Future<void>::Ready(ended_);
-  return waiting_.emplace_back().future();
+  return waiting_.Add();
 }
 
 Future<std::string> Connection::Call(std::string method, std::string request, Effect effect) {
@@ -237,13 +237,13 @@ void Connection::Search() {
   ++generation_;
   for (Member& member : members_) member.failure = absl::OkStatus();
   for (Member& member : members_) {
-    Court(member, generation_, &member == current_ ? Duration::zero() : kHeadStart).Detach();
+    TryMember(member, generation_, &member == current_ ? Duration::zero() : kHeadStart);
   }
 }
 
-Future<void> Connection::Court(Member& member, std::uint64_t generation, Duration delay) {
+Background Connection::TryMember(Member& member, std::uint64_t generation, Duration delay) {
   const auto self = shared_from_this();
-  Backoff backoff(50ms, 400ms);
+  Backoff backoff(kRequestRetry);
   while (true) {
     static_cast<void>(co_await Sleep(loop(), delay));
     if (generation != generation_) break;
@@ -258,7 +258,6 @@ Future<void> Connection::Court(Member& member, std::uint64_t generation, Duratio
     if (generation != generation_) break;
     delay = backoff.Next(loop());
   }
-  co_return absl::OkStatus();
 }
 
 // Whether the member serves this session. It ends the session if the member has another history.
@@ -325,9 +324,7 @@ void Connection::End(const absl::Status& why) {
   Release(ended_);
 }
 
-void Connection::Release(const absl::Status& status) {
-  for (Promise<void>& waiter : std::exchange(waiting_, {})) waiter.Set(status);
-}
+void Connection::Release(const absl::Status& status) { waiting_.Complete(status); }
 
 Future<void> Connection::LogIn(Member& member) {
   const auto self = shared_from_this();

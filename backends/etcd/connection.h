@@ -17,6 +17,8 @@
 #include "backends/etcd/history.h"
 #include "backends/etcd/layout.h"
 #include "backends/grpc/client.h"
+#include "core/async.h"
+#include "core/wait_list.h"
 
 namespace metastore::internal::etcd {
 
@@ -82,7 +84,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   };
 
   void Search();
-  Future<void> Court(Member& member, std::uint64_t generation, Duration delay);
+  Background TryMember(Member& member, std::uint64_t generation, Duration delay);
   Future<void> Examine(Member& member);
   void Adopt(Member& member);
   void GiveUpIfHopeless();
@@ -112,7 +114,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // The last word on the quota was that it is exceeded.
   bool over_quota_ = false;
   absl::Status ended_;
-  std::vector<Promise<void>> waiting_;
+  WaitList<> waiting_;
 };
 
 class Leases;

@@ -84,6 +84,19 @@ Future<void> ReadSomeRanges(SessionContext session, std::span<const pb::Range> r
   co_return absl::OkStatus();
 }
 
+// Has `read` fill in `results`, one for each of `items`, in as few transactions as etcd allows.
+template <typename Item, typename Answer, typename Read>
+Future<void> ReadInChunks(const SessionContext& session, const std::vector<Item>& items,
+                          std::vector<Answer>& results, Read read) {
+  std::vector<Future<void>> requests;
+  for (std::size_t first = 0; first < items.size(); first += kMaxOperations) {
+    const std::size_t count = std::min(kMaxOperations, items.size() - first);
+    requests.push_back(read(session, std::span(items).subspan(first, count),
+                            std::span(results).subspan(first, count)));
+  }
+  return AllOf(std::move(requests));
+}
+
 }  // namespace
 
 pb::Range RangeOf(std::string key, std::string end) {
@@ -129,14 +142,7 @@ absl::StatusOr<std::int64_t> CounterValue(const pb::Pair& counter) {
 Future<std::vector<pb::RangeReply>> ReadRanges(SessionContext session,
                                                std::vector<pb::Range> ranges) {
   std::vector<pb::RangeReply> replies(ranges.size());
-  std::vector<Future<void>> requests;
-  for (std::size_t first = 0; first < ranges.size(); first += kMaxOperations) {
-    const std::size_t count = std::min(kMaxOperations, ranges.size() - first);
-    requests.push_back(ReadSomeRanges(session, std::span(ranges).subspan(first, count),
-                                      std::span(replies).subspan(first, count)));
-  }
-  auto all = AllOf(std::move(requests));
-  const absl::Status done = co_await all;
+  const absl::Status done = co_await ReadInChunks(session, ranges, replies, ReadSomeRanges);
   METASTORE_CO_CHECK(done);
   co_return std::move(replies);
 }
@@ -190,14 +196,7 @@ Future<Sequence> ReadSequence(SessionContext session, std::string parent) {
 
 Future<std::vector<Found>> GetKeys(SessionContext session, std::vector<std::string> keys) {
   std::vector<Found> results(keys.size());
-  std::vector<Future<void>> requests;
-  for (std::size_t first = 0; first < keys.size(); first += kMaxOperations) {
-    const std::size_t count = std::min(kMaxOperations, keys.size() - first);
-    requests.push_back(GetSome(session, std::span(keys).subspan(first, count),
-                               std::span(results).subspan(first, count)));
-  }
-  auto all = AllOf(std::move(requests));
-  absl::Status done = co_await all;
+  absl::Status done = co_await ReadInChunks(session, keys, results, GetSome);
   METASTORE_CO_CHECK(done);
 
   std::vector<Stat*> unnamed;

@@ -99,7 +99,7 @@ class Scanner {
   template <typename T>
   static Future<T> Patiently(SessionContext session, std::function<Future<T>()> attempt) {
     Connection& connection = *session.connection;
-    Backoff backoff(std::chrono::milliseconds(20), std::chrono::milliseconds(500));
+    Backoff backoff(kRequestRetry);
     while (true) {
       const absl::Status usable = co_await connection.Usable();
       METASTORE_CO_CHECK(usable);

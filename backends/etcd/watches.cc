@@ -17,29 +17,6 @@ using namespace std::chrono_literals;
 constexpr int kBeatsInSilence = 3;
 constexpr Duration kLongestSilence = 5s;
 
-// The entries at and below `root`, each before those below it.
-template <typename Map>
-std::vector<typename Map::iterator> Within(Map& map, const std::string& root) {
-  std::vector<typename Map::iterator> entries;
-  const std::string below = root == "/" ? root : root + '/';
-  if (const auto top = map.find(root); top != map.end()) entries.push_back(top);
-  for (auto entry = map.upper_bound(below); entry != map.end() && entry->first.starts_with(below);
-       ++entry) {
-    entries.push_back(entry);
-  }
-  return entries;
-}
-
-// The nearest entry at or above `path` that `accept` takes.
-template <typename Map, typename Accept>
-typename Map::iterator FindAbove(Map& map, std::string_view path, Accept accept) {
-  for (;; path = ParentOf(path)) {
-    const auto entry = map.find(path);
-    if (entry != map.end() && accept(entry->second)) return entry;
-    if (path == "/") return map.end();
-  }
-}
-
 EventType TypeOf(const pb::WatchReply::Change& change) {
   if (change.deleted()) return EventType::kDeleted;
   return change.pair().version() == 1 ? EventType::kCreated : EventType::kModified;
@@ -58,7 +35,7 @@ Future<void> Watches::Watch(const std::string& path) {
   } else if (feed->second.server_id) {
     Start(path, watched, feed->second.revision);
   }
-  if (!running_) Run().Detach();
+  if (!running_) Run();
   return started;
 }
 
@@ -75,7 +52,7 @@ Future<void> Watches::CatchUp(std::int64_t revision) {
   Future<void> caught_up = catch_ups_.emplace(revision, Promise<void>())->second.future();
   if (!feeds_.contains("/")) CoverAll("/");
   FinishCatchUps();
-  if (!running_) Run().Detach();
+  if (!running_) Run();
   return caught_up;
 }
 
@@ -83,10 +60,10 @@ void Watches::ResyncAll() {
   for (const auto& [path, watched] : paths_) Report({EventType::kResync, path});
 }
 
-Future<void> Watches::Run() {
+Background Watches::Run() {
   const auto self = shared_from_this();
   running_ = true;
-  Backoff backoff(20ms, 1s);
+  Backoff backoff(kConnectRetry);
   absl::Status usable;
   while (true) {
     usable = co_await connection_->Usable();
@@ -109,7 +86,6 @@ Future<void> Watches::Run() {
     if (watched.started) watched.started->Set(usable);
   }
   for (auto& [revision, caught_up] : std::exchange(catch_ups_, {})) caught_up.Set(usable);
-  co_return usable;
 }
 
 Future<void> Watches::ReadStream(Backoff& backoff) {
@@ -210,7 +186,7 @@ bool Watches::HandleCreated(const pb::WatchReply& reply) {
   feed.server_id = reply.id();
   link_->feed_paths[reply.id()] = request.path;
   if (feed.revision == 0) feed.revision = reply.header().revision();
-  for (const auto entry : Within(paths_, request.path)) {
+  for (const auto entry : FindWithin(paths_, request.path)) {
     if (!entry->second.told) Start(entry->first, entry->second, reply.header().revision());
   }
   return true;
@@ -241,7 +217,7 @@ void Watches::HandleRefusal(const std::string& path, const absl::Status& refusal
 
 void Watches::HandleCancelled(const std::string& path, std::int64_t compact_revision) {
   CloseFeed(feeds_.find(path));
-  for (const auto entry : Within(paths_, path)) {
+  for (const auto entry : FindWithin(paths_, path)) {
     if (entry->second.told < compact_revision) entry->second.told.reset();
   }
   CoverAll(path);
@@ -263,10 +239,10 @@ void Watches::HandleChanges(const std::string& root, const pb::WatchReply& reply
   for (Change& change : std::exchange(feed.changes, {})) {
     // The feed's range of keys also holds siblings such as "a-b".
     if (!IsWithin(change.event.path, root) || IsWithin(change.event.path, kOwnRoot)) continue;
-    const auto is_news = [&](const Path& watched) {
-      return watched.told && *watched.told < change.revision;
+    const auto is_news = [&](const auto& watched) {
+      return watched.second.told && *watched.second.told < change.revision;
     };
-    if (FindAbove(paths_, change.event.path, is_news) != paths_.end()) {
+    if (FindCovering(paths_, change.event.path, is_news) != paths_.end()) {
       Report(std::move(change.event));
     }
   }
@@ -297,22 +273,22 @@ void Watches::FinishCatchUps() {
 }
 
 Watches::Feeds::iterator Watches::FeedOf(std::string_view path) {
-  return FindAbove(feeds_, path, [](const Feed&) { return true; });
+  return FindCovering(feeds_, path);
 }
 
 void Watches::CoverAll(const std::string& path) {
   if (!link_) return;
   if (!catch_ups_.empty() && !feeds_.contains("/")) OpenFeed("/");
-  for (const auto entry : Within(paths_, path)) {
+  for (const auto entry : FindWithin(paths_, path)) {
     if (!entry->second.refused && FeedOf(entry->first) == feeds_.end()) OpenFeed(entry->first);
   }
 }
 
 void Watches::OpenFeed(const std::string& path) {
-  for (const auto inner : Within(feeds_, path)) CloseFeed(inner);
+  for (const auto inner : FindWithin(feeds_, path)) CloseFeed(inner);
   Feed& feed = feeds_[path];
   feed.id = ++last_id_;
-  for (const auto entry : Within(paths_, path)) {
+  for (const auto entry : FindWithin(paths_, path)) {
     const std::optional<std::int64_t>& told = entry->second.told;
     if (told && (feed.revision == 0 || *told < feed.revision)) feed.revision = *told;
   }
@@ -357,7 +333,7 @@ void Watches::CancelOnServer(std::int64_t server_id) {
 }
 
 void Watches::CloseFeed(Feeds::iterator feed) {
-  for (const auto entry : Within(paths_, feed->first)) {
+  for (const auto entry : FindWithin(paths_, feed->first)) {
     std::optional<std::int64_t>& told = entry->second.told;
     if (told) told = std::max(*told, feed->second.revision);
   }

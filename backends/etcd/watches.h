@@ -88,7 +88,7 @@ class Watches : public std::enable_shared_from_this<Watches> {
   using Paths = std::map<std::string, Path, std::less<>>;
   using Feeds = std::map<std::string, Feed, std::less<>>;
 
-  Future<void> Run();
+  Background Run();
   Future<void> ReadStream(Backoff& backoff);
   // False if the stream has to be opened again.
   bool Handle(const pb::WatchReply& reply);

@@ -338,7 +338,7 @@ Future<void> Draw(SessionContext session, std::string parent, std::int64_t floor
                   std::span<const Job> jobs) {
   Connection& connection = *session.connection;
   const Write about = Write::Put(jobs.empty() ? parent : jobs[0].write->path, "");
-  Backoff backoff(std::chrono::milliseconds(1), std::chrono::milliseconds(30));
+  Backoff backoff(kConflictRetry);
   std::int64_t skip = 1;
   bool may_create_parent = parent != "/";
   bool knows_hidden_ancestors = false;

@@ -124,7 +124,7 @@ Future<SessionInfo> LocalBackend::Join(std::shared_ptr<LocalStore> store) {
 }
 
 Future<void> LocalBackend::Leave() {
-  if (!store_) return Future<void>::Ready(absl::OkStatus());
+  if (!store_) return Succeeded();
   Future<void> left = Run<void>([this](Tree& tree) {
     store_->sessions_.extract(caller_.session).mapped().inbox->Shut();
     tree.EndSession(caller_.session);

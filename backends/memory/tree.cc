@@ -88,11 +88,7 @@ std::optional<EventType> EventOf(const Change& change) {
 }
 
 bool Covers(const WatchSet& watches, std::string_view path) {
-  while (!watches.contains(path)) {
-    if (path == "/") return false;
-    path = ParentOf(path);
-  }
-  return true;
+  return FindCovering(watches, path) != watches.end();
 }
 
 Future<void> HandOutPages(std::vector<PathRow> rows, Caller caller, PageHandler handler) {

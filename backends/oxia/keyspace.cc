@@ -395,7 +395,7 @@ struct Keyspace::Cursor {
 Future<void> Keyspace::Scan(KeyRange range, bool values, ItemHandler handler) {
   std::vector<Cursor> cursors;
   for (const ShardPtr& shard : router_.shards()) cursors.push_back({shard, range});
-  Backoff backoff(20ms, 500ms);
+  Backoff backoff(kRequestRetry);
   while (!cursors.empty()) {
     Cursor cursor = std::move(cursors.back());
     cursors.pop_back();

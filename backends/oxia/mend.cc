@@ -37,7 +37,7 @@ bool WasOvertaken(const Job& job, const std::vector<Item>& others) {
 // The writes have been applied, so their results stand, and this goes on while the session does.
 Future<void> Writer::Mend(Jobs jobs) {
   Router& router = keys_.router();
-  Backoff backoff(std::chrono::milliseconds(20), std::chrono::milliseconds(500));
+  Backoff backoff(kRequestRetry);
   const auto created = [](const Job& job) {
     return job.succeeded() && !job.write.remove && (*job.result)->modifications == 0;
   };

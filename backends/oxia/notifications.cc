@@ -49,12 +49,12 @@ Future<void> NotificationStreams::Watch(std::string path) {
 Future<void> NotificationStreams::Armed() {
   if (!std::exchange(started_, true)) router_.Track(Supervise());
   if (armed_) return Future<void>::Ready(*armed_);
-  return waiting_.emplace_back().future();
+  return waiting_.Add();
 }
 
 void NotificationStreams::Arm(absl::Status status) {
   if (armed_) return;
-  for (Promise<void>& promise : std::exchange(waiting_, {})) promise.Set(status);
+  waiting_.Complete(status);
   armed_ = std::move(status);
 }
 
@@ -77,7 +77,7 @@ Future<void> NotificationStreams::Supervise() {
 
 Future<void> NotificationStreams::Follow(ShardPtr shard) {
   Tap& tap = taps_.at(shard);
-  Backoff backoff(20ms, 500ms);
+  Backoff backoff(kRequestRetry);
   while (!shard->retired && !router_.stopped()) {
     const std::optional<std::int64_t> before = tap.offset;
     absl::Status status = co_await Position(shard, &tap);
@@ -168,7 +168,8 @@ void NotificationStreams::Dispatch(const Shard& shard, const pb::NotificationBat
     } else if (key.starts_with('/')) {
       const bool deleted = type == EventType::kDeleted;
       observer_(key, deleted ? std::nullopt : std::optional(entry.change().version()));
-      if (key != "/" && IsWatched(key) && ValidatePath(key).ok()) Emit(type, key);
+      if (key != "/" && ValidatePath(key).ok() && FindCovering(watched_, key) != watched_.end())
+        Emit(type, key);
     } else if (const auto sentinel = sentinels_.find(key); sentinel != sentinels_.end()) {
       heard = &sentinel->second;
     }
@@ -185,13 +186,6 @@ void NotificationStreams::NoteIfStray(const Shard& shard, const std::string& key
   if (!watched_.contains("/") || IsBookkeeping(key) || (!placed && ValidatePath(key).ok())) return;
   const auto listener = router_.context().listener.lock();
   if (listener && !router_.stopped()) listener->OnStrayKey(key);
-}
-
-bool NotificationStreams::IsWatched(std::string_view path) const {
-  for (; !path.empty(); path = path.substr(0, path.rfind('/'))) {
-    if (watched_.contains(path)) return true;
-  }
-  return watched_.contains("/");
 }
 
 void NotificationStreams::Emit(EventType type, std::string path) {

@@ -73,7 +73,6 @@ class NotificationStreams {
   void MarkReady(Tap& tap);
   void Dispatch(const Shard& shard, const wire::oxia::NotificationBatch& batch);
   void NoteIfStray(const Shard& shard, const std::string& key);
-  bool IsWatched(std::string_view path) const;
   void Emit(EventType type, std::string path);
   Future<void> AwaitSentinel(std::string key, Sentinel* sentinel);
 
@@ -88,7 +87,7 @@ class NotificationStreams {
   bool heard_placed_ = false;
   // Set once every shard is tapped, or one cannot be.
   std::optional<absl::Status> armed_;
-  std::vector<Promise<void>> waiting_;
+  WaitList<> waiting_;
 };
 
 }  // namespace metastore::internal::oxia

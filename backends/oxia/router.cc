@@ -83,7 +83,7 @@ Future<void> Router::Connect() {
 // Reads the table from one server after another, for as long as each lasts.
 Future<void> Router::Follow() {
   const auto self = shared_from_this();
-  Backoff backoff(20ms, 400ms);
+  Backoff backoff(kRequestRetry);
   std::size_t failures = 0;
   for (std::size_t turn = 0; !stopped_; ++turn) {
     const std::vector<std::string> servers = KnownServers();

@@ -45,7 +45,7 @@ Future<void> Scanner::Survey() {
     for (Item& item : items) {
       if (item.placed) placed_.insert(std::move(item.key));
     }
-    return Future<void>::Ready(absl::OkStatus());
+    return Succeeded();
   };
   co_return co_await Walk(/*values=*/false, note);
 }
@@ -141,7 +141,7 @@ Future<std::vector<std::int64_t>> Scanner::SequencesOf(const std::vector<Item>* 
 // twice. Each of the results is OK.
 Future<std::vector<Copies>> Scanner::FindPatiently(std::vector<std::string> keys,
                                                    GetOptions options) {
-  Backoff backoff(std::chrono::milliseconds(20), std::chrono::milliseconds(500));
+  Backoff backoff(kRequestRetry);
   while (true) {
     auto found = co_await locator_.FindAll(keys, options);
     absl::Status status;

@@ -167,7 +167,7 @@ Future<void> ShardSessions::CheckHistory(ShardPtr shard) {
 
 Future<void> ShardSessions::Heartbeat() {
   std::set<ShardPtr> extended;
-  Backoff backoff(20ms, 200ms);
+  Backoff backoff(kRequestRetry);
   Timer late(router_.loop());
   while (true) {
     if (!late.armed()) late.After(kLateHeartbeat, [this] { router_.Refresh(); });

@@ -207,7 +207,7 @@ Future<void> Tree::AdvanceSequence(std::string parent, std::int64_t next) {
 // Writes the parent's value back with a higher count, unless someone has changed it since.
 Future<Tree::Span> Tree::Raise(std::string parent, std::int64_t by, std::int64_t at_least) {
   Router& router = keys_.router();
-  Backoff backoff(1ms, 50ms);
+  Backoff backoff(kConflictRetry);
   for (int attempt = 0; attempt < kMaxDrawAttempts; ++attempt) {
     auto item = co_await MarkedParent(parent);
     METASTORE_CO_CHECK(item);

@@ -112,7 +112,7 @@ class ZooKeeperBackend final : public Backend,
   }
 
   Future<void> Watch(std::string path) override {
-    if (chroot_.IsSystem(path)) return Future<void>::Ready(absl::OkStatus());
+    if (chroot_.IsSystem(path)) return Succeeded();
     return reader_->Watch(chroot_.ToServer(path));
   }
   void Unwatch(std::string path) override { reader_->Unwatch(chroot_.ToServer(path)); }

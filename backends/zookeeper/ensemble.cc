@@ -98,7 +98,7 @@ class Operation {
 
   // Waits out an election.
   Future<Ensemble> ReadPatiently() {
-    Backoff backoff(std::chrono::milliseconds(50), std::chrono::seconds(1));
+    Backoff backoff(kConnectRetry);
     while (true) {
       Result<Ensemble> ensemble = co_await ReadOnNewSession();
       const Duration delay = backoff.Next(loop_);
@@ -181,16 +181,17 @@ absl::StatusOr<Ensemble> Perform(std::string_view text, const Options& options, 
     return OutOfResources(error);
   }
   const std::shared_ptr<EventLoop> loop = context.loop;
-  Promise<Ensemble> promise;
-  Future<Ensemble> result = promise.future();
   std::optional<Operation> operation;
-  loop->Post([&, promise = std::move(promise)]() mutable {
-    // ServerList remembers members by identity, and this call should learn them afresh.
-    context.identity = std::to_string(loop->Random());
-    operation.emplace(std::move(context), options.timeout, std::move(change), std::move(joining));
-    Forward(operation->Run(), std::move(promise));
-  });
-  return result.Get();
+  return RunOnLoop(*loop, nullptr,
+                   [&] {
+                     // ServerList remembers members by identity, and this call should learn them
+                     // afresh.
+                     context.identity = std::to_string(loop->Random());
+                     operation.emplace(std::move(context), options.timeout, std::move(change),
+                                       std::move(joining));
+                     return operation->Run();
+                   })
+      .Get();
 }
 
 }  // namespace

@@ -44,12 +44,12 @@ void Reader::Stop(absl::Status cause) {
   stopped_.Update(std::move(cause));
   OnConnectionChanged();
   for (auto& [path, armed] : std::exchange(watches_, {})) armed->Set(stopped_);
-  for (Promise<void>& waiter : std::exchange(awaiting_ready_, {})) waiter.Set(stopped_);
+  awaiting_ready_.Complete(stopped_);
 }
 
-Future<void> Reader::Run() {
+Background Reader::Run() {
   const auto self = shared_from_this();
-  Backoff backoff(std::chrono::milliseconds(50), std::chrono::seconds(2));
+  Backoff backoff(kReconnectRetry);
   int failures = 0;
   // The side connection is not tried again before `next_try`, while the session stays on this one.
   std::shared_ptr<Connection> failed_beside;
@@ -81,7 +81,6 @@ Future<void> Reader::Run() {
     next_try = hopeless ? Time::max() : loop_->Now() + backoff.Next(*loop_);
     if (!attached.ok() && (hopeless || ++failures >= kFailuresBeforePolling) && polls_ == 0) Poll();
   }
-  co_return absl::OkStatus();
 }
 
 Future<void> Reader::Attach(HostPort address) {
@@ -119,12 +118,12 @@ Future<void> Reader::Attach(HostPort address) {
   same_server_ = session_->SharesServerWith(side->session());
   NoteWrite();
   for (const auto& [path, armed] : std::map(watches_)) {
-    if (armed->pending()) Arm(path, armed).Detach();
+    if (armed->pending()) Arm(path, armed);
     if (ready_ && IsAuditedRoot(path)) audit_.ListSoon(path, loop_->Now());
   }
   ScheduleAudit();
   if (!resumed.empty()) Report(EventType::kResync, "/");
-  for (Promise<void>& waiter : std::exchange(awaiting_ready_, {})) waiter.Set(absl::OkStatus());
+  awaiting_ready_.Complete();
   co_return absl::OkStatus();
 }
 
@@ -151,7 +150,7 @@ void Reader::Poll() {
     missed = missed || !armed->pending();
     armed->Set(absl::OkStatus());
   }
-  for (Promise<void>& waiter : std::exchange(awaiting_ready_, {})) waiter.Set(absl::OkStatus());
+  awaiting_ready_.Complete();
   if (missed) Report(EventType::kResync, "/");
 }
 
@@ -182,7 +181,7 @@ Future<std::vector<Node>> Reader::Read(Query query, std::vector<std::string> pat
     const std::uint64_t doubts = doubts_;
     Future<void> barrier = std::exchange(catch_up, false) || doubts_settled_ < doubts
                                ? channel->Barrier()
-                               : Future<void>::Ready(absl::OkStatus());
+                               : Succeeded();
     Future<std::vector<Node>> reading = channel->Read(query, rest.first(*count));
     const absl::Status caught_up = co_await barrier;
     METASTORE_CO_CHECK(caught_up);
@@ -232,13 +231,13 @@ Future<void> Reader::Watch(std::string path) {
   const auto armed = std::make_shared<Promise<void>>();
   Future<void> future = armed->future();
   watches_[path] = armed;
-  if (ready_) Arm(std::move(path), armed).Detach();
+  if (ready_) Arm(std::move(path), armed);
   if (polls_ > 0) armed->Set(absl::OkStatus());
   return future;
 }
 
 // If the side connection fails, the promise stays pending for the next one, or for a poll.
-Future<void> Reader::Arm(std::string path, Armed armed) {
+Background Reader::Arm(std::string path, Armed armed) {
   const auto self = shared_from_this();
   const auto side = side_;
   Future<void> watching = side->Watch(path);
@@ -252,15 +251,14 @@ Future<void> Reader::Arm(std::string path, Armed armed) {
     }
   }
   const absl::Status watched = co_await watching;
-  METASTORE_CO_CHECK(watched);
-  METASTORE_CO_CHECK(side->ended());
+  if (!watched.ok()) co_return;
+  if (!side->ended().ok()) co_return;
   if (denied && armed->pending()) {
     armed->Set(Annotate(ToStatus(Code::kNoAuth, chroot_.FromServer(path)),
                         "ZooKeeper reports no change to a record that the watcher may not read"));
     Unwatch(path);
   }
   armed->Set(absl::OkStatus());
-  co_return absl::OkStatus();
 }
 
 void Reader::Unwatch(const std::string& path) {
@@ -275,11 +273,7 @@ void Reader::Unwatch(const std::string& path) {
 }
 
 bool Reader::Watches(std::string_view path) const {
-  while (!watches_.contains(path)) {
-    if (path == "/") return false;
-    path = ParentOf(path);
-  }
-  return true;
+  return FindCovering(watches_, path) != watches_.end();
 }
 
 // Every client watches some of the library's own records, and reads each of them by its name.
@@ -298,7 +292,7 @@ Future<void> Reader::FlushWatches() {
       co_return MakeError(Error::kUnsupported,
                           "cannot follow each change on ZooKeeper, since " + obstacle_);
     } else {
-      Future<void> ready = awaiting_ready_.emplace_back().future();
+      Future<void> ready = awaiting_ready_.Add();
       (co_await ready).IgnoreError();
     }
   }

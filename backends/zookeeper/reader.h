@@ -24,7 +24,7 @@ class Reader : public std::enable_shared_from_this<Reader> {
   Reader(const BackendContext& context, std::shared_ptr<ZooKeeperSession> session);
 
   // Call this once the session has started.
-  void Start() { Run().Detach(); }
+  void Start() { Run(); }
   // Call this whenever the session gains or loses its connection.
   void OnConnectionChanged();
   // Fails all that waits.
@@ -47,7 +47,7 @@ class Reader : public std::enable_shared_from_this<Reader> {
  private:
   using Armed = std::shared_ptr<Promise<void>>;
 
-  Future<void> Run();
+  Background Run();
   Future<void> Attach(HostPort address);
   void OnSideEnded();
   void Poll();
@@ -55,7 +55,7 @@ class Reader : public std::enable_shared_from_this<Reader> {
   Future<std::size_t> CountForOneRequest(Query query, std::span<const std::string> paths);
   void Adapt(const std::vector<Node>& nodes);
 
-  Future<void> Arm(std::string path, Armed armed);
+  Background Arm(std::string path, Armed armed);
   bool IsAuditedRoot(const std::string& path) const;
   void OnChange(EventType type, std::string_view path);
   void OnListing(const std::string& path, const Node& listing);
@@ -74,7 +74,7 @@ class Reader : public std::enable_shared_from_this<Reader> {
   // The side connection has caught up, and has its watches.
   bool ready_ = false;
   // Woken when it is, and at each poll.
-  std::vector<Promise<void>> awaiting_ready_;
+  WaitList<> awaiting_ready_;
   bool same_server_ = true;
   // Counts the times that one connection's server may have shown what the other's lacks. A read
   // needs a barrier first, unless one has succeeded since the latest of them.

@@ -25,18 +25,15 @@ std::size_t RequestLimit::budget() const {
 Future<bool> RequestLimit::Admits(std::size_t bytes) {
   const auto self = shared_from_this();
   bytes = std::min(bytes, kLargestRequest);
-  while (bytes > taken_ && (!refused_ || bytes < *refused_)) {
-    if (std::exchange(trying_, true)) {
-      Future<void> turn = awaiting_turn_.emplace_back().future();
-      (co_await turn).IgnoreError();
-      continue;
-    }
+  if (bytes <= taken_) co_return true;
+  (void)co_await trials_.Enter();
+  absl::Status narrowed;
+  while (narrowed.ok() && bytes > taken_ && (!refused_ || bytes < *refused_)) {
     const std::size_t size = refused_ ? bytes : std::min(kHeadroom * bytes, kLargestRequest);
-    const absl::Status narrowed = co_await Narrow(size);
-    trying_ = false;
-    for (Promise<void>& waiter : std::exchange(awaiting_turn_, {})) waiter.Set(absl::OkStatus());
-    METASTORE_CO_CHECK(narrowed);
+    narrowed = co_await Narrow(size);
   }
+  trials_.Leave();
+  METASTORE_CO_CHECK(narrowed);
   co_return bytes <= taken_;
 }
 

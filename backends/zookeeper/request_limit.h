@@ -39,8 +39,7 @@ class RequestLimit : public std::enable_shared_from_this<RequestLimit> {
   std::size_t taken_ = 8 << 10;
   std::optional<std::size_t> refused_;
   // One size is tried at a time.
-  bool trying_ = false;
-  std::vector<Promise<void>> awaiting_turn_;
+  Slots trials_;
 };
 
 }  // namespace metastore::internal::zk

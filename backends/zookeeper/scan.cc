@@ -25,7 +25,7 @@ void Append(std::vector<T>& to, std::vector<T>& from) {
 
 Future<void> Scanner::Run(std::string root, PageHandler handler) {
   if (Enters(root)) unvisited_.push_back(chroot_.ToServer(root));
-  Future<void> handling = Future<void>::Ready(absl::OkStatus());
+  Future<void> handling = Succeeded();
   while (true) {
     Result<std::vector<Entry>> page = co_await NextPage();
     const absl::Status handled = co_await handling;
@@ -42,7 +42,7 @@ bool Scanner::Enters(std::string_view path) const {
 
 // Empty at the end.
 Future<std::vector<Entry>> Scanner::NextPage() {
-  Backoff backoff(std::chrono::milliseconds(20), std::chrono::milliseconds(250));
+  Backoff backoff(kRequestRetry);
   std::vector<Entry> page;
   std::size_t bytes = 0;
   while (!unvisited_.empty() && page.size() < kPageEntries && bytes < kPageBytes) {

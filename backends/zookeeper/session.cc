@@ -74,7 +74,8 @@ Future<void> ZooKeeperSession::Recover() {
   absl::Status told = status;
   if (over_.ok()) hooks_.disconnected(status);
 
-  Backoff backoff(milliseconds(20), std::min<Duration>(timeout_ / 20, milliseconds(500)));
+  // Several rounds of the servers must fit into even a short session.
+  Backoff backoff({kRequestRetry.first, std::min(timeout_ / 20, kRequestRetry.longest)});
   // A session that is being closed gets one round, so that its records need not linger.
   for (bool last_round = false; WorthRetrying(status) && !last_round;) {
     last_round = !over_.ok();

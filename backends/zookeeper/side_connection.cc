@@ -174,7 +174,7 @@ void SideConnection::Close() {
 }
 
 Future<void> SideConnection::Finish() {
-  if (!ended_.ok()) return Future<void>::Ready(absl::OkStatus());
+  if (!ended_.ok()) return Succeeded();
   Future<void> finished = finished_.future();
   const wire::Xid xid = NextXid();
   pending_.push_back({xid, [](const wire::Reply* /*reply*/) { return absl::OkStatus(); }});

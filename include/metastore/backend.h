@@ -59,6 +59,9 @@ struct Traits {
   bool steps_sequences = false;
   // Guard::absent is honoured.
   bool absence_guards = false;
+  // For a system that cannot check Write::guard: Write::fence is honoured, and OpenFence,
+  // CloseFence and ShutOutFormerMembers work. Locks and migrations build their guards from these.
+  bool fences = false;
 };
 
 struct SessionInfo {
@@ -128,6 +131,9 @@ struct Write {
   std::shared_ptr<const Placement> placement;
   // For a copy of a record with Stat::null_value.
   bool null_value = false;
+  // If set, a name from this session's OpenFence. Once that fence is closed the write changes
+  // nothing, and fails with kFenced.
+  std::shared_ptr<const std::string> fence;
 };
 
 // A record that Scan found.
@@ -284,6 +290,20 @@ class Backend {
   // kOverloaded, naming the quota and the figures, if the store is known to lack room for so many
   // more records, whose paths and values add up to `bytes`. By default there is room.
   virtual Future<void> CheckRoom(std::uint64_t records, std::uint64_t bytes);
+
+  // The next three are needed with `fences`. A fence is a permit to write that anyone can revoke.
+
+  // Opens a new fence and gives its name, which is short text and never repeats. The fence stays
+  // open until someone closes it, or for about as long as this session lives.
+  virtual Future<std::string> OpenFence();
+
+  // Closes a fence of any session. Once this has succeeded, no write under that fence applies, even
+  // one that was sent before. It is idempotent.
+  virtual Future<void> CloseFence(std::string fence);
+
+  // Once this has succeeded, no write applies that was sent by a session whose member record was
+  // gone when it was called, under a fence or not.
+  virtual Future<void> ShutOutFormerMembers();
 
   // Ends the session, on the server too if that can be done within about two seconds. It may be
   // called at any time, even during Connect, and is the last call.

@@ -74,13 +74,13 @@ class LockHandle {
   Future<void> Release() const;
 
  protected:
-  explicit LockHandle(std::shared_ptr<internal::LockBase> hold) : hold_(std::move(hold)) {}
-  const std::shared_ptr<internal::LockBase>& hold() const { return hold_; }
+  explicit LockHandle(std::shared_ptr<internal::LockBase> impl) : impl_(std::move(impl)) {}
+  const std::shared_ptr<internal::LockBase>& impl() const { return impl_; }
 
  private:
   friend struct internal::LockAccess;
 
-  std::shared_ptr<internal::LockBase> hold_;
+  std::shared_ptr<internal::LockBase> impl_;
 };
 
 }  // namespace metastore

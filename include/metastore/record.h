@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <chrono>
+#include <optional>
 
 namespace metastore {
 
@@ -62,6 +64,9 @@ struct Stat {
   bool in_this_session = false;
   // The value is empty, and was stored as "no data", which ZooKeeper's other clients can tell.
   bool null_value = false;
+  // By the server's clock, where it keeps such times. They start anew in a migration's target.
+  std::optional<std::chrono::system_clock::time_point> created = std::nullopt;
+  std::optional<std::chrono::system_clock::time_point> modified = std::nullopt;
 };
 
 // What `created_by_self` means.

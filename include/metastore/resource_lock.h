@@ -46,7 +46,7 @@ class ResourceLock : public LockHandle {
 
  private:
   friend struct internal::LockAccess;
-  explicit ResourceLock(std::shared_ptr<internal::LockBase> hold) : LockHandle(std::move(hold)) {}
+  explicit ResourceLock(std::shared_ptr<internal::LockBase> impl) : LockHandle(std::move(impl)) {}
 };
 
 // Acquires and inspects ResourceLocks. Thread-safe. Copies are one manager, and keep the store

@@ -30,17 +30,16 @@ class Dumper {
  public:
   explicit Dumper(Promise<Parcel> first) : next_(std::move(first)) {}
 
-  static Future<void> Run(std::shared_ptr<StoreCore> core, std::string path,
-                          Promise<Parcel> first) {
+  static internal::Background Run(std::shared_ptr<StoreCore> core, std::string path,
+                                  Promise<Parcel> first) {
     Dumper dumper(std::move(first));
     const absl::Status status = co_await dumper.Scan(core, path);
     if (!status.ok()) dumper.next_.Set(status);
-    co_return status;
   }
 
  private:
   Future<void> Scan(std::shared_ptr<StoreCore> core, std::string path) {
-    const auto route = co_await internal::CurrentRoute(core);
+    const auto route = co_await core->CurrentRoute();
     METASTORE_CO_CHECK(route);
     const auto control = co_await internal::ReadControl(route->session);
     METASTORE_CO_CHECK(control);
@@ -122,7 +121,7 @@ absl::StatusOr<std::uint64_t> Dump(std::string_view url, std::ostream& out, cons
   Future<Parcel> coming = first.future();
   const auto core = internal::StoreAccess::CoreOf(*store);
   core->loop()->Post([core, path = dump.path, first = std::move(first)]() mutable {
-    Dumper::Run(core, path, std::move(first)).Detach();
+    Dumper::Run(core, path, std::move(first));
   });
   while (true) {
     absl::StatusOr<Parcel> parcel = coming.Get();

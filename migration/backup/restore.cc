@@ -47,10 +47,10 @@ Future<void> RaiseEpoch(std::shared_ptr<StoreCore> core, Route route, std::uint3
 }
 
 // The store's present route, for the caller's thread. A session must be destroyed on its loop.
-absl::StatusOr<std::shared_ptr<Route>> HoldRoute(const std::shared_ptr<StoreCore>& core) {
-  absl::StatusOr<Route> route = core->Run([&] { return internal::CurrentRoute(core); }).Get();
+absl::StatusOr<std::shared_ptr<Route>> HoldRoute(StoreCore& core) {
+  absl::StatusOr<Route> route = core.Run([&] { return core.CurrentRoute(); }).Get();
   if (!route.ok()) return route.status();
-  return std::shared_ptr<Route>(new Route(*std::move(route)), [loop = core->loop()](Route* held) {
+  return std::shared_ptr<Route>(new Route(*std::move(route)), [loop = core.loop()](Route* held) {
     loop->Post([owned = std::unique_ptr<Route>(held)] {});
   });
 }
@@ -62,7 +62,8 @@ Future<std::uint64_t> CheckCounters(Route route, Counters counters, bool large) 
   for (const auto& counter : counters) {
     std::int64_t gap = traits.steps_sequences ? counter.second : 0;
     if (gap > internal::kLargeCounter) {
-      const auto present = co_await route.session->NextSequence(counter.first);
+      const auto present =
+          co_await internal::retrying::Call(route.session, &Backend::NextSequence, counter.first);
       METASTORE_CO_CHECK(present);
       gap -= std::min(gap, *present);
     }
@@ -97,7 +98,7 @@ Future<void> ConcludeRestore(std::shared_ptr<StoreCore> core, Route route, std::
 class Restorer {
  public:
   Restorer(Store store, const RestoreOptions& options)
-      : store_(std::move(store)), options_(options) {}
+      : store_(std::move(store)), core_(*StoreAccess::CoreOf(store_)), options_(options) {}
 
   // Reads the dump to its end, checking it against the store, and writing it if `write`.
   absl::Status Pass(std::istream& in, bool write) {
@@ -134,7 +135,7 @@ class Restorer {
   absl::Status CheckPlacement(const DumpedRecord& record) const {
     const auto placement = internal::pulsar::PlacementOf(record.path, record.value);
     if (!placement.ok() || !*placement || !(*placement)->partition_key) return absl::OkStatus();
-    const auto route = HoldRoute(StoreAccess::CoreOf(store_));
+    const auto route = HoldRoute(core_);
     if (!route.ok() || !(*route)->session->traits().places_records) return route.status();
     return MakeError(Error::kUnsupported,
                      fmt::format("{} belongs to Pulsar's transactions, which need partition keys "
@@ -144,25 +145,25 @@ class Restorer {
 
   // Checks the counters, and if `write`, restores them and the epoch.
   absl::Status FinishPass(std::uint32_t epoch, bool write) {
-    const auto core = StoreAccess::CoreOf(store_);
-    const auto route = HoldRoute(core);
+    const auto route = HoldRoute(core_);
     if (!route.ok()) return route.status();
     // The store may have moved away as part of a larger one.
     const absl::Status admitted =
-        core->Run([&] { return Future<void>::Ready((*route)->admit(internal::kMarkerPath)); })
+        core_.Run([&] { return Future<void>::Ready((*route)->admit(internal::kMarkerPath)); })
             .Get();
     if (!admitted.ok()) return admitted;
     const auto total =
-        core->Run([&] { return CheckCounters(**route, counters_, options_.large_counters); }).Get();
+        core_.Run([&] { return CheckCounters(**route, counters_, options_.large_counters); }).Get();
     if (!total.ok() || !write) return total.status();
     for (internal::SequenceAdvancer advancer((*route)->session, counters_); !advancer.finished();) {
-      const absl::Status stepped = core->Run([&] { return advancer.Step(); }).Get();
+      const absl::Status stepped = core_.Run([&] { return advancer.Step(); }).Get();
       if (!stepped.ok()) return stepped;
       if (options_.on_counting && !options_.on_counting(advancer.counted(), *total)) {
         return MakeError(Error::kCancelled, "not all sequence counters have been restored");
       }
     }
-    return core->Run([&] { return ConcludeRestore(core, **route, epoch); }).Get();
+    return core_.Run([&] { return ConcludeRestore(core_.shared_from_this(), **route, epoch); })
+        .Get();
   }
 
   // Leaves in `records` those to look at again, if `may_repeat`.
@@ -203,10 +204,9 @@ class Restorer {
 
   absl::Status MayCreate() {
     if (std::exchange(lockout_checked_, true)) return absl::OkStatus();
-    const auto core = StoreAccess::CoreOf(store_);
-    const auto route = HoldRoute(core);
+    const auto route = HoldRoute(core_);
     if (!route.ok()) return route.status();
-    return core->Run([&] { return CheckNoLockout((*route)->session, core->options()); }).Get();
+    return core_.Run([&] { return CheckNoLockout((*route)->session, core_.options()); }).Get();
   }
 
   absl::Status MayReplace(const std::string& path, const Record& found) const {
@@ -223,6 +223,7 @@ class Restorer {
   }
 
   const Store store_;
+  StoreCore& core_;
   const RestoreOptions& options_;
   Counters counters_;
   bool lockout_checked_ = false;

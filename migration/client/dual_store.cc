@@ -1,6 +1,9 @@
-// No write without registration: the gate opens only on a session that has made its member record
-// and then read the flag. A coordinator waits for every member, so either it waits for this client
-// or this client sees its flag.
+// DualStore takes a client through migrations. Each turn of its loop reads the store's control
+// records, asks NextAction what they call for, does that, and waits for a change.
+//
+// Why no write can land in a store that has moved: the write gate opens only on a session that has
+// made its member record and then read the flag. A coordinator sets the flag and then waits for
+// every member. So either the coordinator waits for this client, or this client sees the flag.
 #include "migration/client/dual_store.h"
 
 #include <fmt/core.h>
@@ -9,11 +12,13 @@
 #include <functional>
 
 #include "core/path.h"
+#include "core/reconnector.h"
 #include "core/resources.h"
-#include "core/store_core.h"
 #include "core/text.h"
 #include "migration/client/known_store.h"
+#include "migration/client/next_action.h"
 #include "migration/client/participant.h"
+#include "migration/client/source_watcher.h"
 #include "migration/client/unregistered.h"
 #include "migration/raise.h"
 #include "migration/roots.h"
@@ -22,431 +27,370 @@
 namespace metastore::internal {
 namespace {
 
-using std::chrono::milliseconds;
-
 constexpr Duration kRoomCheckInterval = std::chrono::seconds(1);
+constexpr Duration kOtherRootsPoll = milliseconds(200);
 
-class DualStore : public std::enable_shared_from_this<DualStore> {
+Future<void> ConfirmNotMoved(std::shared_ptr<Session> session) {
+  const auto control = co_await ReadControl(session);
+  if (ErrorOf(control) == Error::kCorrupt) co_return absl::OkStatus();
+  METASTORE_CO_CHECK(control);
+  if (control->flag.phase != MigrationPhase::kCompleted) co_return absl::OkStatus();
+  co_return MakeError(Error::kUnavailable, "the store has moved to " + control->flag.target);
+}
+
+// Pulsar's coordinator waits for those that have an entry. The flag is read again afterwards.
+Future<void> JoinPulsar(std::shared_ptr<WatchedSession> store) {
+  Write write = Write::Put(
+      JoinPath(kPulsarParticipants, fmt::format("id-{:016x}", store->session->id())), "");
+  write.ephemeral = true;
+  const auto written = co_await retrying::Commit(store->session, write);
+  if (ErrorOf(written) == Error::kOutcomeUnknown) {
+    co_return MakeError(Error::kUnavailable, MessageOf(written.status()));
+  }
+  METASTORE_CO_CHECK(written);
+  store->pulsar_entry = write.path;
+  co_return absl::OkStatus();
+}
+
+class DualStore final : public Reconnector {
  public:
-  DualStore(std::shared_ptr<StoreCore> core, Url url)
-      : core_(std::move(core)),
-        wake_(loop()),
-        backoff_(milliseconds(20), milliseconds(2000)),
-        known_(core_) {
-    core_->client().member.Set("url", url.ToString());
-    Enter(std::move(url));
+  DualStore(const std::shared_ptr<StoreCore>& core, const Url& url)
+      : Reconnector(core, url),
+        known_(core),
+        closing_(core->OnClose([this] { Wake(); })),
+        stats_(core->OnStats([this](StoreStats& stats) { stats.migration_phase = Name(phase_); })) {
+    core->client().member.Set("url", url.ToString());
+    NoteUrl();
   }
 
-  Future<void> Run() {
-    const auto self = shared_from_this();
-    const Subscription closing = core_->OnClose([this] { wake_.Notify(); });
-    const Subscription stats =
-        core_->OnStats([this](StoreStats& figures) { figures.migration_phase = Name(phase_); });
-    while (!core_->closed()) {
-      const std::uint64_t moves = moves_;
-      if (home_ && home_->session->ended()) LoseHome();
-      const bool reconciling = home_ != nullptr;
-      Future<void> step = reconciling ? Reconcile(home_) : Connect();
-      const absl::Status status = co_await step;
-      // A new session proves nothing yet, as the step after it may fail every time.
-      if (status.ok() && reconciling) backoff_.Reset();
-      if (status.ok() || moves != moves_) continue;
-      if (!attached_) {
-        const char* verb = IsTransient(status) ? "cannot reach " : "cannot open ";
-        core_->ReportSetback(Annotate(status, verb + url_.ToString()));
-      }
-      if (!attached_ || !home_->session->ended()) {
-        (void)co_await core_->Sleep(backoff_.Next(loop()));
-      }
-    }
-    Withdraw();
-    co_return absl::OkStatus();
-  }
+  ~DualStore() override { Withdraw(); }
 
  private:
-  EventLoop& loop() const { return *core_->loop(); }
-  bool read_only() const { return core_->options().read_only; }
+  bool read_only() const { return core()->options().read_only; }
+  bool member() const { return !read_only() && session()->full().ok(); }
 
-  // Whether `home` has a member record, and so has a part in migrations and raises.
-  bool IsMember(const WatchedSession& home) const {
-    return !read_only() && home.session->full().ok();
-  }
-
-  std::function<void()> Waker() {
-    return [weak = weak_from_this()] {
-      if (const auto self = weak.lock()) self->wake_.Notify();
+  // A callback that calls `method`, for as long as this exists.
+  std::function<void()> Callback(void (DualStore::*method)() = &DualStore::Wake) {
+    return [this, weak = weak_from_this(), method] {
+      if (const auto self = weak.lock()) (this->*method)();
     };
   }
+  void Wake() { wake_.Notify(); }
 
-  void Enter(Url url) {
-    url_ = std::move(url);
-    known_ = KnownStore(core_);
-    hops_.push_back(url_);
-    std::erase(via_, url_.ToString());
-    via_.push_back(url_.ToString());
-    core_->client().member.Set("via", Json::Array(via_));
+  void NoteUrl() {
+    hops_.push_back(url());
+    std::erase(via_, url().ToString());
+    via_.push_back(url().ToString());
+    core()->client().member.Set("via", Json::Array(via_));
   }
 
-  Future<void> Connect() {
-    const std::uint64_t moves = moves_;
-    connecting_ = core_->NewSession(url_, read_only());
-    connecting_->OpenEvenIfFull();
-    const auto post = co_await WatchedSession::Open(connecting_, Waker());
-    METASTORE_CO_CHECK(post);
-    if (moves == moves_) {
-      home_ = *post;
-      connecting_ = nullptr;
-    }
+  Future<void> Open(std::shared_ptr<Session> session) override {
+    const auto watched = co_await WatchedSession::Open(session, Callback());
+    METASTORE_CO_CHECK(watched);
+    if (!IsOpening(session)) co_return absl::OkStatus();
+    current_ = *watched;
+    Replace(session);
     co_return absl::OkStatus();
   }
 
-  // The twins must end with their originals. The commit may still show in the target first.
-  void LoseHome() {
-    known_.Leave(home_->session);
-    home_ = nullptr;
-    attached_ = false;
-    if (participant_ && participant_->home()) TakePart(Flag(participant_->flag()), nullptr);
+  // The source session is gone, so close the target session to drop our copies of its ephemeral
+  // records. Keep watching the target, though: the commit may show there first.
+  void OnSessionEnded() override {
+    known_.Leave(session());
+    current_ = nullptr;
+    if (participant_ && participant_->source()) TakePart(Flag(participant_->flag()), nullptr);
   }
 
-  // Reads the control records, brings the store in line with them, and waits for a change.
-  Future<void> Reconcile(std::shared_ptr<WatchedSession> home) {
-    if (arrival_ && IsMember(*home)) {
-      const absl::Status activated = co_await Activate(home->session, *arrival_);
+  // A commit can show in the target during any wait, and then Move has replaced `current_`. So each
+  // wait is followed by a check that this is still the same session.
+  Future<void> Serve() override {
+    const std::shared_ptr<WatchedSession> store = current_;
+    if (source_watcher_ && source_watcher_->committed()) {
+      committed_marker_ = source_watcher_->committed();
+    }
+    if (committed_marker_ && member()) {
+      const absl::Status activated = co_await Activate(store->session, *committed_marker_);
       if (ErrorOf(activated) != Error::kCorrupt) METASTORE_CO_CHECK(activated);
     }
-    const auto control = co_await ReadControl(home->session);
-    if (home != home_) co_return absl::OkStatus();
-    if (ErrorOf(control) == Error::kCorrupt) co_return co_await Refuse(control.status());
+    const auto control = co_await ReadControl(store->session);
+    if (store != current_) co_return absl::OkStatus();
+    if (ErrorOf(control) == Error::kCorrupt) co_return co_await ServeReadsOnly(control.status());
     METASTORE_CO_CHECK(control);
-    const Flag& flag = control->flag;
-    phase_ = flag.phase;
-    if (flag.phase == MigrationPhase::kCompleted) {
-      co_return Move(flag, MarkerFor(flag, url_, control->marker.epoch));
-    }
-    hops_.assign(1, url_);
+    phase_ = control->flag.phase;
+    // A client without a member record does not activate the marker, so it may still find the old.
+    const bool outdated = committed_marker_ && control->marker.epoch < committed_marker_->epoch;
+    const Marker marker = outdated ? *committed_marker_ : control->marker;
 
-    // A client without a member record leaves the marker to those that have one.
-    const Marker marker =
-        arrival_ && control->marker.epoch < arrival_->epoch ? *arrival_ : control->marker;
-    auto facts = co_await known_.Inspect(home->session);
-    if (home != home_) co_return absl::OkStatus();
+    const Action action = Decide(*control, marker);
+    if (action == Action::kMoveToTarget) {
+      co_return Move(control->flag, MarkerFor(control->flag, url(), control->marker.epoch));
+    }
+    hops_.assign(1, url());
+    auto facts = co_await known_.Inspect(store->session);
+    if (store != current_) co_return absl::OkStatus();
     METASTORE_CO_CHECK(facts);
     facts->epoch = marker.epoch;
-    known_.Compare(home->session, *std::move(facts));
-    if (home->session->ended()) co_return absl::OkStatus();
+    known_.Compare(store->session, *std::move(facts));
+    if (store->session->ended()) co_return absl::OkStatus();
+    if (member()) committed_marker_.reset();
+    if (action == Action::kPauseForRaise) co_return co_await PauseForRaise(*control);
+    if (action == Action::kAwaitCommit) co_return co_await AwaitCommit(marker);
 
-    if (IsMember(*home)) {
-      arrival_.reset();
-      if (const std::optional<Marker> before = MarkerBeforeRaise(*control)) {
-        co_return co_await AwaitRaise(home, *control, *before);
-      }
-      if (marker.state == Marker::State::kProposed) co_return co_await AwaitCommit(home, marker);
-    }
-    if (!read_only() && (moved_subtrees_of_.lock() != home || moved_subtrees_->undecided())) {
-      auto moved = co_await MovedSubtrees::Read(home->session, *control);
-      if (home != home_) co_return absl::OkStatus();
-      if (ErrorOf(moved) == Error::kCorrupt) co_return co_await Refuse(moved.status());
+    if (!read_only() && (moved_subtrees_of_.lock() != store || moved_subtrees_->undecided())) {
+      auto moved = co_await MovedSubtrees::Read(store->session, *control);
+      if (store != current_) co_return absl::OkStatus();
+      if (ErrorOf(moved) == Error::kCorrupt) co_return co_await ServeReadsOnly(moved.status());
       METASTORE_CO_CHECK(moved);
       *moved_subtrees_ = *std::move(moved);
-      moved_subtrees_of_ = home;
+      moved_subtrees_of_ = store;
       // No watch reaches the flag of another root.
-      if (moved_subtrees_->undecided()) recheck_.After(milliseconds(200), Waker());
+      if (moved_subtrees_->undecided()) recheck_.After(kOtherRootsPoll, Callback());
     }
-    if (IsMember(*home) && control->pulsar && !home->pulsar_entry &&
-        !(flag.pauses() && TakesPart(flag))) {
-      co_return co_await JoinPulsar(home);
-    }
-    DropLookout();
-    co_return co_await Serve(home, *control, marker);
+    // Time has passed, and the participant may have failed meanwhile.
+    co_return co_await FollowFlag(Decide(*control, marker), *control, marker);
   }
 
-  Future<void> Serve(std::shared_ptr<WatchedSession> home, Control control, Marker marker) {
+  Action Decide(const Control& control, const Marker& marker) {
     const Flag& flag = control.flag;
-    const bool orphaned = flag.ours() && !control.claim;
-    if (!flag.pauses() || flag.attempt != paused_for_) pause_ends_ = Time::max();
-    if (flag.pauses()) {
-      core_->Pause("moving to " + flag.target).Detach();
-      paused_for_ = flag.attempt;
-      if (flag.ours()) pause_ends_ = std::min(pause_ends_, loop().Now() + flag.max_pause);
-    }
-    if (!IsMember(*home) || !flag.pending() || (orphaned && flag.probes())) {
+    ClientState self;
+    self.member = member();
+    self.joined_pulsar = current_->pulsar_entry.has_value();
+    self.takes_part = TakesPart(flag);
+    self.cannot_prepare = self.takes_part && !participant_->broken().ok();
+    self.marker = marker.state;
+    if (flag.pauses() && flag.ours()) self.pause_ends = PauseEnds(flag.attempt, flag.max_pause);
+    return NextAction(control, self, loop().Now());
+  }
+
+  // When the pause for `attempt` has lasted `limit`, counted from the first call for it.
+  Time PauseEnds(const std::string& attempt, Duration limit) {
+    return pause_ends_.try_emplace(attempt, loop().Now() + limit).first->second;
+  }
+
+  Future<void> FollowFlag(Action action, Control control, Marker marker) {
+    if (action == Action::kJoinPulsar) return JoinPulsar(current_);
+    const Flag& flag = control.flag;
+    StopWatchingSource();
+    if (flag.pauses()) core()->Pause("moving to " + flag.target).Detach();
+    if (action == Action::kServe || action == Action::kPause) {
       Withdraw();
     } else if (!TakesPart(flag)) {
-      TakePart(flag, home);
+      TakePart(flag, current_);
     }
-    AcceptWrites(known_.CheckWritable(url_));
-    Attach(marker);
-    if (!flag.pauses()) core_->Resume();
+    RefuseWrites(known_.CheckWritable(url()));
+    SendCallsHere(marker);
+    if (!flag.pauses()) {
+      pause_ends_.clear();
+      core()->Resume();
+    }
     // In a pause too: only a member can end one whose coordinator has died.
-    if (!home->session->full().ok()) co_return co_await AwaitRoom(home);
-    if (!flag.pauses() || !participant_) co_return co_await wake_.Wait();
-
+    if (!session()->full().ok()) return AwaitRoom(session());
+    if (action == Action::kFailAttempt || action == Action::kEndSession) return GiveUp(control);
+    if (action != Action::kPauseAndAcknowledge) return wake_.Wait();
     participant_->Prepare();
-    std::string reason;
+    return WaitUntil(flag.ours() ? PauseEnds(flag.attempt, flag.max_pause) : Time::max());
+  }
+
+  Future<void> WaitUntil(Time deadline) {
+    (void)co_await wake_.Wait(deadline);
+    co_return absl::OkStatus();
+  }
+
+  // Ends a pause that cannot lead to a commit with this client in it.
+  Future<void> GiveUp(Control control) {
+    const std::shared_ptr<Session> source = session();
+    const Flag& flag = control.flag;
+    std::string reason = "its coordinator died";
     if (!participant_->broken().ok()) {
-      reason = fmt::format("{} {}", LabelOf(home->session->member().Dump()),
-                           MessageOf(participant_->broken()));
-    } else if (orphaned) {
-      reason = "its coordinator died";
-    } else if (loop().Now() >= pause_ends_) {
-      const auto waiting = co_await WaitingFor(home->session, flag, control.pulsar);
+      reason =
+          fmt::format("{} {}", LabelOf(source->member().Dump()), MessageOf(participant_->broken()));
+    } else if (!control.orphaned()) {
+      const auto waiting = co_await WaitingFor(source, flag, control.pulsar);
       METASTORE_CO_CHECK(waiting);
       reason = "writes were paused for " + FormatDuration(flag.max_pause);
       if (!waiting->empty()) reason += ", waiting for " + waiting->front();
-    } else {
-      (void)co_await wake_.Wait(pause_ends_);
+    }
+    if (!flag.ours()) {
+      source->End(SessionCause::kExpired, reason);
       co_return absl::OkStatus();
     }
-    if (flag.ours()) {
-      const auto failed = co_await FailAttempt(home->session, flag.attempt, reason);
-      co_return failed.status();
-    }
-    // The migration will go on without this client's records.
-    home->session->End(SessionCause::kExpired, reason);
-    co_return absl::OkStatus();
+    const auto failed = co_await FailAttempt(source, flag.attempt, reason);
+    co_return failed.status();
   }
 
   // Whether this session already takes part in the attempt of `flag`.
   bool TakesPart(const Flag& flag) const {
-    return participant_ && participant_->home() == home_ &&
+    return participant_ && participant_->source() == current_ &&
            participant_->flag().attempt == flag.attempt &&
            participant_->flag().target == flag.target;
   }
 
-  void TakePart(const Flag& flag, const std::shared_ptr<WatchedSession>& home) {
+  void TakePart(const Flag& flag, const std::shared_ptr<WatchedSession>& source) {
     Withdraw();
-    participant_ = std::make_shared<Participant>(core_, home, flag, [weak = weak_from_this()] {
-      const auto self = weak.lock();
-      if (!self) return;
-      self->wake_.Notify();
-      const std::shared_ptr<Participant> participant = self->participant_;
-      if (!participant || !participant->committed()) return;
-      self->Move(participant->flag(), *participant->committed()).IgnoreError();
-    });
-    participant_->Start();
+    participant_ = std::make_shared<Participant>(core(), source, flag,
+                                                 Callback(&DualStore::OnParticipantChange));
+    participant_->Run();
+  }
+
+  void OnParticipantChange() {
+    Wake();
+    const std::shared_ptr<Participant> participant = participant_;
+    if (!participant || !participant->committed()) return;
+    Move(participant->flag(), *participant->committed()).IgnoreError();
   }
 
   void Withdraw() {
     if (participant_) std::exchange(participant_, nullptr)->Withdraw();
   }
 
-  // Leaves for the target of a committed migration.
+  // Leaves for the target of a committed migration. If the target session has copies of all our
+  // ephemeral records, it takes over the tenure, and locks stay held. Otherwise the tenure ends.
   absl::Status Move(const Flag& flag, const Marker& committed) {
     absl::StatusOr<Url> target = Url::Parse(flag.target);
     if (target.ok() && std::count(hops_.begin(), hops_.end(), *target) != 0) {
       target = MakeError(Error::kCorrupt, "the stores forward to each other in a circle");
     }
-    const bool matches = TakesPart(flag);
-    const std::shared_ptr<Participant> participant = std::exchange(participant_, nullptr);
-    const std::shared_ptr<WatchedSession> old = std::exchange(home_, nullptr);
-    if (matches && target.ok()) home_ = participant->HandOver();
-    const std::string news = fmt::format("{} has moved to {}", url_.ToString(), flag.target);
-    attached_ = false;
+    const std::string news = fmt::format("{} has moved to {}", url().ToString(), flag.target);
+    const std::shared_ptr<Session> old = session();
+    current_ = TakesPart(flag) && target.ok() ? participant_->HandOver() : nullptr;
+    Replace(current_ ? current_->session : nullptr);
     moved_subtrees_ = std::make_shared<MovedSubtrees>();
-    if (home_) {
-      home_->changed = Waker();
-      Attach(committed);
+    if (current_) {
+      current_->changed = Callback();
+      SendCallsHere(committed);
     }
-    if (old)
-      old->session->End(read_only() ? SessionCause::kMigration : SessionCause::kExpired, news);
-    if (connecting_) std::exchange(connecting_, nullptr)->Close().Detach();
-    if (participant && !home_) participant->Withdraw();
-    DropLookout();
+    if (old) old->End(read_only() ? SessionCause::kMigration : SessionCause::kExpired, news);
+    Withdraw();
+    StopWatchingSource();
     if (!target.ok()) return Annotate(target.status(), news);
 
-    core_->log().Info(news);
-    Enter(*std::move(target));
-    arrival_ = committed;
-    ++moves_;
-    wake_.Notify();
+    core()->log().Info(news);
+    Redirect(*std::move(target));
+    NoteUrl();
+    known_ = KnownStore(core());
+    committed_marker_ = committed;
+    Wake();
     return absl::OkStatus();
   }
 
-  void Attach(const Marker& marker) {
-    if (attached_ && marker.epoch == core_->dispatcher().route().epoch) return;
-    if (home_->session->ended()) return;
-    // A raise. The tokens of a migration's source stay good, but that comes with a new session.
-    if (attached_) core_->RequireEpoch(marker.epoch);
+  void SendCallsHere(const Marker& marker) {
+    if (attached() && marker.epoch == core()->dispatcher().route().epoch) return;
+    if (session()->ended()) return;
+    // A new epoch within one session is a raise, which outdates the tokens before it. A migration
+    // comes with a new session, and its source's tokens stay good.
+    if (attached()) core()->continuity().RequireEpoch(marker.epoch);
     // Pulsar's coordinator moves the data even if no epoch is left.
     if (!marker.source.empty() && marker.source_epoch == kMaxEpoch) {
-      core_->RequireEpoch(kMaxEpoch + 1);
+      core()->continuity().RequireEpoch(kMaxEpoch + 1);
     }
     Route route;
-    route.session = home_->session;
+    route.session = session();
     route.epoch = marker.epoch;
-    route.translate = [table = std::make_shared<VersionTable>(route.session, marker)](
-                          std::string path, Version old) {
-      return table->Translate(std::move(path), old);
-    };
-    route.confirm = [session = route.session] { return ConfirmNotMoved(session); };
-    route.admit = [moved = moved_subtrees_](std::string_view path) { return moved->Admit(path); };
-    if (!route.session->full().ok()) {
-      route.apply = std::bind_front(ApplyUnregistered, route.session);
-    }
-    attached_ = true;
-    core_->Attach(std::move(route));
+    route.translate = std::bind_front(&VersionTable::Translate,
+                                      std::make_shared<VersionTable>(session(), marker));
+    route.confirm = std::bind_front(ConfirmNotMoved, session());
+    route.admit = std::bind_front(&MovedSubtrees::Admit, moved_subtrees_);
+    if (!session()->full().ok()) route.apply = std::bind_front(ApplyUnregistered, session());
+    Attach(std::move(route));
   }
 
-  static Future<void> ConfirmNotMoved(std::shared_ptr<Session> session) {
-    const auto control = co_await ReadControl(session);
-    if (ErrorOf(control) == Error::kCorrupt) co_return absl::OkStatus();
-    METASTORE_CO_CHECK(control);
-    if (control->flag.phase != MigrationPhase::kCompleted) co_return absl::OkStatus();
-    co_return MakeError(Error::kUnavailable, "the store has moved to " + control->flag.target);
-  }
-
-  void AcceptWrites(absl::Status refusal) {
+  // OK accepts them again.
+  void RefuseWrites(absl::Status refusal) {
     if (read_only()) refusal = MakeError(Error::kReadOnly, "the store was opened read-only");
-    core_->dispatcher().RefuseWrites(refusal);
+    core()->dispatcher().RefuseWrites(refusal);
   }
 
-  // Serves reads alone until something changes.
-  Future<void> Refuse(const absl::Status& why) {
+  // Until something changes.
+  Future<void> ServeReadsOnly(const absl::Status& why) {
     // Having acknowledged, this client cannot tell whether its records live on here or there.
-    if (participant_ && participant_->home() && core_->paused()) {
-      home_->session->End(SessionCause::kExpired, MessageOf(why));
-      return Future<void>::Ready(absl::OkStatus());
+    if (participant_ && participant_->source() && core()->paused()) {
+      session()->End(SessionCause::kExpired, MessageOf(why));
+      return Succeeded();
     }
     Withdraw();
-    AcceptWrites(why);
-    if (!attached_) Attach(Marker());
-    core_->Resume();
+    RefuseWrites(why);
+    if (!attached()) SendCallsHere(Marker());
+    core()->Resume();
     return wake_.Wait();
   }
 
   // Waits a while for a change. Then, if the store has room for a member again, gives up the
   // session that has no member record, so that the next one registers and reads the flag as any
   // other does.
-  Future<void> AwaitRoom(std::shared_ptr<WatchedSession> home) {
+  Future<void> AwaitRoom(std::shared_ptr<Session> unregistered) {
     const absl::Status woken = co_await wake_.Wait(loop().Now() + kRoomCheckInterval);
     if (woken.ok()) co_return woken;
-    const std::shared_ptr<Session> trial = core_->NewSession(url_, /*read_only=*/false);
+    const std::shared_ptr<Session> trial = core()->NewSession(url(), /*read_only=*/false);
     const absl::Status registered = co_await trial->Open();
     (void)co_await trial->Close();
     if (!registered.ok()) co_return absl::OkStatus();
     // The deletes in flight get their answers first.
-    (void)co_await core_->dispatcher().Shut();
-    home->session->End(SessionCause::kExpired,
-                       "the store has room again, for a session that writes");
-    core_->Resume();
+    (void)co_await core()->dispatcher().Shut();
+    unregistered->End(SessionCause::kExpired,
+                      "the store has room again, for a session that writes");
+    core()->Resume();
     co_return absl::OkStatus();
   }
 
   // Writes nothing until the raise that the marker proposes is settled.
-  Future<void> AwaitRaise(std::shared_ptr<WatchedSession> home, Control control, Marker before) {
+  Future<void> PauseForRaise(Control control) {
+    const std::shared_ptr<Session> store = session();
+    const Marker before = *MarkerBeforeRaise(control);
     const std::string& attempt = control.marker.attempt;
-    if (std::exchange(paused_for_, attempt) != attempt) pause_ends_ = Time::max();
-    pause_ends_ = std::min(pause_ends_, loop().Now() + kLongestRaisePause);
-    Future<void> drained = core_->Pause("raising fencing tokens");
-    Attach(before);
-    if (home->session->member()["acknowledged"].AsString() != attempt) {
+    const Time deadline = PauseEnds(attempt, kLongestRaisePause);
+    Future<void> drained = core()->Pause("raising fencing tokens");
+    SendCallsHere(before);
+    if (store->member()["acknowledged"].AsString() != attempt) {
       (void)co_await drained;
       Json acknowledged(attempt);
-      const absl::Status told =
-          co_await home->session->UpdateMemberRecord("acknowledged", acknowledged);
-      if (!told.ok() && loop().Now() < pause_ends_) co_return told;
+      const absl::Status told = co_await store->UpdateMemberRecord("acknowledged", acknowledged);
+      if (!told.ok() && loop().Now() < deadline) co_return told;
     }
-    const absl::Status woken = co_await wake_.Wait(pause_ends_);
+    const absl::Status woken = co_await wake_.Wait(deadline);
     if (woken.ok()) co_return woken;
-    co_return co_await WithdrawRaise(home->session, *control.marker_record, before);
-  }
-
-  // Pulsar's coordinator waits for those that have an entry. The flag is read again afterwards.
-  static Future<void> JoinPulsar(std::shared_ptr<WatchedSession> home) {
-    Write write = Write::Put(
-        JoinPath(kPulsarParticipants, fmt::format("id-{:016x}", home->session->id())), "");
-    write.ephemeral = true;
-    const auto written = co_await home->session->Commit(write);
-    if (ErrorOf(written) == Error::kOutcomeUnknown) {
-      co_return MakeError(Error::kUnavailable, MessageOf(written.status()));
-    }
-    METASTORE_CO_CHECK(written);
-    home->pulsar_entry = write.path;
-    co_return absl::OkStatus();
+    co_return co_await WithdrawRaise(store, *control.marker_record, before);
   }
 
   // This store is the target of an attempt, and only its source knows whether that has committed.
-  Future<void> AwaitCommit(std::shared_ptr<WatchedSession> home, Marker marker) {
+  Future<void> AwaitCommit(Marker marker) {
+    const std::shared_ptr<Session> store = session();
     const absl::Status refusal = MakeError(
         Error::kReadOnly, fmt::format("{} takes no writes until the migration from {} commits",
-                                      url_.ToString(), marker.source));
-    if (lookout_for_ != marker.attempt) {
-      DropLookout();
-      lookout_for_ = marker.attempt;
-      LookOut(marker).Detach();
+                                      url().ToString(), marker.source));
+    if (!source_watcher_ || source_watcher_->attempt() != marker.attempt) {
+      StopWatchingSource();
+      source_watcher_ = std::make_shared<SourceWatcher>(core(), marker, Callback());
+      source_watcher_->Run();
     }
     // The coordinator looks at the store again once its clients' last writes have landed.
-    if (home->session->member()["acknowledged"].AsString() != marker.attempt) {
-      if (attached_) {
-        AcceptWrites(refusal);
-        (void)co_await core_->dispatcher().Drain();
+    if (store->member()["acknowledged"].AsString() != marker.attempt) {
+      if (attached()) {
+        RefuseWrites(refusal);
+        (void)co_await core()->dispatcher().Drain();
       }
       Json attempt(marker.attempt);
-      co_return co_await home->session->UpdateMemberRecord("acknowledged", attempt);
+      co_return co_await store->UpdateMemberRecord("acknowledged", attempt);
     }
-    // A client that has just come waits for the first answer, so that no commit goes unseen.
-    Future<void> change = attached_ || source_seen_ ? Refuse(refusal) : wake_.Wait();
+    // The calls of a client that has just come wait for the first look at the source. If that shows
+    // the commit, they need not be refused.
+    const bool known = attached() || source_watcher_->has_looked();
+    Future<void> change = known ? ServeReadsOnly(refusal) : wake_.Wait();
     co_return co_await change;
   }
 
-  Future<void> LookOut(Marker marker) {
-    const auto self = shared_from_this();
-    const std::uint64_t turn = lookouts_;
-    const absl::StatusOr<Url> url = Url::Parse(marker.source);
-    const auto changed = std::make_shared<Signal>(loop());
-    const std::function<void()> notify = [changed] { changed->Notify(); };
-    while (url.ok() && turn == lookouts_ && !core_->closed()) {
-      const std::shared_ptr<Session> source = core_->NewSession(*url, /*read_only=*/true);
-      source_watcher_ = source;
-      const auto post = co_await WatchedSession::Open(source, notify);
-      while (post.ok()) {
-        const auto control = co_await ReadControl(source);
-        if (!control.ok() || turn != lookouts_) break;
-        const Flag& flag = control->flag;
-        if (flag.phase == MigrationPhase::kCompleted && flag.attempt == marker.attempt) {
-          arrival_ = MarkerFor(flag, *url, marker.source_epoch);
-        }
-        source_seen_ = true;
-        wake_.Notify();
-        (void)co_await changed->Wait();
-      }
-      source->Close().Detach();
-      if (turn != lookouts_) break;
-      source_seen_ = true;
-      wake_.Notify();
-      (void)co_await core_->Sleep(milliseconds(1000));
-    }
-    if (!url.ok()) {
-      source_seen_ = true;
-      wake_.Notify();
-    }
-    co_return absl::OkStatus();
+  void StopWatchingSource() {
+    if (source_watcher_) std::exchange(source_watcher_, nullptr)->Stop();
   }
 
-  void DropLookout() {
-    ++lookouts_;
-    lookout_for_.reset();
-    source_seen_ = false;
-    if (source_watcher_) std::exchange(source_watcher_, nullptr)->Close().Detach();
-  }
-
-  const std::shared_ptr<StoreCore> core_;
-  Signal wake_;
-  Backoff backoff_;
-
-  // The store that has the data, as far as this client knows, and all that led to it.
-  Url url_;
+  Signal wake_{loop()};
+  // The present session, with its watches on the control records.
+  std::shared_ptr<WatchedSession> current_;
+  // Every URL that led to the present one, and those passed since the last store in service.
   std::vector<std::string> via_;
-  // Those passed since the last that was in service.
   std::vector<Url> hops_;
-  std::uint64_t moves_ = 0;
   // The marker that the store must have, by a commit that this client has seen.
-  std::optional<Marker> arrival_;
+  std::optional<Marker> committed_marker_;
   KnownStore known_;
-  std::shared_ptr<Session> connecting_;
-  std::shared_ptr<WatchedSession> home_;
-  // Whether calls go to `home_`.
-  bool attached_ = false;
   // What has moved away under other roots. Each session reads it before its first write.
   std::shared_ptr<MovedSubtrees> moved_subtrees_ = std::make_shared<MovedSubtrees>();
   std::weak_ptr<WatchedSession> moved_subtrees_of_;
@@ -454,14 +398,11 @@ class DualStore : public std::enable_shared_from_this<DualStore> {
 
   MigrationPhase phase_ = MigrationPhase::kNotStarted;
   std::shared_ptr<Participant> participant_;
-  std::string paused_for_;
-  Time pause_ends_ = Time::max();
-
-  // The watch on the source of a proposed marker.
-  std::shared_ptr<Session> source_watcher_;
-  std::optional<std::string> lookout_for_;
-  std::uint64_t lookouts_ = 0;
-  bool source_seen_ = false;
+  std::shared_ptr<SourceWatcher> source_watcher_;
+  // By attempt, since writes last ran.
+  std::map<std::string, Time> pause_ends_;
+  const Subscription closing_;
+  const Subscription stats_;
 };
 
 }  // namespace
@@ -476,7 +417,7 @@ absl::StatusOr<Store> OpenDualStore(std::string_view url, const Options& options
     return Annotate(OutOfResources(error), "cannot open " + parsed->ToString());
   }
   core->loop()->Post(
-      [core, url = *std::move(parsed)] { std::make_shared<DualStore>(core, url)->Run().Detach(); });
+      [core, url = *std::move(parsed)] { std::make_shared<DualStore>(core, url)->Run(); });
   return StoreAccess::Adopt(core);
 }
 

@@ -26,7 +26,7 @@ bool HasIdentity(const StoreFacts& facts) { return facts.identity && !facts.iden
 // Empty if the store has none, and this session cannot give it one.
 Future<std::string> ReadOrCreateIdentity(std::shared_ptr<Session> session) {
   while (true) {
-    const auto record = co_await session->Read(kIdentityPath);
+    const auto record = co_await retrying::Read(session, kIdentityPath);
     METASTORE_CO_CHECK(record);
     if (*record) co_return (*record)->value;
     if (session->first_revision() == 0) co_return std::string();

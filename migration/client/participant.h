@@ -2,75 +2,69 @@
 
 #include <functional>
 #include <memory>
-#include <vector>
 
 #include "core/store_core.h"
-#include "migration/control.h"
+#include "migration/client/watched_session.h"
 
 namespace metastore::internal {
 
-// A session, with a watch on its store's control records.
-struct WatchedSession {
-  // `changed` runs when a control record may have changed, or the session has ended.
-  static Future<std::shared_ptr<WatchedSession>> Open(std::shared_ptr<Session> session,
-                                                      std::function<void()> changed);
-
-  WatchedSession() = default;
-  WatchedSession(const WatchedSession&) = delete;
-  WatchedSession& operator=(const WatchedSession&) = delete;
-
-  std::shared_ptr<Session> session;
-  std::function<void()> changed;
-  std::vector<Subscription> subscriptions;
-  // Its record among Pulsar's participants, while it has one.
-  std::optional<std::string> pulsar_entry;
-};
-
-// One client's part in one attempt, on one session of the source: it reaches the target, and when
-// asked re-creates its ephemeral records there and acknowledges. It belongs to the loop.
+// One client's part in one attempt, on one session of the source. It opens a session on the target,
+// and when asked copies its ephemeral records there and acknowledges. It belongs to the loop.
 class Participant : public std::enable_shared_from_this<Participant> {
  public:
-  // Without `home` it only looks out for the commit. `changed` runs when committed() or broken()
+  // Without `source` it only watches for the commit. `changed` runs when committed() or broken()
   // has become true.
-  Participant(std::shared_ptr<StoreCore> core, std::shared_ptr<WatchedSession> home, Flag flag,
-              std::function<void()> changed);
+  Participant(std::shared_ptr<StoreCore> core, std::shared_ptr<WatchedSession> source, Flag flag,
+              std::function<void()> changed)
+      : core_(std::move(core)),
+        source_(std::move(source)),
+        flag_(std::move(flag)),
+        changed_(std::move(changed)),
+        wake_(*core_->loop()) {}
 
-  void Start();
+  Background Run();
   // Call with the write gate shut. It is idempotent.
   void Prepare();
-  // Closes the target's session, and with it the twins.
+  // Closes the target session, which deletes the copies. After HandOver it does nothing.
   void Withdraw();
-  // Hands over the target's session if it has every twin; otherwise withdraws and gives null.
+  // Gives the target session if it has every copy; otherwise closes it and gives null.
   std::shared_ptr<WatchedSession> HandOver();
 
   const Flag& flag() const { return flag_; }
-  const std::shared_ptr<WatchedSession>& home() const { return home_; }
+  const std::shared_ptr<WatchedSession>& source() const { return source_; }
   // The target's marker, once it shows that the attempt has committed.
   const std::optional<Marker>& committed() const { return committed_; }
   // Why this client cannot go through with the attempt.
   const absl::Status& broken() const { return broken_; }
 
  private:
-  Future<void> Run();
-  Future<void> Reach();
-  Future<void> Attend();
+  // It passes through these in order, or skips to the last.
+  enum class State {
+    kProbing,   // the source still takes writes; it only shows that it can reach the target
+    kPaused,    // it has been asked to prepare, and may yet try another target session
+    kCopying,   // from here on, locks are valid only while both sessions are
+    kPrepared,  // the target session has a copy of every ephemeral record
+    kOver,
+  };
+
+  bool over() const { return state_ == State::kOver; }
+  bool bound() const { return state_ == State::kCopying || state_ == State::kPrepared; }
+  void Become(State next);
+  Future<void> OpenTarget();
+  Future<void> FollowTarget();
   Future<void> Acknowledge();
-  Future<void> CopyEphemerals(std::vector<Entry> originals);
-  Future<void> CheckStillOwned(std::vector<std::string> paths);
-  Future<void> Report(std::string problem);
+  Future<void> ReportProbe(std::string problem);
 
   const std::shared_ptr<StoreCore> core_;
-  const std::shared_ptr<WatchedSession> home_;
+  const std::shared_ptr<WatchedSession> source_;
   const Flag flag_;
   const std::function<void()> changed_;
   Signal wake_;
 
+  State state_ = State::kProbing;
+  // The target session, and its watches once it is open.
   std::shared_ptr<Session> session_;
   std::shared_ptr<WatchedSession> target_;
-  bool asked_ = false;
-  bool bound_ = false;
-  bool has_copies_ = false;
-  bool over_ = false;
   std::optional<Marker> committed_;
   absl::Status broken_;
 };

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/session.h"
+#include "core/retrying.h"
 
 namespace metastore::internal {
 

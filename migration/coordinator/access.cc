@@ -26,11 +26,11 @@ std::string AskForAcl(const Url& url) {
 enum class Exposure { kAbsent, kOpen, kProtected };
 
 Future<Exposure> ExposureOf(std::shared_ptr<Session> store, std::vector<std::string> paths) {
-  const auto restricted = co_await store->Restricted(paths);
+  const auto restricted = co_await retrying::Call(store, &Backend::Restricted, paths);
   METASTORE_CO_CHECK(restricted);
   if (!restricted->empty()) co_return Exposure::kProtected;
   if (paths.empty()) co_return Exposure::kAbsent;
-  const auto first = co_await store->Read(paths.front());
+  const auto first = co_await retrying::Read(store, paths.front());
   METASTORE_CO_CHECK(first);
   co_return *first ? Exposure::kOpen : Exposure::kAbsent;
 }
@@ -38,7 +38,7 @@ Future<Exposure> ExposureOf(std::shared_ptr<Session> store, std::vector<std::str
 // It goes by the top level.
 Future<Exposure> ExposureOfData(std::shared_ptr<Session> store) {
   const std::string root = "/";
-  auto paths = co_await store->List(root);
+  auto paths = co_await retrying::List(store, root);
   METASTORE_CO_CHECK(paths);
   for (std::string& name : *paths) name = JoinPath(root, name);
   co_return co_await ExposureOf(store, *std::move(paths));

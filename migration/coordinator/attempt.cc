@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 
 #include "core/text.h"
 #include "migration/coordinator/recovery.h"
@@ -11,12 +12,16 @@
 namespace metastore::internal {
 namespace {
 
-using std::chrono::milliseconds;
-
 // A step that makes no progress for this long, or for the timeout if that is longer, has failed.
 constexpr Duration kLongestStall = std::chrono::seconds(60);
 // After a request to stop, the step under way gets this long before its sessions are closed.
 constexpr Duration kLongestStop = std::chrono::seconds(5);
+
+std::string_view NameOf(Activity activity) {
+  constexpr std::array kNames{"",         "planning", "copying",   "verifying", "catching up",
+                              "counting", "pausing",  "switching", "auditing",  "cleaning up"};
+  return kNames.at(static_cast<std::size_t>(activity));
+}
 
 }  // namespace
 
@@ -28,13 +33,20 @@ Attempt::Attempt(std::shared_ptr<Operator> op, Url target, MigrationOptions opti
       watchdog_(op_->loop()),
       stall_(op_->loop()) {}
 
+void Attempt::Reach(Stage next) {
+  AssertOnLoop(op_->loop());
+  METASTORE_CHECK(static_cast<int>(next) == static_cast<int>(stage_) + 1);
+  METASTORE_CHECK(flag_record_ && proposal_.has_value() == (next >= Stage::kProposed));
+  stage_ = next;
+}
+
 void Attempt::Stop(const std::string& reason) {
   if (!stopped_.ok()) return;
   stopped_ = Failed(reason);
   wake_.Notify();
   stall_.After(kLongestStop, [this] { Abandon(); });
   // At once, since the step under way may be stuck on the target while writers wait.
-  if (flag_record_) FailAttempt(source_, flag_.attempt, reason).Detach();
+  if (stage_ >= Stage::kFlagged) FailAttempt(source_, flag_.attempt, reason).Detach();
 }
 
 // A server can answer heartbeats and still turn a request away for ever. Closing its session is
@@ -50,33 +62,38 @@ void Attempt::ExpectProgress() {
   const Duration limit = std::max(kLongestStall, 2 * op_->options().timeout);
   stall_.After(limit, [this, limit] {
     Stop(fmt::format("a store has kept turning requests away for {}, while {}; see its log",
-                     FormatDuration(limit), step_));
+                     FormatDuration(limit), NameOf(activity_)));
     Abandon();
   });
 }
 
-std::uint64_t Attempt::TotalOf(std::string_view step) const {
-  if (step == "counting") return demands_.sequence_numbers;
-  return step == "copying" || step == "verifying" || step == "auditing" ? plan_.records : 0;
+std::uint64_t Attempt::TotalOf(Activity activity) const {
+  if (activity == Activity::kCounting) return demands_.sequence_numbers;
+  return activity == Activity::kCopying || activity == Activity::kVerifying ||
+                 activity == Activity::kAuditing
+             ? plan_.records
+             : 0;
 }
 
-absl::Status Attempt::Progress(std::string_view step, std::uint64_t done) {
-  if (stopped_.ok() || step == "cleaning up") ExpectProgress();
-  const bool news = !step.empty() && (step != step_ || Now() >= next_progress_);
-  if (news) step_ = step;
+absl::Status Attempt::Progress(Activity activity, std::uint64_t done) {
+  if (stopped_.ok() || activity == Activity::kCleaningUp) ExpectProgress();
+  const bool news =
+      activity != Activity::kUnchanged && (activity != activity_ || Now() >= next_progress_);
+  if (news) activity_ = activity;
   if (news && options_.on_progress) {
     next_progress_ = Now() + milliseconds(50);
-    const std::uint64_t total = TotalOf(step);
-    const MigrationProgress progress{step, done, total == 0 ? 0 : std::max(total, done)};
+    const std::uint64_t total = TotalOf(activity);
+    const MigrationProgress progress{NameOf(activity), done,
+                                     total == 0 ? 0 : std::max(total, done)};
     op_->callbacks()->Post([tell = options_.on_progress, progress] { tell(progress); });
   }
   // The claim may have run out while this process was suspended.
   if (!source_->CheckAlive()) return Failed("lost the source: " + source_->detail());
-  return step == "cleaning up" ? absl::OkStatus() : stopped_;
+  return activity == Activity::kCleaningUp ? absl::OkStatus() : stopped_;
 }
 
 Checkpoint Attempt::AsCheckpoint() {
-  return [this](std::string_view step, std::uint64_t done) { return Progress(step, done); };
+  return [this](Activity activity, std::uint64_t done) { return Progress(activity, done); };
 }
 
 Future<void> Attempt::StopIfFailed(bool conflicted) {
@@ -84,7 +101,7 @@ Future<void> Attempt::StopIfFailed(bool conflicted) {
   const auto control = co_await ReadControl(source_);
   // Before this attempt has a flag of its own, any change that it meets is meant for it.
   if (control.ok() && control->flag.phase == MigrationPhase::kFailed &&
-      (control->flag.attempt == flag_.attempt || (conflicted && !flag_record_))) {
+      (control->flag.attempt == flag_.attempt || (conflicted && stage_ == Stage::kExamining))) {
     Stop(control->flag.reason);
   }
   co_return absl::OkStatus();
@@ -108,6 +125,7 @@ Future<void> Attempt::SetFlag(Flag flag) {
   const std::optional<Record> seen = flag_record_ ? flag_record_ : control_.flag_record;
   auto written = co_await Swap(source_, seen, write);
   if (written.ok()) flag_record_ = *written;
+  if (written.ok() && stage_ == Stage::kExamining) Reach(Stage::kFlagged);
   if (ErrorOf(written) != Error::kBadVersion) co_return written.status();
   (void)co_await StopIfFailed(/*conflicted=*/true);
   co_return stopped_.ok() ? Failed("someone else changed the migration flag") : stopped_;

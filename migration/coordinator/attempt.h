@@ -22,14 +22,23 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   Future<MigrationReport> Migrate();
 
  private:
+  // How far it has come, which says what Undo has to take back.
+  enum class Stage {
+    kExamining,  // it has written nothing but its claim
+    kFlagged,    // the source's flag names it, so clients are probing the target
+    kProposed,   // the target's marker names it, and the target is being filled
+    kCommitSent,
+  };
+
+  void Reach(Stage next);
   Time Now() const { return op_->loop().Now(); }
 
   // Progress, stopping and the flag: attempt.cc.
   void Stop(const std::string& reason);
   void Abandon();
   void ExpectProgress();
-  std::uint64_t TotalOf(std::string_view step) const;
-  absl::Status Progress(std::string_view step, std::uint64_t done);
+  std::uint64_t TotalOf(Activity activity) const;
+  absl::Status Progress(Activity activity, std::uint64_t done);
   Checkpoint AsCheckpoint();
   Future<void> StopIfFailed(bool conflicted = false);
   Future<std::vector<std::string>> AwaitAnswers(Time deadline);
@@ -50,7 +59,7 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   Future<void> StartProbe();
   Future<void> ExamineClients(bool probing);
 
-  // Copying, pausing, and the commit or the undoing: coordinator.cc.
+  // Copying, pausing, and the commit or the undoing: execution.cc.
   MigrationReport Report(MigrationPhase phase) const;
   Future<void> Copy();
   Future<void> Propose();
@@ -73,7 +82,7 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   Timer stall_;
   std::vector<Subscription> subscriptions_;
   absl::Status stopped_;
-  std::string_view step_ = "planning";
+  Activity activity_ = Activity::kPlanning;
   Time next_progress_;
 
   std::shared_ptr<Session> source_;
@@ -89,15 +98,15 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   InnerEpochs inner_roots_;
   Attendance attendance_;
 
+  Stage stage_ = Stage::kExamining;
   Flag flag_;
-  // The flag and the marker, once this attempt has written them.
+  // The flag as last written, from kFlagged on, and the marker, from kProposed on.
   std::optional<Record> flag_record_;
   std::optional<Record> proposal_;
   std::optional<Copier> copier_;
   std::vector<std::string> waiting_for_;
   Time paused_at_;
   Duration pause_{};
-  bool commit_sent_ = false;
 };
 
 }  // namespace metastore::internal

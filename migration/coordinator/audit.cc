@@ -17,11 +17,11 @@ constexpr std::size_t kMostLeftBehind = 1000;
 
 Future<bool> RootDiffers(std::shared_ptr<Session> source, std::shared_ptr<Session> target) {
   const std::string root = "/";
-  const auto original = co_await source->Read(root);
+  const auto original = co_await retrying::Read(source, root);
   if (ErrorOf(original) == Error::kPermissionDenied) co_return true;
   METASTORE_CO_CHECK(original);
   if (!*original || (*original)->value.empty()) co_return false;
-  const auto copy = co_await target->Read(root);
+  const auto copy = co_await retrying::Read(target, root);
   METASTORE_CO_CHECK(copy);
   co_return !*copy || (*copy)->value != (*original)->value;
 }
@@ -63,7 +63,7 @@ Future<std::vector<std::string>> LeftBehind(Audit audit) {
       const bool intact = was_copied(entry) && !selection.ObstacleOf(entry);
       if (!intact && (audit.ephemerals || !entry.record.stat.ephemeral)) add_change(entry);
     }
-    return Future<void>::Ready(audit.checkpoint("auditing", done += page.size()));
+    return Future<void>::Ready(audit.checkpoint(Activity::kAuditing, done += page.size()));
   };
   absl::Status scanned = co_await TakeCensus(*audit.source, selection, false, find_written);
   METASTORE_CO_CHECK(scanned);
@@ -72,7 +72,7 @@ Future<std::vector<std::string>> LeftBehind(Audit audit) {
   std::vector<std::string> suspects = std::exchange(paths, {});
   for (std::string& path : suspects) {
     if (ValidatePath(path).ok()) {
-      const auto record = co_await audit.source->Read(path);
+      const auto record = co_await retrying::Read(audit.source, path);
       if (record.ok() && !*record) continue;
       if (record.ok() && (*record)->value.empty() && above_inner_roots.contains(path)) continue;
     }
@@ -93,7 +93,7 @@ Future<std::vector<std::string>> LeftBehind(Audit audit) {
     for (const Entry& entry : page) {
       if (copied->contains(KeyOf(entry.path)) && !entry.record.value.empty()) add_change(entry);
     }
-    return Future<void>::Ready(audit.checkpoint("", 0));
+    return Future<void>::Ready(audit.checkpoint(Activity::kUnchanged, 0));
   };
   if (copied.ok() && !copied->empty()) {
     scanned = co_await TakeCensus(*audit.target, selection, false, find_deleted);

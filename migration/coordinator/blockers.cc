@@ -45,7 +45,8 @@ Future<std::string> OccupancyBlocker(std::shared_ptr<Session> target, Marker mar
   for (const Member& member : *members) {
     if (member.is_guest) guests.insert(member.session);
   }
-  // Once an attempt is undone, a slow participant can still make twins and their parents.
+  // Once an attempt is undone, a slow participant can still make ephemeral copies and their
+  // parents.
   const auto is_leftover = [&](const Record& record) {
     return marker.state == Marker::State::kVacant &&
            (record.stat.ephemeral ? guests.contains(record.stat.session) : record.value.empty());
@@ -135,7 +136,7 @@ Future<Attendance> TakeAttendance(Prospect prospect, std::string attempt,
   found.at_fault = !found.blockers.empty();
   if (!prospect.control.pulsar) co_return found;
 
-  const auto names = co_await prospect.source->List(kPulsarParticipants);
+  const auto names = co_await retrying::List(prospect.source, kPulsarParticipants);
   METASTORE_CO_CHECK(names);
   for (const std::string& name : *names) {
     // Ours have an entry there too, named after their member record.

@@ -4,11 +4,24 @@
 
 #include <cstdint>
 #include <functional>
-#include <string_view>
 
 namespace metastore::internal {
 
-// Told how far a step has come; without a step, only that the work goes on. An error stops it.
-using Checkpoint = std::function<absl::Status(std::string_view step, std::uint64_t done)>;
+// What a coordinator is doing, as MigrationProgress reports it.
+enum class Activity {
+  kUnchanged,
+  kPlanning,
+  kCopying,
+  kVerifying,
+  kCatchingUp,
+  kCounting,
+  kPausing,
+  kSwitching,
+  kAuditing,
+  kCleaningUp,
+};
+
+// Told how many records an activity has dealt with. An error stops the work.
+using Checkpoint = std::function<absl::Status(Activity activity, std::uint64_t done)>;
 
 }  // namespace metastore::internal

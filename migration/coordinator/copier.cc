@@ -134,8 +134,8 @@ std::uint64_t Copier::CountRecords() const {
 Future<std::size_t> Copier::Round() {
   if (survey_ != 0) {
     std::vector<Future<void>> flushes;
-    flushes.push_back(setup_.source->FlushWatches());
-    flushes.push_back(setup_.target->FlushWatches());
+    flushes.push_back(retrying::Call(setup_.source, &Backend::FlushWatches));
+    flushes.push_back(retrying::Call(setup_.target, &Backend::FlushWatches));
     const absl::Status flushed = co_await AllOf(std::move(flushes));
     METASTORE_CO_CHECK(flushed);
   }
@@ -160,7 +160,7 @@ Future<std::size_t> Copier::Round() {
     last_changed_ = paths.back();
     done += paths.size();
     absl::Status status = co_await Sync(std::move(paths));
-    if (status.ok()) status = setup_.checkpoint("catching up", done);
+    if (status.ok()) status = setup_.checkpoint(Activity::kCatchingUp, done);
     METASTORE_CO_CHECK(status);
   }
 
@@ -182,7 +182,8 @@ Future<bool> Copier::Recount() {
   if (!setup_.source->traits().hides_changes) co_return true;
   // A count can be off while clients join, or outsiders write in an excluded subtree.
   for (int tries = 0; tries < kMostRecounts; ++tries) {
-    const auto count = co_await setup_.source->Count(setup_.selection->skipped());
+    const auto count =
+        co_await retrying::Call(setup_.source, &Backend::Count, setup_.selection->skipped());
     if (!count.ok()) break;
     if (*count == std::ssize(tracked_) + std::ssize(left_out_)) co_return true;
   }
@@ -194,12 +195,12 @@ Future<bool> Copier::Recount() {
 Future<bool> Copier::CarryRoot() {
   const std::string root = "/";
   if (!setup_.selection->Takes(root)) co_return false;
-  const auto original = co_await setup_.source->Read(root);
+  const auto original = co_await retrying::Read(setup_.source, root);
   METASTORE_CO_CHECK(original);
   std::string value = *original ? (*original)->value : "";
   // A value that the target's root had of its own stays.
   if (value.empty() && !wrote_root_) co_return false;
-  const auto copy = co_await setup_.target->Read(root);
+  const auto copy = co_await retrying::Read(setup_.target, root);
   METASTORE_CO_CHECK(copy);
   if (*copy && (*copy)->value == value) co_return false;
   wrote_root_ = true;
@@ -216,7 +217,7 @@ Future<void> Copier::ClearRoot() {
   if (!wrote_root_) co_return absl::OkStatus();
   Write write = Write::Put("/", "");
   write.guard = setup_.guard;
-  const auto written = co_await setup_.target->Commit(write);
+  const auto written = co_await retrying::Commit(setup_.target, write);
   co_return written.status();
 }
 
@@ -301,7 +302,7 @@ Future<void> Copier::TakeSourcePage(std::vector<Entry> page) {
   }
   const absl::Status imported = co_await TakeImport();
   METASTORE_CO_CHECK(imported);
-  const absl::Status go_on = setup_.checkpoint("copying", surveyed_);
+  const absl::Status go_on = setup_.checkpoint(Activity::kCopying, surveyed_);
   if (go_on.ok()) importing_ = Import(std::move(writes), std::move(originals));
   co_return go_on;
 }
@@ -312,7 +313,7 @@ Future<void> Copier::Import(std::vector<Write> writes, std::vector<Stat> origina
   std::vector<std::string> paths;
   paths.reserve(writes.size());
   for (const Write& write : writes) paths.push_back(write.path);
-  const auto outcomes = co_await setup_.target->CommitAll(std::move(writes));
+  const auto outcomes = co_await retrying::CommitAll(setup_.target, std::move(writes));
   METASTORE_CO_CHECK(outcomes);
   for (std::size_t i = 0; i < paths.size(); ++i) {
     const Result<Written>& outcome = (*outcomes)[i];
@@ -334,7 +335,7 @@ Future<void> Copier::TakeTargetPage(const std::vector<Entry>& page) {
       MarkDirty(entry.path);
     }
   }
-  return Done(setup_.checkpoint("verifying", surveyed_));
+  return Done(setup_.checkpoint(Activity::kVerifying, surveyed_));
 }
 
 Future<void> Copier::CarryCounters() {
@@ -346,7 +347,7 @@ Future<void> Copier::CarryCounters() {
       reading.push_back(ReadCounter(parents.extract(parents.begin()).value(), &found));
     }
     absl::Status status = co_await AllOf(std::move(reading));
-    if (status.ok()) status = setup_.checkpoint("", 0);
+    if (status.ok()) status = setup_.checkpoint(Activity::kUnchanged, 0);
     METASTORE_CO_CHECK(status);
   }
   // Even one that is unchanged: its parent may have been deleted in the target since.
@@ -354,7 +355,7 @@ Future<void> Copier::CarryCounters() {
 }
 
 Future<void> Copier::ReadCounter(std::string parent, Counters* found) {
-  const auto next = co_await setup_.source->NextSequence(parent);
+  const auto next = co_await retrying::Call(setup_.source, &Backend::NextSequence, parent);
   METASTORE_CO_CHECK(next);
   if (*next != 0) {
     (*found)[parent] = counters_[parent] = *next;
@@ -378,7 +379,8 @@ Future<void> Copier::Admit(const std::vector<std::string>& paths,
     present.push_back(paths[i]);
   }
   if (present.empty() || !setup_.selection->minds_acls()) co_return absl::OkStatus();
-  const auto restricted = co_await setup_.source->Restricted(std::move(present));
+  const auto restricted =
+      co_await retrying::Call(setup_.source, &Backend::Restricted, std::move(present));
   if (!restricted.ok() || restricted->empty()) co_return restricted.status();
   entry.path = restricted->front();
   entry.restricted = true;
@@ -386,8 +388,8 @@ Future<void> Copier::Admit(const std::vector<std::string>& paths,
 }
 
 Future<void> Copier::Sync(std::vector<std::string> paths) {
-  auto reading_target = setup_.target->ReadAll(paths);
-  auto sources = co_await setup_.source->ReadAll(paths);
+  auto reading_target = retrying::ReadAll(setup_.target, paths);
+  auto sources = co_await retrying::ReadAll(setup_.source, paths);
   const auto targets = co_await reading_target;
   METASTORE_CO_CHECK(sources);
   METASTORE_CO_CHECK(targets);
@@ -405,7 +407,7 @@ Future<void> Copier::Sync(std::vector<std::string> paths) {
     writes.push_back(**std::move(remedy));
     written_for.push_back(i);
   }
-  const auto outcomes = co_await setup_.target->CommitAll(std::move(writes));
+  const auto outcomes = co_await retrying::CommitAll(setup_.target, std::move(writes));
   METASTORE_CO_CHECK(outcomes);
   for (std::size_t i = 0; i < written_for.size(); ++i) {
     const std::string& path = paths[written_for[i]];
@@ -427,7 +429,7 @@ Future<void> Copier::Sync(std::vector<std::string> paths) {
     Write blank = Write::Put(path, "");
     blank.guard = setup_.guard;
     blank.if_version = parent.stat.version;
-    const auto blanked = co_await setup_.target->Commit(blank);
+    const auto blanked = co_await retrying::Commit(setup_.target, blank);
     const absl::Status judged = CheckCopyOutcome(blanked.status(), path, /*creates=*/false);
     METASTORE_CO_CHECK(judged);
     MarkDirty(path);
@@ -478,7 +480,7 @@ absl::StatusOr<std::optional<Write>> Copier::Remedy(const std::string& path,
     return MakeError(Error::kNotEmpty,
                      fmt::format("someone else has written {} in the target", Quote(path)));
   }
-  // Twins are for their owners to make.
+  // Ephemeral records are copied by their owners.
   if (equal || (!target && (!source || ephemeral))) return std::nullopt;
   if (ephemeral && target->stat.ephemeral) return std::nullopt;
   // On some stores a sequence lives in its parent, which others only imply.
@@ -514,7 +516,7 @@ Future<void> Copier::SaveVersions() {
       some.push_back(std::move(writes.back()));
       some.back().guard = setup_.guard;
     }
-    const auto outcomes = co_await setup_.target->CommitAll(some);
+    const auto outcomes = co_await retrying::CommitAll(setup_.target, some);
     METASTORE_CO_CHECK(outcomes);
     for (std::size_t i = 0; i < some.size(); ++i) {
       const absl::Status& status = (*outcomes)[i].status();
@@ -526,7 +528,7 @@ Future<void> Copier::SaveVersions() {
         co_return CannotCopy(status, some[i].path);
       }
     }
-    const absl::Status go_on = setup_.checkpoint("", 0);
+    const absl::Status go_on = setup_.checkpoint(Activity::kUnchanged, 0);
     METASTORE_CO_CHECK(go_on);
   }
   co_return absl::OkStatus();

@@ -9,7 +9,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "core/session.h"
+#include "core/retrying.h"
 #include "migration/coordinator/checkpoint.h"
 #include "migration/coordinator/counters.h"
 #include "migration/selection.h"
@@ -59,7 +59,7 @@ class Copier {
   Future<void> SaveVersions();
 
   std::uint64_t CountRecords() const;
-  // Ephemeral records of the source that have no twin, as of the last round.
+  // Ephemeral records of the source that their owners have not copied, as of the last round.
   const std::set<std::string>& uncopied_ephemerals() const { return uncopied_ephemerals_; }
   // Whether a write of the last round went unanswered. Too many such rounds in a row are an error.
   bool in_doubt() const { return unanswered_rounds_ != 0; }
@@ -107,7 +107,7 @@ class Copier {
   std::uint32_t survey_ = 0;
   bool needs_survey_ = true;
   std::uint64_t surveyed_ = 0;
-  Future<void> importing_ = Future<void>::Ready(absl::OkStatus());
+  Future<void> importing_ = Succeeded();
   std::unordered_set<std::string> dirty_;
   std::set<std::string> uncopied_ephemerals_;
   std::string last_changed_;

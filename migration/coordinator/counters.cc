@@ -16,14 +16,15 @@ constexpr std::int64_t kFewNumbers = 100;
 }  // namespace
 
 Future<void> SequenceAdvancer::FindStart(Climb* climb) {
-  const auto next = co_await store_->NextSequence(climb->parent);
+  const auto next = co_await retrying::Call(store_, &Backend::NextSequence, climb->parent);
   METASTORE_CO_CHECK(next);
   climb->reached = std::min(*next, climb->goal);
   co_return absl::OkStatus();
 }
 
 Future<void> SequenceAdvancer::Advance(std::string parent, std::int64_t next) {
-  const absl::Status status = co_await store_->AdvanceSequence(parent, next);
+  const absl::Status status =
+      co_await retrying::Call(store_, &Backend::AdvanceSequence, parent, next);
   co_return status.ok() ? status : Annotate(status, "cannot set the sequence of " + Quote(parent));
 }
 
@@ -56,7 +57,9 @@ Future<void> AdvanceSequences(std::shared_ptr<Session> store, Counters counters,
   while (!advancer.finished()) {
     absl::Status status = co_await advancer.Step();
     const std::uint64_t done = advancer.counted();
-    if (status.ok()) status = checkpoint(done >= kNumbersAtOnce ? "counting" : "", done);
+    if (status.ok())
+      status =
+          checkpoint(done >= kNumbersAtOnce ? Activity::kCounting : Activity::kUnchanged, done);
     METASTORE_CO_CHECK(status);
   }
   co_return absl::OkStatus();
@@ -66,8 +69,9 @@ Future<void> RaiseVersions(std::shared_ptr<Session> store, std::int64_t from, st
                            Checkpoint checkpoint) {
   while (from < floor) {
     from += std::min(floor - from, kNumbersAtOnce);
-    absl::Status status = co_await store->RaiseVersions(from);
-    if (status.ok()) status = checkpoint(from < floor ? "counting" : "", from);
+    absl::Status status = co_await retrying::Call(store, &Backend::RaiseVersions, from);
+    if (status.ok())
+      status = checkpoint(from < floor ? Activity::kCounting : Activity::kUnchanged, from);
     METASTORE_CO_CHECK(status);
   }
   co_return absl::OkStatus();

@@ -7,7 +7,7 @@
 #include <memory>
 #include <string>
 
-#include "core/session.h"
+#include "core/retrying.h"
 #include "migration/coordinator/checkpoint.h"
 
 namespace metastore::internal {

@@ -11,8 +11,6 @@
 namespace metastore::internal {
 namespace {
 
-using std::chrono::milliseconds;
-
 // The pre-copy ends once a round has this little to do, or stops gaining on the writers.
 constexpr std::size_t kLittleWork = 100;
 constexpr int kMostRounds = 100;
@@ -91,6 +89,7 @@ Future<void> Attempt::Propose() {
     }
   }
   proposal_ = *proposed;
+  Reach(Stage::kProposed);
 
   Copier::Setup setup;
   setup.source = source_;
@@ -146,7 +145,7 @@ Future<void> Attempt::CatchUp() {
 }
 
 Future<void> Attempt::PauseWriters() {
-  Progress("pausing", 0).IgnoreError();
+  Progress(Activity::kPausing, 0).IgnoreError();
   paused_at_ = Now();
   // With no one waiting, an offline copy may take as long as it needs.
   if (!options_.offline || !plan_.participants.empty()) {
@@ -202,7 +201,7 @@ Future<void> Attempt::CopyRemainder() {
 }
 
 Future<void> Attempt::Commit() {
-  const absl::Status go_on = Progress("switching", 0);
+  const absl::Status go_on = Progress(Activity::kSwitching, 0);
   METASTORE_CO_CHECK(go_on);
   const auto control = co_await ReadControl(source_);
   METASTORE_CO_CHECK(control);
@@ -211,7 +210,8 @@ Future<void> Attempt::Commit() {
   }
   if (options_.rehearse) co_return co_await EndRehearsal();
   if (!target_->CheckAlive()) co_return Failed("lost the target: " + target_->detail());
-  commit_sent_ = true;
+  METASTORE_CHECK(flag_.phase == MigrationPhase::kCopying && waiting_for_.empty());
+  Reach(Stage::kCommitSent);
   const absl::Status committed = co_await SetPhase(MigrationPhase::kCompleted);
   pause_ = Now() - paused_at_;
   METASTORE_CO_CHECK(committed);
@@ -244,7 +244,7 @@ Future<void> Attempt::EmptyTarget() {
 // Clients are at work on the target meanwhile.
 Future<void> Attempt::AuditSource(MigrationReport* report) {
   copier_.reset();
-  const absl::Status go_on = Progress("auditing", 0);
+  const absl::Status go_on = Progress(Activity::kAuditing, 0);
   METASTORE_CO_CHECK(go_on);
   const auto control = co_await ReadControl(source_);
   METASTORE_CO_CHECK(control);
@@ -275,16 +275,18 @@ Future<void> Attempt::Undo(absl::Status cause) {
   watchdog_.Cancel();
   ExpectProgress();
   if (!stopped_.ok()) cause = stopped_;
-  if (!flag_record_) co_return cause;
+  if (stage_ == Stage::kExamining) co_return cause;
   std::string reason = MessageOf(cause);
-  if (!proposal_ && !attendance_.at_fault && stopped_.ok()) {
+  // A refusal at the plan has disturbed no one, so it leaves the flag as it found it.
+  if (stage_ == Stage::kFlagged && !attendance_.at_fault && stopped_.ok()) {
     const absl::Status restored = co_await SetFlag(control_.flag);
     if (restored.ok()) co_return Failed(reason);
   }
+  // This and the commit are swaps of one record. If the commit won, the flag now shows it.
   auto control = co_await FailAttempt(source_, flag_.attempt, reason);
-  if (!control.ok() && commit_sent_) control = co_await FailOnNewSession(reason);
+  if (!control.ok() && stage_ == Stage::kCommitSent) control = co_await FailOnNewSession(reason);
   if (!control.ok()) {
-    if (!commit_sent_) co_return Failed(reason);
+    if (stage_ != Stage::kCommitSent) co_return Failed(reason);
     co_return MakeError(Error::kOutcomeUnknown,
                         reason + "; the commit was not answered, so see `migrate status`");
   }
@@ -292,7 +294,7 @@ Future<void> Attempt::Undo(absl::Status cause) {
     (void)co_await FinishLeftoverAttempt(op_, *control);
     co_return absl::OkStatus();
   }
-  if (!proposal_) co_return Failed(reason);
+  if (stage_ == Stage::kFlagged) co_return Failed(reason);
   if (attendance_.has_brokers) reason += "; restart Pulsar's brokers before the next attempt";
   const absl::Status vacated = co_await EmptyTarget();
   if (vacated.ok()) co_return Failed(reason);

@@ -12,8 +12,6 @@
 namespace metastore::internal {
 namespace {
 
-using std::chrono::milliseconds;
-
 constexpr int kTriesAtTarget = 4;
 
 }  // namespace
@@ -21,7 +19,7 @@ constexpr int kTriesAtTarget = 4;
 Future<MigrationPlan> Attempt::Plan() {
   const auto self = shared_from_this();
   absl::Status status = co_await Examine();
-  if (flag_record_) {
+  if (stage_ == Stage::kFlagged) {
     const absl::Status restored = co_await SetFlag(control_.flag);
     status.Update(restored);
   }

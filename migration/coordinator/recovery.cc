@@ -30,13 +30,13 @@ Future<void> DeleteLevels(std::shared_ptr<Session> target, std::optional<Guard> 
         writes.back().if_version = paths.back().second;
         writes.back().guard = guard;
       }
-      const auto outcomes = co_await target->CommitAll(std::move(writes));
+      const auto outcomes = co_await retrying::CommitAll(target, std::move(writes));
       METASTORE_CO_CHECK(outcomes);
       for (const Result<Written>& outcome : *outcomes) {
         if (NeedsAnotherLook(outcome.status()) || ErrorOf(outcome) == Error::kNotEmpty) continue;
         METASTORE_CO_CHECK(outcome);
       }
-      const absl::Status go_on = checkpoint("cleaning up", done += outcomes->size());
+      const absl::Status go_on = checkpoint(Activity::kCleaningUp, done += outcomes->size());
       METASTORE_CO_CHECK(go_on);
     }
   }
@@ -57,7 +57,7 @@ Future<void> Wipe(std::shared_ptr<Session> target, std::optional<Guard> guard,
         const auto depth = std::count(entry.path.begin(), entry.path.end(), '/');
         levels[depth].emplace_back(std::move(entry.path), entry.record.stat.version);
       }
-      return Future<void>::Ready(checkpoint("cleaning up", 0));
+      return Future<void>::Ready(checkpoint(Activity::kCleaningUp, 0));
     };
     const absl::Status scanned = co_await target->Scan("/", ScanOptions(), collect);
     if (IsTransient(scanned) && !target->ended()) continue;

@@ -16,12 +16,12 @@ namespace {
 constexpr std::size_t kMostObstacles = 10'000;
 constexpr std::size_t kMostBranches = 2000;
 
-// The sessions whose ephemeral records will get twins.
+// The sessions whose ephemeral records will be copied by their clients.
 Future<std::set<SessionId>> ParticipatingSessions(std::shared_ptr<Session> source) {
   std::set<SessionId> sessions;
   const PageHandler collect = [&](const std::vector<Entry>& page) {
     for (const Entry& entry : page) sessions.insert(entry.record.stat.session);
-    return Future<void>::Ready(absl::OkStatus());
+    return Succeeded();
   };
   for (const std::string_view root : {kMembersPath, std::string_view(kPulsarParticipants)}) {
     const std::string path(root);
@@ -42,7 +42,7 @@ class Surveyor {
   Future<Survey> Run(Checkpoint checkpoint) {
     const PageHandler examine = [&](const std::vector<Entry>& page) {
       for (const Entry& entry : page) Examine(entry);
-      return Future<void>::Ready(checkpoint("planning", survey_.demands.records));
+      return Future<void>::Ready(checkpoint(Activity::kPlanning, survey_.demands.records));
     };
     // Excluded subtrees are read too, to find the names that match nothing.
     ScanOptions options;
@@ -140,12 +140,12 @@ class Surveyor {
   Future<void> ExamineRoot() {
     if (!prospect_.target || !selection().Takes("/")) co_return absl::OkStatus();
     const std::string root = "/";
-    const auto ours = co_await prospect_.source->Read(root);
+    const auto ours = co_await retrying::Read(prospect_.source, root);
     // The census has named it.
     if (ErrorOf(ours) == Error::kPermissionDenied) co_return absl::OkStatus();
     METASTORE_CO_CHECK(ours);
     if (!*ours || (*ours)->value.empty()) co_return absl::OkStatus();
-    const auto theirs = co_await prospect_.target->Read(root);
+    const auto theirs = co_await retrying::Read(prospect_.target, root);
     METASTORE_CO_CHECK(theirs);
     if (*theirs && !(*theirs)->value.empty() && (*theirs)->value != (*ours)->value) {
       Add(root, {"the target's root has another value of its own",
@@ -158,7 +158,7 @@ class Surveyor {
     // Members are listed on both sides of the reads, since clients come and go meanwhile.
     auto sessions = co_await ParticipatingSessions(prospect_.source);
     METASTORE_CO_CHECK(sessions);
-    const auto records = co_await prospect_.source->ReadAll(ephemerals_);
+    const auto records = co_await retrying::ReadAll(prospect_.source, ephemerals_);
     METASTORE_CO_CHECK(records);
     auto later = co_await ParticipatingSessions(prospect_.source);
     METASTORE_CO_CHECK(later);

@@ -25,7 +25,7 @@ std::string TrialPath(const Session& target) {
 
 Future<void> RemoveTrial(std::shared_ptr<Session> target) {
   Write write = Write::Delete(TrialPath(*target));
-  (void)co_await target->Commit(write);
+  (void)co_await retrying::Commit(target, write);
   co_return absl::OkStatus();
 }
 
@@ -54,7 +54,7 @@ Future<void> TryRights(std::shared_ptr<Session> target, std::set<std::string> br
     writes.push_back(Write::Put(branch, ""));
     writes.back().guard = Guard{TrialPath(*target) + "-never", std::nullopt};
   }
-  const auto outcomes = co_await target->CommitAll(writes);
+  const auto outcomes = co_await retrying::CommitAll(target, writes);
   METASTORE_CO_CHECK(outcomes);
   for (std::size_t i = 0; i < writes.size(); ++i) {
     const Error kind = ErrorOf((*outcomes)[i]);
@@ -79,7 +79,8 @@ Future<std::string> Estimate(EventLoop& loop, std::int64_t steps, Future<void> t
 Future<void> TrySequences(std::shared_ptr<Session> target, std::int64_t steps,
                           MigrationPlan* plan) {
   if (steps < kNotableSteps) co_return absl::OkStatus();
-  Future<void> trial = target->AdvanceSequence(TrialPath(*target), kTimedSteps);
+  Future<void> trial =
+      retrying::Call(target, &Backend::AdvanceSequence, TrialPath(*target), kTimedSteps);
   const auto time = co_await Estimate(target->loop(), steps, std::move(trial));
   (void)co_await RemoveTrial(target);
   METASTORE_CO_CHECK(time);
@@ -91,8 +92,9 @@ Future<void> TrySequences(std::shared_ptr<Session> target, std::int64_t steps,
 Future<void> TryVersions(Prospect prospect, std::int64_t highest, MigrationPlan* plan) {
   const std::shared_ptr<Session>& target = prospect.target;
   // Even one step shows whether the server is new enough.
-  if (highest < kNotableSteps) co_return co_await target->RaiseVersions(1);
-  Future<void> trial = target->RaiseVersions(kTimedSteps);
+  if (highest < kNotableSteps)
+    co_return co_await retrying::Call(target, &Backend::RaiseVersions, 1);
+  Future<void> trial = retrying::Call(target, &Backend::RaiseVersions, kTimedSteps);
   const auto time = co_await Estimate(target->loop(), highest, std::move(trial));
   METASTORE_CO_CHECK(time);
   std::string note = fmt::format("the target must count through {} version numbers, in {}",
@@ -110,7 +112,7 @@ Future<void> TryCount(Prospect prospect) {
   const std::shared_ptr<Session>& source = prospect.source;
   if (!source->traits().hides_changes || prospect.options.offline) co_return absl::OkStatus();
   const Time began = source->loop().Now();
-  (void)co_await source->Count(prospect.selection->skipped());
+  (void)co_await retrying::Call(source, &Backend::Count, prospect.selection->skipped());
   const Duration took = source->loop().Now() - began;
   if (took < prospect.options.max_pause) co_return absl::OkStatus();
   co_return MakeError(Error::kMigrationFailed,
@@ -126,11 +128,12 @@ Future<void> TryTarget(Prospect prospect, Demands demands, bool import_versions,
   const std::shared_ptr<Session>& target = prospect.target;
   std::vector<std::function<Future<void>()>> trials;
   trials.emplace_back([&] {
-    return target->CheckRoom(demands.records, demands.bytes + demands.records * kLineageBytes);
+    return retrying::Call(target, &Backend::CheckRoom, demands.records,
+                          demands.bytes + demands.records * kLineageBytes);
   });
   // The copy relies on both stores' watches, which a server may lack.
-  trials.emplace_back([&] { return prospect.source->FlushWatches(); });
-  trials.emplace_back([&] { return target->FlushWatches(); });
+  trials.emplace_back([&] { return retrying::Call(prospect.source, &Backend::FlushWatches); });
+  trials.emplace_back([&] { return retrying::Call(target, &Backend::FlushWatches); });
   trials.emplace_back([&] { return TryCount(prospect); });
   trials.emplace_back([&] { return TryRights(target, demands.branches); });
   trials.emplace_back([&] { return TrySequences(target, demands.sequence_numbers, plan); });

@@ -22,12 +22,12 @@ void AddDifference(Comparison& comparison, std::string_view path, std::string_vi
 
 // As Session::ReadAll, but one record that may not be read does not fail the others.
 Future<Session::Readings> ReadEach(std::shared_ptr<Session> store, std::vector<std::string> paths) {
-  auto records = co_await store->ReadAll(paths);
+  auto records = co_await retrying::ReadAll(store, paths);
   if (records.ok()) co_return Session::Readings(records->begin(), records->end());
   if (ErrorOf(records) != Error::kPermissionDenied) co_return records.status();
   Session::Readings readings;
   for (const std::string& path : paths) {
-    auto record = co_await store->Read(path);
+    auto record = co_await retrying::Read(store, path);
     readings.push_back(std::move(record));
   }
   co_return readings;
@@ -36,7 +36,7 @@ Future<Session::Readings> ReadEach(std::shared_ptr<Session> store, std::vector<s
 // An empty parent is a record on some stores, and only implied on others: by a sequence, or by a
 // record somewhere below it.
 Future<bool> IsImplied(std::shared_ptr<Session> store, std::string path) {
-  const auto children = co_await store->List(path);
+  const auto children = co_await retrying::List(store, path);
   METASTORE_CO_CHECK(children);
   if (!children->empty()) co_return true;
   const PageHandler stop = [](const std::vector<Entry>& /*page*/) {

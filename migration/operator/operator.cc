@@ -13,8 +13,6 @@ namespace metastore {
 namespace internal {
 namespace {
 
-using std::chrono::milliseconds;
-
 // A successor has to wait this long for the claim of a coordinator that was killed.
 constexpr Duration kLongestClaim = std::chrono::seconds(10);
 
@@ -36,7 +34,7 @@ Operator::Operator(Url source, Options given)
 Future<std::shared_ptr<Session>> Operator::Dial(Url url, bool read_only, int tries,
                                                 InheritAcls inherit) {
   const Time deadline = loop().Now() + options().timeout;
-  Backoff backoff(milliseconds(50), milliseconds(1000));
+  Backoff backoff(kConnectRetry);
   absl::Status status =
       MakeError(Error::kUnavailable, "no answer in " + FormatDuration(options().timeout));
   std::shared_ptr<Session> session;
@@ -46,9 +44,8 @@ Future<std::shared_ptr<Session>> Operator::Dial(Url url, bool read_only, int tri
     if (session) session->End(SessionCause::kNetwork, reason);
   });
   while (!closed_ && !stopped) {
-    // The session reads this as it begins to open, which is in this task.
-    client_->options.inherit_acls = inherit;
     session = std::make_shared<Session>(client_, url, read_only);
+    session->SetInheritAcls(inherit);
     std::erase_if(sessions_, [](const auto& weak) { return weak.expired(); });
     std::erase_if(readers_, [](const auto& weak) { return weak.expired(); });
     sessions_.push_back(session);
@@ -76,6 +73,7 @@ Subscription Operator::Busy() {
 }
 
 Future<void> Operator::Close() {
+  const auto self = shared_from_this();
   closed_ = true;
   stops_.Notify("its coordinator was stopped");
   // Work that only reads has nothing to undo.
@@ -107,32 +105,24 @@ struct Migrator::Owner {
   Owner& operator=(const Owner&) = delete;
 
   ~Owner() {
-    Promise<void> promise(op->callbacks());
-    Future<void> closing = promise.future();
     const std::shared_ptr<EventLoop> loop = op->options().loop;
     const std::shared_ptr<Executor> callbacks = op->callbacks();
-    loop->Post([op = std::move(op), promise = std::move(promise)]() mutable {
-      op->Close().OnReady([op, promise = std::move(promise)](const absl::Status& status) mutable {
-        op = nullptr;
-        promise.Set(status);
-      });
-    });
+    Future<void> closing =
+        internal::RunOnLoop(*loop, callbacks, [op = std::move(op)] { return op->Close(); });
     if (internal::MayBlock()) closing.Get().IgnoreError();
   }
 
   template <typename T>
   Future<T> Run(std::function<Future<T>(std::shared_ptr<Operator>)> work) const {
-    Promise<T> promise(op->callbacks());
-    Future<T> future = promise.future();
-    op->loop().Post([op = op, work = std::move(work), promise = std::move(promise)]() mutable {
-      Subscription busy = op->Busy();
-      work(op).OnReady(
-          [op, busy = std::move(busy), promise = std::move(promise)](Result<T> result) mutable {
-            promise.Set(std::move(result));
-            busy.Cancel();
-          });
-    });
-    return future;
+    return internal::RunOnLoop(op->loop(), op->callbacks(),
+                               [op = op, work = std::move(work)] { return WhileBusy(op, work); });
+  }
+
+  template <typename T>
+  static Future<T> WhileBusy(std::shared_ptr<Operator> op,
+                             std::function<Future<T>(std::shared_ptr<Operator>)> work) {
+    const Subscription busy = op->Busy();
+    co_return co_await work(op);
   }
 
   template <typename T>

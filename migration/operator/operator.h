@@ -6,13 +6,13 @@
 #include <string>
 #include <vector>
 
-#include "core/session.h"
+#include "core/retrying.h"
 #include "migration/control.h"
 
 namespace metastore::internal {
 
 // What the calls of one Migrator share. It belongs to the loop.
-class Operator {
+class Operator : public std::enable_shared_from_this<Operator> {
  public:
   Operator(Url source, Options options);
 
@@ -61,7 +61,7 @@ class SessionScope {
 // Whether two URLs have a server, or a folder, in common.
 bool ShareServers(const Url& a, const Url& b);
 
-// The calls of Migrator, in coordinator.cc and inspect.cc.
+// The calls of Migrator, in coordinator/ and inspect.cc.
 Future<MigrationPlan> PlanMigration(std::shared_ptr<Operator> op, Url target,
                                     MigrationOptions options);
 Future<MigrationReport> RunMigration(std::shared_ptr<Operator> op, Url target,

@@ -20,7 +20,6 @@ namespace metastore {
 namespace internal {
 namespace {
 
-using std::chrono::milliseconds;
 using std::chrono::seconds;
 
 // It is no URL, so no client looks for a source.
@@ -47,7 +46,7 @@ absl::Status CheckNoMigration(const Control& control, const Url& url) {
 Future<std::vector<Member>> AwaitMembers(std::shared_ptr<Session> session, std::string attempt,
                                          Time deadline, const std::vector<Member>* among) {
   EventLoop& loop = session->loop();
-  Backoff backoff(milliseconds(10), milliseconds(250));
+  Backoff backoff(kRequestRetry);
   while (true) {
     auto members = co_await ReadMembers(session);
     METASTORE_CO_CHECK(members);
@@ -68,9 +67,9 @@ class Raiser {
         deadline_(Now() + core_->options().timeout + core_->options().session_timeout) {}
 
   Future<std::uint32_t> Run() {
-    Backoff backoff(milliseconds(20), milliseconds(1000));
+    Backoff backoff(kRequestRetry);
     while (true) {
-      const auto route = co_await CurrentRoute(core_);
+      const auto route = co_await core_->CurrentRoute();
       if (!route.ok()) co_return Outcome(route.status());
       // The store may have moved away as part of a larger one.
       const absl::Status admitted = route->admit ? route->admit(kMarkerPath) : absl::OkStatus();
@@ -163,7 +162,7 @@ class Raiser {
 
 Future<std::uint32_t> RaiseTo(std::shared_ptr<StoreCore> core, std::uint32_t epoch) {
   // This client may have seen later tokens than its caller knows of.
-  const std::uint32_t least = std::min(core->continuity().least_epoch, kMaxEpoch);
+  const std::uint32_t least = std::min(core->continuity().least_epoch(), kMaxEpoch);
   Raiser raiser(core, std::max(epoch, least));
   co_return co_await raiser.Run();
 }

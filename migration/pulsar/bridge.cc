@@ -167,7 +167,7 @@ class Bridge {
         if (pulsar::IsTopic(entry.path)) changed_topics_.insert(entry.path);
         if (auto stream = pulsar::EventStreamOf(entry.record.value)) streams_.insert(*stream);
       }
-      return Future<void>::Ready(absl::OkStatus());
+      return Succeeded();
     };
     co_return co_await target_->Scan(root, ScanOptions(), note);
   }
@@ -179,20 +179,20 @@ class Bridge {
       Write& write = writes.emplace_back(Write::Put(stream + std::string(pulsar::kWakeUpMark), ""));
       write.ephemeral = write.sequential = true;
     }
-    const auto made = co_await source_->CommitAll(std::exchange(writes, {}));
+    const auto made = co_await retrying::CommitAll(source_, std::exchange(writes, {}));
     METASTORE_CO_CHECK(made);
     for (const Result<Written>& written : *made) {
       METASTORE_CO_CHECK(written);
       writes.push_back(Write::Delete(written->path));
     }
-    const auto removed = co_await source_->CommitAll(std::move(writes));
+    const auto removed = co_await retrying::CommitAll(source_, std::move(writes));
     co_return removed.status();
   }
 
   Future<void> IndexTopics() {
     const std::vector<std::string> paths(changed_topics_.begin(), changed_topics_.end());
     changed_topics_.clear();
-    const auto records = co_await target_->ReadAll(paths);
+    const auto records = co_await retrying::ReadAll(target_, paths);
     METASTORE_CO_CHECK(records);
     std::vector<Write> writes;
     for (std::size_t i = 0; i < paths.size(); ++i) {
@@ -209,7 +209,7 @@ class Bridge {
       write.if_version = record->stat.version;
       write.placement = *placement;
     }
-    const auto outcomes = co_await target_->CommitAll(std::move(writes));
+    const auto outcomes = co_await retrying::CommitAll(target_, std::move(writes));
     METASTORE_CO_CHECK(outcomes);
     for (const Result<Written>& written : *outcomes) {
       // A broker wrote or deleted the topic meanwhile, and its event brings us back here.

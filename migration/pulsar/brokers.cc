@@ -27,7 +27,7 @@ Future<std::vector<Entry>> EphemeralsBelow(std::shared_ptr<Session> store, std::
     for (Entry& entry : page) {
       if (entry.record.stat.ephemeral) found.push_back(std::move(entry));
     }
-    return Future<void>::Ready(absl::OkStatus());
+    return Succeeded();
   };
   const absl::Status scanned = co_await store->Scan(root, ScanOptions(), collect);
   METASTORE_CO_CHECK(scanned);
@@ -50,9 +50,9 @@ Future<std::set<std::string>> RegisteredServers(std::shared_ptr<Session> store) 
 
 // Whether there are scalable topics, or a broker is set up for transactions on them.
 Future<bool> UsesScalableTopics(std::shared_ptr<Session> source) {
-  const auto tenants = co_await source->List(kTopics);
+  const auto tenants = co_await retrying::List(source, kTopics);
   METASTORE_CO_CHECK(tenants);
-  const auto transactions = co_await source->List("/txn");
+  const auto transactions = co_await retrying::List(source, "/txn");
   METASTORE_CO_CHECK(transactions);
   co_return !tenants->empty() || !transactions->empty();
 }
@@ -77,7 +77,7 @@ Future<std::vector<std::string>> OpenTransactions(std::shared_ptr<Session> sourc
     for (const Entry& entry : page) {
       if (IsOpenTransaction(entry.record.value)) open.push_back(Printable(NameOf(entry.path)));
     }
-    return Future<void>::Ready(absl::OkStatus());
+    return Succeeded();
   };
   const absl::Status scanned = co_await source->Scan(kHeaders, ScanOptions(), collect);
   METASTORE_CO_CHECK(scanned);
@@ -95,7 +95,7 @@ Future<std::vector<std::string>> UnindexedTopics(std::shared_ptr<Session> target
       if (PlacementOf(entry.path, entry.record.value).value_or(nullptr))
         topics.push_back(entry.path);
     }
-    return Future<void>::Ready(absl::OkStatus());
+    return Succeeded();
   };
   ScanOptions options;
   options.census = true;
@@ -114,11 +114,11 @@ std::string CountOfServers(const std::set<std::string>& servers, std::string_vie
 
 Future<void> MarkIfStopped(std::shared_ptr<Session> source) {
   if (source->traits().places_records) co_return absl::OkStatus();
-  const auto counter = co_await source->Read(kProducerNames);
+  const auto counter = co_await retrying::Read(source, kProducerNames);
   // A record that may not be read is for the plan to report.
   if (ErrorOf(counter) != Error::kPermissionDenied) METASTORE_CO_CHECK(counter);
   if (!counter.ok() || !*counter) co_return absl::OkStatus();
-  const auto root = co_await source->Read(kPulsarRoot);
+  const auto root = co_await retrying::Read(source, kPulsarRoot);
   if (!root.ok() || *root) co_return root.status();
   const auto marked = co_await Swap(source, std::nullopt, Write::Put(kPulsarRoot, ""));
   co_return ErrorOf(marked) == Error::kBadVersion ? absl::OkStatus() : marked.status();
@@ -139,7 +139,7 @@ Future<std::vector<std::string>> Blockers(std::shared_ptr<Session> source) {
         "another release: {1}; run {0} for the move, or use a metastore that knows theirs",
         kKnownRelease, Enumerate(others, others.size())));
   }
-  const auto bridge = co_await source->Read(kBridgePath);
+  const auto bridge = co_await retrying::Read(source, kBridgePath);
   METASTORE_CO_CHECK(bridge);
   if (*bridge) co_return blockers;
   const auto open = co_await OpenTransactions(source);
@@ -153,7 +153,7 @@ Future<std::vector<std::string>> Blockers(std::shared_ptr<Session> source) {
     co_return blockers;
   }
   // Pulsar never deletes these events, so they show whether any consumer has ever done this.
-  const auto acknowledgements = co_await source->List(kSubscriptionEvents);
+  const auto acknowledgements = co_await retrying::List(source, kSubscriptionEvents);
   METASTORE_CO_CHECK(acknowledgements);
   if (!acknowledgements->empty()) {
     blockers.emplace_back(
@@ -168,7 +168,7 @@ Future<std::vector<std::string>> Advice(std::shared_ptr<Session> source) {
   std::vector<std::string> advice;
   const auto scalable = co_await UsesScalableTopics(source);
   METASTORE_CO_CHECK(scalable);
-  const auto bridge = co_await source->Read(kBridgePath);
+  const auto bridge = co_await retrying::Read(source, kBridgePath);
   METASTORE_CO_CHECK(bridge);
   if (*scalable && !*bridge) {
     advice.emplace_back(
@@ -202,7 +202,7 @@ Future<Dependants> DependantsOf(std::shared_ptr<Session> source, std::shared_ptr
   METASTORE_CO_CHECK(switched);
   const auto running = co_await RegisteredServers(target);
   METASTORE_CO_CHECK(running);
-  const auto cookies = co_await target->List(kCookies);
+  const auto cookies = co_await retrying::List(target, kCookies);
   METASTORE_CO_CHECK(cookies);
   const auto unindexed = co_await UnindexedTopics(target);
   METASTORE_CO_CHECK(unindexed);

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/session.h"
+#include "core/retrying.h"
 
 namespace metastore::internal::pulsar {
 

@@ -612,7 +612,7 @@ TEST_P(ResourceLockTest, StaysHeldAndQuietThroughAMigration) {
   cluster.Advance(1min);
   EXPECT_EQ(lock.ValidToken(), token);
   EXPECT_THAT(history.states, ElementsAre(kHeld));
-  EXPECT_EQ(cluster.WriteCount(alice, kPath), 2);  // the record and its twin
+  EXPECT_EQ(cluster.WriteCount(alice, kPath), 2);  // the record and its copy
   EXPECT_EQ(target.OwnerOf(kPath), "alice");
 
   if (!CanGuard()) Take(lock.Put("/data", "guarded by the new store"));

@@ -271,7 +271,7 @@ TEST_P(MigrationTest, ClientsOfTheTargetWriteOnceItIsCommittedThoughTheCoordinat
   EXPECT_THAT(target.Children("/"), ::testing::IsSupersetOf({"early", "new", "old"}));
 }
 
-TEST_P(MigrationTest, AHolderThatLosesItsTwinFailsTheMoveAndKeepsItsLock) {
+TEST_P(MigrationTest, AHolderThatLosesItsEphemeralCopyFailsTheMoveAndKeepsItsLock) {
   Client& app = AddReadyClient("app");
   auto lock = LockManager(app.store()).Acquire("/lock", "app").Get();
   const auto token = lock->ValidToken();
@@ -283,7 +283,7 @@ TEST_P(MigrationTest, AHolderThatLosesItsTwinFailsTheMoveAndKeepsItsLock) {
   EXPECT_EQ(source.OwnerOf("/lock"), "app");
 }
 
-TEST_P(MigrationTest, AHolderThatLosesItsTwinAsTheMoveCommitsIsNeverASecondHolder) {
+TEST_P(MigrationTest, AHolderThatLosesItsEphemeralCopyAsTheMoveCommitsIsNeverASecondHolder) {
   Client& app = AddReadyClient("app");
   auto lock = LockManager(app.store()).Acquire("/lock", "app").Get();
   auto halted = StartAndHaltBefore(Phases::kCompleted);
@@ -329,9 +329,9 @@ TEST_P(MigrationTest, EphemeralsPastTheTargetsCapNeverReachIt) {
   const std::string path = "/" + std::string(100, 'x');
   auto halted = StartAndHaltBefore(Phases::kPreparation);
   ASSERT_OK(store.Put(path, "", {.ephemeral = true}).Get());
-  const Interception twins = cluster.Intercept(Match().To(target).Puts().At(path), Fault::kNone);
+  const Interception copies = cluster.Intercept(Match().To(target).Puts().At(path), Fault::kNone);
   EXPECT_THAT(halted.Finish(), FailsWith(kFailed, "may add up to 100 bytes"));
-  EXPECT_EQ(twins.count(), 0);
+  EXPECT_EQ(copies.count(), 0);
   EXPECT_THAT(migrator.Plan(target.url()).Get()->blockers, ElementsAre(HasSubstr("100 bytes")));
 }
 

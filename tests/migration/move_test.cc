@@ -78,7 +78,7 @@ TEST_P(MigrationTest, LocksStayHeldAndQuietThroughThePause) {
   ASSERT_OK(halted.Finish());
   cluster.Advance(2min);
 
-  EXPECT_EQ(cluster.WriteCount(app), writes + 1) << "only the twin";
+  EXPECT_EQ(cluster.WriteCount(app), writes + 1) << "only the copy";
   EXPECT_THAT(states, ElementsAre(LockState::kHeld));
   EXPECT_THAT(
       events,

@@ -30,7 +30,7 @@ TEST_P(MigrationTest, AClientReadsItsOwnWritesThoughItsReplicaOfTheTargetLags) {
   EXPECT_EQ((*record)->value, "mine");
 }
 
-TEST_P(MigrationTest, ATwinThatLandsLateDoesNotBringAReleasedLockBack) {
+TEST_P(MigrationTest, AnEphemeralCopyThatLandsLateDoesNotBringAReleasedLockBack) {
   Client& app = AddReadyClient("app");
   auto lock = LockManager(app.store()).Acquire("/lock", "app").Get();
   Interception late =
@@ -80,17 +80,17 @@ TEST_P(MigrationTest, OfTwoTakeoversAsThePauseBeginsTheLaterKeepsTheLock) {
   };
   Interception first_takeover = hold_replace(first, source);
   Interception second_takeover = hold_replace(second, source);
-  Interception first_twin = hold_replace(first, target);
+  Interception first_copy = hold_replace(first, target);
   auto earlier = LockManager(first.store()).Acquire("/lock", "node", {.takeover = true});
   auto later = LockManager(second.store()).Acquire("/lock", "node", {.takeover = true});
   auto report = migrator.Start(target.url());
   ASSERT_TRUE(cluster.RunUntil([&] { return target.OwnerOf("/lock") == "old"; }));
   first_takeover.Release();
-  ASSERT_TRUE(cluster.RunUntil([&] { return first_twin.count() == 1; }));
+  ASSERT_TRUE(cluster.RunUntil([&] { return first_copy.count() == 1; }));
   second_takeover.Release();
   cluster.Advance(100ms);
 
-  first_twin.Release();
+  first_copy.Release();
 
   const Server& home = report.Get().ok() ? target : source;
   const auto lock = later.Get();
@@ -100,7 +100,7 @@ TEST_P(MigrationTest, OfTwoTakeoversAsThePauseBeginsTheLaterKeepsTheLock) {
   EXPECT_TRUE(lock->ValidToken());
 }
 
-TEST_P(MigrationTest, ATwinWhoseReplyIsLostDoesNotFailTheMove) {
+TEST_P(MigrationTest, AnEphemeralCopyWhoseReplyIsLostDoesNotFailTheMove) {
   Client& app = AddReadyClient("app");
   auto lock = LockManager(app.store()).Acquire("/lock", "app").Get();
   cluster.Intercept(Match().From(app).To(target).Puts().At("/lock"), Fault::kLoseReply);

@@ -81,7 +81,7 @@ class WireTest : public ::testing::Test {
   Result<typename std::invoke_result_t<Work>::value_type> OnLoop(Work work) {
     Promise<typename std::invoke_result_t<Work>::value_type> promise;
     auto future = promise.future();
-    loop_->Post([&] { Forward(work(), std::move(promise)); });
+    loop_->Post([&] { work().OnReady(Completing(std::move(promise))); });
     return future.Get();
   }
 

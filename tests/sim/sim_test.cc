@@ -33,14 +33,6 @@ TEST(SimulationTest, TracingDoesNotChangeARun) {
   }
 }
 
-// A change to the workloads or to the order of requests gives a seed another run, so each of these
-// has a story in tests/migration/races_test.cc too.
-TEST(SimulationTest, SeedsThatOnceFailedPass) {
-  for (const std::uint64_t seed : {1123, 2114, 2151}) {
-    EXPECT_EQ(RunSeed(seed).violation, "") << seed;
-  }
-}
-
 // In blocks, so that even a crash says roughly where it was.
 class SeedsTest : public ::testing::TestWithParam<std::uint64_t> {};
 

@@ -60,7 +60,7 @@ class UnregisteredSession {
     Promise<T> promise;
     Future<T> future = promise.future();
     loop_->Post([&call, promise = std::move(promise)]() mutable {
-      internal::Forward(call(), std::move(promise));
+      call().OnReady(internal::Completing(std::move(promise)));
     });
     return future.Get();
   }

@@ -1,0 +1,55 @@
+// What backend.h defines for every backend.
+#include <fmt/core.h>
+#include <metastore/backend.h>
+
+#include "core/path.h"
+
+namespace metastore {
+namespace {
+
+absl::Status NoFences() { return MakeError(Error::kUnsupported, "this backend has no fences"); }
+
+}  // namespace
+
+std::string MemberPath(SessionId session) {
+  return fmt::format("{}/{:016x}", internal::kMembersPath, session);
+}
+
+Write Write::Put(std::string path, std::string value) {
+  Write write;
+  write.path = std::move(path);
+  write.value = std::move(value);
+  return write;
+}
+
+Write Write::Delete(std::string path) {
+  Write write;
+  write.path = std::move(path);
+  write.remove = true;
+  return write;
+}
+
+Future<void> Backend::RaiseVersions(std::int64_t /*floor*/) { co_return absl::OkStatus(); }
+
+Future<std::vector<Result<std::optional<Record>>>> Backend::GetFromTop(
+    std::vector<std::string> /*paths*/) {
+  co_return MakeError(Error::kUnsupported, "this backend cannot read outside its root");
+}
+
+Future<std::int64_t> Backend::Count(std::vector<std::string> /*skip*/) {
+  co_return MakeError(Error::kUnsupported, "this backend cannot count its records");
+}
+
+Future<std::vector<std::string>> Backend::Restricted(std::vector<std::string> /*paths*/) {
+  co_return std::vector<std::string>();
+}
+
+Future<void> Backend::CheckRoom(std::uint64_t /*records*/, std::uint64_t /*bytes*/) {
+  co_return absl::OkStatus();
+}
+
+Future<std::string> Backend::OpenFence() { co_return NoFences(); }
+Future<void> Backend::CloseFence(std::string /*fence*/) { co_return NoFences(); }
+Future<void> Backend::ShutOutFormerMembers() { co_return NoFences(); }
+
+}  // namespace metastore

@@ -1,0 +1,117 @@
+#include "migration/client/ephemeral_copies.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "core/text.h"
+
+namespace metastore::internal {
+namespace {
+
+constexpr Duration kLongestWaitForPath = std::chrono::seconds(3);
+
+// Where versions repeat, a copy that replaced another may have hit the copy of a later owner. It
+// has not if the original is still ours.
+Future<void> CheckStillOwned(SessionPtr source, std::vector<std::string> paths) {
+  if (paths.empty()) co_return absl::OkStatus();
+  const auto originals = co_await retrying::ReadAll(source, paths);
+  METASTORE_CO_CHECK(originals);
+  for (std::size_t i = 0; i < paths.size(); ++i) {
+    const std::optional<Record>& original = (*originals)[i];
+    if (original && original->stat.in_this_session) continue;
+    co_return MakeError(Error::kBadVersion, Quote(paths[i]) + " changed hands as the pause began");
+  }
+  co_return absl::OkStatus();
+}
+
+}  // namespace
+
+Future<void> CopyEphemerals(SessionPtr source, SessionPtr target, std::vector<Entry> originals,
+                            bool keep_versions) {
+  const Traits& traits = target->traits();
+  std::size_t bytes = 0;
+  for (const Entry& original : originals) bytes += original.path.size() + traits.ephemeral_overhead;
+  if (traits.max_ephemeral_bytes != 0 && bytes > traits.max_ephemeral_bytes) {
+    co_return MakeError(Error::kOverloaded,
+                        fmt::format("there, one session's ephemeral paths may add up to {} bytes",
+                                    FormatCount(traits.max_ephemeral_bytes)));
+  }
+  std::vector<Write> writes;
+  std::int64_t highest = 0;
+  for (Entry& original : originals) {
+    Write& write = writes.emplace_back(Write::Put(original.path, std::move(original.record.value)));
+    write.ephemeral = write.if_absent = true;
+    const std::int64_t version = original.record.stat.version.number();
+    if (keep_versions && target->traits().imports_versions && version >= 0) {
+      write.import_version = version;
+      highest = std::max(highest, version);
+    }
+  }
+  // Pulsar's coordinator does not do this, and a later write of a copy must get a higher revision.
+  if (highest > 0) {
+    const absl::Status raised = co_await retrying::Call(target, &Backend::RaiseVersions, highest);
+    METASTORE_CO_CHECK(raised);
+  }
+  const Time deadline = target->loop().Now() + kLongestWaitForPath;
+  while (!writes.empty()) {
+    const auto outcomes = co_await retrying::CommitAll(target, writes);
+    METASTORE_CO_CHECK(outcomes);
+    std::vector<Write> unsettled;
+    std::vector<std::string> paths;
+    std::vector<bool> in_doubt;
+    std::vector<std::string> replaced;
+    for (std::size_t i = 0; i < writes.size(); ++i) {
+      const Error kind = ErrorOf((*outcomes)[i]);
+      const bool applied = kind == Error::kNone || kind == Error::kOutcomeUnknown;
+      if (applied && writes[i].if_version && traits.scope != Scope::kIdentity) {
+        replaced.push_back(writes[i].path);
+      }
+      if (kind == Error::kNone) continue;
+      if (kind != Error::kBadVersion && kind != Error::kFenced && kind != Error::kOutcomeUnknown) {
+        co_return Annotate((*outcomes)[i].status(), Quote(writes[i].path));
+      }
+      paths.push_back(writes[i].path);
+      in_doubt.push_back(kind == Error::kOutcomeUnknown);
+      unsettled.push_back(std::move(writes[i]));
+    }
+    const absl::Status owned = co_await CheckStillOwned(source, std::move(replaced));
+    METASTORE_CO_CHECK(owned);
+    const auto found = co_await retrying::ReadAll(target, paths);
+    METASTORE_CO_CHECK(found);
+    // The target is read first. Whoever made a copy there had shut its gate, so it takes over no
+    // original after this, and the source's answer stays true.
+    const auto in_source = co_await retrying::ReadAll(source, std::move(paths));
+    METASTORE_CO_CHECK(in_source);
+
+    // If the original is still ours, whatever is in the way is outdated: the coordinator's copy of
+    // a persistent record, or another client's copy of a lock that has since passed to us.
+    writes.clear();
+    for (std::size_t i = 0; i < unsettled.size(); ++i) {
+      const std::optional<Record>& record = (*found)[i];
+      if (record && record->stat.in_this_session) continue;
+      // It could land once its record has been released, and only the session's end prevents that.
+      if (in_doubt[i]) {
+        co_return MakeError(Error::kOutcomeUnknown,
+                            "no answer to the write of " + Quote(unsettled[i].path));
+      }
+      if (!(*in_source)[i] || !(*in_source)[i]->stat.in_this_session) continue;
+      Write& write = writes.emplace_back(std::move(unsettled[i]));
+      write.if_absent = !record;
+      write.if_version = record ? std::optional(record->stat.version) : std::nullopt;
+      write.guard.reset();
+      // Versions may repeat. The other session's member record ends with its copy, and does not.
+      if (record && record->stat.ephemeral && target->traits().guarded_writes) {
+        write.guard = Guard{MemberPath(record->stat.session), std::nullopt};
+      }
+    }
+    if (writes.empty()) break;
+    if (target->loop().Now() >= deadline) {
+      co_return MakeError(Error::kBadVersion, "another session has " + Quote(writes[0].path));
+    }
+    (void)co_await Sleep(target->loop(), milliseconds(20));
+  }
+  co_return absl::OkStatus();
+}
+
+}  // namespace metastore::internal
