@@ -51,5 +51,7 @@ Future<void> Backend::CheckRoom(std::uint64_t /*records*/, std::uint64_t /*bytes
 Future<std::string> Backend::OpenFence() { co_return NoFences(); }
 Future<void> Backend::CloseFence(std::string /*fence*/) { co_return NoFences(); }
 Future<void> Backend::ShutOutFormerMembers() { co_return NoFences(); }
+Future<void> Backend::ShutOutSession(SessionId /*session*/) { co_return NoFences(); }
+Future<void> Backend::ContainWrites(bool /*contain*/) { co_return NoFences(); }
 
 }  // namespace metastore

@@ -59,8 +59,8 @@ struct Traits {
   bool steps_sequences = false;
   // Guard::absent is honoured.
   bool absence_guards = false;
-  // For a system that cannot check Write::guard: Write::fence is honoured, and OpenFence,
-  // CloseFence and ShutOutFormerMembers work. Locks and migrations build their guards from these.
+  // For a system that cannot check Write::guard: Write::fence is honoured, and OpenFence and
+  // the four methods after it work. Locks and migrations build their guards from these.
   bool fences = false;
 };
 
@@ -291,7 +291,7 @@ class Backend {
   // more records, whose paths and values add up to `bytes`. By default there is room.
   virtual Future<void> CheckRoom(std::uint64_t records, std::uint64_t bytes);
 
-  // The next three are needed with `fences`. A fence is a permit to write that anyone can revoke.
+  // The next five are needed with `fences`. A fence is a permit to write that anyone can revoke.
 
   // Opens a new fence and gives its name, which is short text and never repeats. The fence stays
   // open until someone closes it, or for about as long as this session lives.
@@ -301,9 +301,18 @@ class Backend {
   // one that was sent before. It is idempotent.
   virtual Future<void> CloseFence(std::string fence);
 
-  // Once this has succeeded, no write applies that was sent by a session whose member record was
-  // gone when it was called, under a fence or not.
+  // Once this has succeeded, no write applies that was sent by a session whose member record had
+  // ended with it before the call, or for which the store had no room. It ends no other session.
+  // A backend may exempt large batches, unless they were under a fence or contained.
   virtual Future<void> ShutOutFormerMembers();
+
+  // The same for one session, which this ends even if it is alive and believes so.
+  virtual Future<void> ShutOutSession(SessionId session);
+
+  // Whether the writes from this call on are contained, which may slow them. Then a request that
+  // went unanswered cannot apply after the call that sent it has completed, unless the session has
+  // ended by then. Ephemeral puts and writes under a fence of their own are exempt.
+  virtual Future<void> ContainWrites(bool contain);
 
   // Ends the session, on the server too if that can be done within about two seconds. It may be
   // called at any time, even during Connect, and is the last call.
