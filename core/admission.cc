@@ -3,11 +3,13 @@
 #include <fmt/core.h>
 #include <metastore/error.h>
 
+#include "core/store_core.h"
 #include "core/text.h"
 
 namespace metastore::internal {
 
 absl::Status Admission::Admit(std::size_t bytes) {
+  if (closed_) return StoreClosed();
   if (const std::size_t waiting = callbacks_.backlog(); waiting >= options_.max_pending_calls) {
     return MakeError(
         Error::kOverloaded,

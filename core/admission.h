@@ -18,12 +18,15 @@ class Admission {
   // Counts a call that is to write `bytes`, until it is discharged; or gives kOverloaded.
   absl::Status Admit(std::size_t bytes);
   void Discharge(std::size_t bytes);
+  // Refuses every later call with kClosed.
+  void Close() { closed_ = true; }
 
  private:
   const Options& options_;
   const CallbackExecutor& callbacks_;
   std::atomic<std::size_t> calls_ = 0;
   std::atomic<std::size_t> bytes_ = 0;
+  std::atomic<bool> closed_ = false;
 };
 
 }  // namespace metastore::internal

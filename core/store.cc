@@ -150,6 +150,7 @@ struct Store::Owner {
   }
 
   Future<void> Close() const {
+    core->admission().Close();
     return core->RunAlways([core = core] { return core->Close(); });
   }
 

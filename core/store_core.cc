@@ -230,6 +230,12 @@ void StoreCore::ReportRewind(std::string_view evidence) {
 
 Future<void> StoreCore::Close() {
   const auto keep = shared_from_this();
+  if (before_close_) (void)co_await before_close_();
+  co_return co_await CloseNow();
+}
+
+Future<void> StoreCore::CloseNow() {
+  before_close_ = nullptr;
   const bool first = !std::exchange(closed_, true);
   // Queued calls learn that the store closed, and not merely that the session ended.
   dispatcher_->RefuseAll(StoreClosed());

@@ -111,6 +111,9 @@ class StoreCore final : public std::enable_shared_from_this<StoreCore> {
   // Runs `listener` once when the store closes. Pending and later calls fail with kClosed, and the
   // end of the session removes its ephemeral records.
   Subscription OnClose(std::function<void()> listener);
+  // Close first waits for `work`, which can still make calls and must be brief. It is run once for
+  // each call of Close. A store has one such function.
+  void BeforeClose(std::function<Future<void>()> work) { before_close_ = std::move(work); }
 
   // State.
 
@@ -152,6 +155,7 @@ class StoreCore final : public std::enable_shared_from_this<StoreCore> {
  private:
   template <typename Kind>
   auto Enqueue(WriteCall request, bool fresh);
+  Future<void> CloseNow();
   void RememberOwner(const Session& session);
   void OnSessionChange();
   void TellListeners(SessionEventType type, SessionCause cause, std::string_view detail);
@@ -187,6 +191,7 @@ class StoreCore final : public std::enable_shared_from_this<StoreCore> {
   Fanout<const SessionEvent&> session_events_;
   Fanout<StoreStats&> stats_;
   Fanout<> closing_;
+  std::function<Future<void>()> before_close_;
 };
 
 struct StoreAccess {

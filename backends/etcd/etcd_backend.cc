@@ -50,6 +50,7 @@ class EtcdBackend : public Backend, public std::enable_shared_from_this<EtcdBack
     info.cluster = connection_->history().ClusterName();
     info.full = full_;
     info.traits.absence_guards = true;
+    info.traits.sequence_guards = true;
     info.traits.nested_roots = true;
     info.traits.ordered_revisions = true;
     // A watch of "/" leaves out the root's own value, and keys that do not start with a slash.

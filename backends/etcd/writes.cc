@@ -43,6 +43,13 @@ void SaysVersion(pb::Compare& compare, Version version) {
   SaysRevision(compare, version.number() == 0 ? -1 : version.number());
 }
 
+// A sequence from which nothing was drawn has no counter.
+void SaysNext(pb::Compare& counter, std::int64_t next) {
+  if (next == 0) return;
+  counter.set_field(pb::Compare::VALUE);
+  counter.set_value(std::to_string(next));
+}
+
 void RequireMayWrite(Plan& plan, const SessionContext& session, const std::optional<Guard>& guard) {
   const Layout& layout = session.connection->layout();
   if (session.flag_revision) {
@@ -118,6 +125,10 @@ Plan PlanWrite(const SessionContext& session, const Write& write, std::int64_t l
     write.if_version ? SaysVersion(counter, *write.if_version) : SaysPresent(counter);
   }
   if (write.if_version) SaysVersion(plan.Require(Check::kAtVersion, key), *write.if_version);
+  if (write.if_next_sequence) {
+    SaysNext(plan.Require(Check::kAtVersion, layout.CounterKey(write.path)),
+             *write.if_next_sequence);
+  }
 
   if (write.remove) {
     plan.Delete(key);
@@ -383,6 +394,7 @@ Future<void> Draw(SessionContext session, std::string parent, std::int64_t floor
         *job.result =
             Outcome(session, *job.write, SequentialPath(job.write->path, number++), *reply);
       }
+      if (create_parent && !jobs.empty()) (*jobs[0].result)->stat.made_parents = 1;
       co_return absl::OkStatus();
     }
     if (*failed == Check::kAbsent) {

@@ -72,6 +72,7 @@ Traits TraitsOf(Scope scope) {
   traits.ordered_revisions = true;
   traits.guarded_writes = scope == Scope::kSession;
   traits.atomic_sequences = scope == Scope::kSession;
+  traits.sequence_guards = scope == Scope::kSession;
   traits.imports_versions = scope == Scope::kIdentity;
   return traits;
 }
@@ -158,10 +159,14 @@ Result<Written> Tree::Apply(Write write, const Caller& caller) {
     if (absl::Status held = CheckGuard(*write.guard, caller); !held.ok()) return held;
   }
   if (write.remove) return Delete(write, caller);
-  if (!write.sequential) return Put(std::move(write), caller);
-  const Result<std::int64_t> number = Draw(write.path, caller);
+  int missing = 0;
+  for (auto up = ParentOf(write.path); up != "/" && !table_.Find(up); up = ParentOf(up)) ++missing;
+  const Result<std::int64_t> number = write.sequential ? Draw(write.path, caller) : 0;
   if (!number.ok()) return number.status();
-  return CreateDrawn(std::move(write), *number, caller);
+  Result<Written> written = write.sequential ? CreateDrawn(std::move(write), *number, caller)
+                                             : Put(std::move(write), caller);
+  if (written.ok()) written->stat.made_parents = missing;
+  return written;
 }
 
 absl::Status Tree::CheckGuard(const Guard& guard, const Caller& caller) const {
@@ -218,6 +223,9 @@ Result<Written> Tree::Delete(const Write& write, const Caller& caller) {
   if (!row) return Refusal(Error::kNotFound, write.path, "does not exist");
   if (absl::Status met = CheckExpectation(write, row, caller.scope); !met.ok()) return met;
   if (HasChildren(write.path)) return Refusal(Error::kNotEmpty, write.path, "has children");
+  if (write.if_next_sequence && *write.if_next_sequence != row->next_sequence) {
+    return Refusal(Error::kBadVersion, write.path, "is not at the expected sequence number");
+  }
   table_.Erase(write.path);
   return Written{write.path, Stat()};
 }

@@ -70,6 +70,8 @@ class ZooKeeperBackend final : public Backend,
     info.traits.hides_changes = true;
     info.traits.max_sequence = kEndOfSequence;
     info.traits.steps_sequences = true;
+    info.traits.sequence_guards = true;
+    info.traits.children_draw_numbers = true;
     co_return info;
   }
 

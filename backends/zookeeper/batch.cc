@@ -208,6 +208,9 @@ absl::Status Batch::Refusal(const Item& item) const {
   if ((write.remove || write.ephemeral) && (*seen)->children > 0) {
     return ToStatus(Code::kNotEmpty, write.path);
   }
+  if (write.if_next_sequence && *write.if_next_sequence != NextSequenceOf(**seen)) {
+    return ToStatus(Code::kBadVersion, write.path);
+  }
   return absl::OkStatus();
 }
 
@@ -279,8 +282,9 @@ bool Batch::PlanItem(std::size_t index) {
   std::vector<Op> own = OpsFor(item);
   // An earlier write of the plan makes this record, as its parent.
   if (!creating_.empty() && !item.write.sequential && creating_.contains(item.path)) return false;
-  const std::size_t own_bytes = own.back().bytes() + setting_.acl_bytes + 2 * Op().bytes() +
-                                item.path.size() + item.guard.size();
+  const std::size_t own_bytes = (item.write.if_next_sequence ? 3 : 1) * own.back().bytes() +
+                                setting_.acl_bytes + 2 * Op().bytes() + item.path.size() +
+                                item.guard.size();
   if (!ops_.empty() && bytes_ + own_bytes > budget_) return false;
 
   if (const auto& guard = item.write.guard) {
@@ -290,6 +294,13 @@ bool Batch::PlanItem(std::size_t index) {
           Role::kGuard, index);
     }
     checked_ = &item;
+  }
+  if (const auto& next = item.write.if_next_sequence) {
+    // No operation compares a sequence. So draw a number, and delete the child by its expected
+    // name.
+    const std::string probe = JoinPath(item.path, "probe-");
+    Add({.kind = Op::Kind::kCreate, .path = probe, .sequential = true}, Role::kProbe, index);
+    Add({.kind = Op::Kind::kDelete, .path = SequentialPath(probe, *next)}, Role::kProbe, index);
   }
   if (own.front().kind == Op::Kind::kCreate) {
     std::vector<std::string_view> missing;
@@ -352,6 +363,7 @@ void Batch::OnCommitted(std::vector<OpResult> results) {
     if (op.kind != Op::Kind::kCheck && !seen_.empty()) seen_.erase(op.path);
     Item& item = items_[roles_[i].item];
     Write& write = item.write;
+    if (roles_[i].role == Role::kParent) item.made_parents.push_back(op.path);
     if (roles_[i].role != Role::kWrite || (op.kind == Op::Kind::kDelete && !write.remove)) continue;
 
     if (!item.undoing.ok()) {
@@ -376,6 +388,10 @@ void Batch::OnCommitted(std::vector<OpResult> results) {
     written.path =
         write.sequential ? results[i].numbered_path.substr(chroot_size_) : std::move(write.path);
     if (!write.remove) written.stat = ToStat(stat, setting_.session);
+    for (auto up = ParentOf(item.path); std::ranges::count(item.made_parents, up) != 0;
+         up = ParentOf(up)) {
+      ++written.stat.made_parents;
+    }
     item.result = std::move(written);
   }
 }
@@ -438,6 +454,9 @@ Batch::Chore Batch::NextChore(Item& item, Role role, const Op& op, const Verdict
   const bool creating = op.kind == Op::Kind::kCreate;
   if (role == Role::kGuard) {
     Fail(item, ShowsInRead(code) ? Fenced(write) : ToStatus(code, write.guard->path));
+  } else if (role == Role::kProbe && ShowsInRead(code)) {
+    const bool absent = creating && code == Code::kNoNode;
+    Fail(item, absent ? Missing(write) : ToStatus(Code::kBadVersion, write.path));
   } else if (creating &&
              (code == Code::kNoNode || (code == Code::kNodeExists && role == Role::kParent))) {
     item.in_question = true;

@@ -78,7 +78,7 @@ class Batch {
   bool check_sequences() const { return setting_.check_sequences; }
 
  private:
-  enum class Role { kGuard, kParent, kWrite, kStamp };
+  enum class Role { kGuard, kProbe, kParent, kWrite, kStamp };
   struct Step {
     Role role = Role::kWrite;
     std::size_t item = 0;
@@ -97,6 +97,7 @@ class Batch {
     // If not OK: `write` now undoes a create, and then the item fails with this.
     absl::Status undoing;
     int setbacks = 0;
+    std::vector<std::string> made_parents;
     std::optional<Result<Written>> result;
   };
   // A record as it was read: its Stat, or nullopt if it was absent.

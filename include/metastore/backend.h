@@ -62,6 +62,11 @@ struct Traits {
   // For a system that cannot check Write::guard: Write::fence is honoured, and OpenFence and
   // the four methods after it work. Locks and migrations build their guards from these.
   bool fences = false;
+  // Write::if_next_sequence is honoured, and a put reports Stat::made_parents. With
+  // `ordered_revisions`, that lets a queued lock remove its path.
+  bool sequence_guards = false;
+  // Each new child uses up a number of its parent's sequence, even if it is not sequential.
+  bool children_draw_numbers = false;
 };
 
 struct SessionInfo {
@@ -134,6 +139,9 @@ struct Write {
   // If set, a name from this session's OpenFence. Once that fence is closed the write changes
   // nothing, and fails with kFenced.
   std::shared_ptr<const std::string> fence;
+  // For a delete: it fails with kBadVersion unless exactly so many numbers have been drawn below
+  // the record. The server checks that in one step with the delete.
+  std::optional<std::int64_t> if_next_sequence;
 };
 
 // A record that Scan found.

@@ -3,12 +3,12 @@
 
 #include <absl/status/statusor.h>
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
-#include <chrono>
-#include <optional>
 
 namespace metastore {
 
@@ -67,6 +67,8 @@ struct Stat {
   // By the server's clock, where it keeps such times. They start anew in a migration's target.
   std::optional<std::chrono::system_clock::time_point> created = std::nullopt;
   std::optional<std::chrono::system_clock::time_point> modified = std::nullopt;
+  // In the outcome of a put: so many of its nearest ancestors are known to have been created by it.
+  int made_parents = 0;
 };
 
 // What `created_by_self` means.
