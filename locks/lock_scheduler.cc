@@ -6,6 +6,7 @@
 
 #include "core/path.h"
 #include "core/text.h"
+#include "locks/queue_sweeper.h"
 #include "locks/reconciler.h"
 
 namespace metastore::internal {
@@ -52,6 +53,8 @@ LockScheduler::LockScheduler(std::shared_ptr<StoreCore> core)
       tenure_timer_(*core_->loop()) {}
 
 void LockScheduler::Subscribe() {
+  sweeper_ = std::make_shared<QueueSweeper>(core_, [this](auto path) { return !At(path).empty(); });
+  core_->BeforeClose([sweeper = sweeper_] { return sweeper->SweepAll(); });
   subscriptions_.push_back(
       core_->OnSessionEvent([this](const SessionEvent& event) { OnSessionEvent(event); }));
   subscriptions_.push_back(core_->OnStats([this](StoreStats& stats) {
@@ -218,6 +221,7 @@ void LockScheduler::OnClose() {
   // All are stopped first, or the end of one lock would start a round of the next at its path.
   for (const auto& reconciler : reconcilers) reconciler->Finish();
   for (const auto& reconciler : reconcilers) reconciler->OnStoreClosed();
+  sweeper_->Stop();
   watches_.clear();
   recheck_timer_.Cancel();
   tenure_timer_.Cancel();

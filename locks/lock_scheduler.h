@@ -11,6 +11,7 @@
 
 namespace metastore::internal {
 
+class QueueSweeper;
 class Reconciler;
 
 // Tells a store's reconcilers when to run a round: after an event at their path, after any change
@@ -29,6 +30,8 @@ class LockScheduler : public std::enable_shared_from_this<LockScheduler> {
   // Rises whenever events may be missed: with each change of the connection, and each resync.
   std::uint64_t gaps() const { return gaps_; }
   bool connected() const { return obstacle_.empty() && core_->tenure() != nullptr; }
+
+  QueueSweeper& sweeper() { return *sweeper_; }
 
   // The error for a call about `path` whose deadline has passed.
   absl::Status Overdue(std::string_view path) const;
@@ -88,6 +91,7 @@ class LockScheduler : public std::enable_shared_from_this<LockScheduler> {
   // Why the store is out of reach; empty while it is not known to be.
   std::string obstacle_;
   Fanout<> outages_;
+  std::shared_ptr<QueueSweeper> sweeper_;
   Timer recheck_timer_;
   Timer tenure_timer_;
 };

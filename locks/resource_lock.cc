@@ -5,6 +5,7 @@
 
 #include "core/path.h"
 #include "locks/resource_lock_impl.h"
+#include "locks/waiting_acquire.h"
 
 namespace metastore {
 namespace internal {
@@ -53,6 +54,7 @@ Future<std::vector<std::string>> ListHeld(std::shared_ptr<StoreCore> core, std::
 
 Future<void> CloseGroup(ResourceLockGroup& group) {
   group.closed = true;
+  group.closing.Notify();
   // Each with whether it holds, asked once: the answer can change with the clock.
   std::vector<std::pair<bool, std::shared_ptr<LockBase>>> impls;
   impls.reserve(group.locks.size());
@@ -95,18 +97,25 @@ LockManager::LockManager(Store store)
     : store_(std::move(store)), group_(std::make_shared<internal::ResourceLockGroup>()) {}
 
 Future<ResourceLock> LockManager::Acquire(std::string_view path, std::string value,
-                                          AcquireOptions options, TakeoverRule rule) const {
+                                          AcquireOptions options, TakeoverRule rule,
+                                          std::stop_token cancel) const {
   const auto& core = StoreAccess::CoreOf(store_);
   if (absl::Status valid = internal::CheckLockRecord(*core, path, value); !valid.ok()) {
     return core->Refuse<ResourceLock>(std::move(valid));
   }
   const std::size_t bytes = path.size() + value.size();
+  if (options.wait > Duration::zero() || cancel.stop_possible()) {
+    auto waiter = std::make_shared<internal::WaitingAcquire>(core, std::string(path),
+                                                             std::move(value), group_);
+    auto wait = [waiter, options, rule = std::move(rule), cancel = std::move(cancel)]() mutable {
+      return waiter->Acquire(options, std::move(rule), std::move(cancel));
+    };
+    return core->Run(std::move(wait), bytes);
+  }
   auto lock = std::make_shared<internal::ResourceLockImpl>(core, std::string(path),
                                                            std::move(value), group_);
   auto acquire = [lock, group = group_, options, rule = std::move(rule)]() mutable {
-    if (group->closed) {
-      return Future<ResourceLock>::Ready(MakeError(Error::kClosed, "the lock manager is closed"));
-    }
+    if (group->closed) return Future<ResourceLock>::Ready(internal::ManagerClosed());
     return internal::Acquire(lock, options, std::move(rule));
   };
   return core->Run(std::move(acquire), bytes);

@@ -20,6 +20,7 @@ class ResourceLockImpl;
 struct ResourceLockGroup {
   bool closed = false;
   std::unordered_set<ResourceLockImpl*> locks;
+  Fanout<> closing;
 };
 
 // A lock that is one ephemeral record at its path. Each round reads that record, and NextStep says

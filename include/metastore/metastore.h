@@ -8,6 +8,7 @@
 #include <metastore/election.h>
 #include <metastore/membership.h>
 #include <metastore/queued_lock.h>
+#include <metastore/reentrant_mutex.h>
 #include <metastore/registry.h>
 #include <metastore/resource_lock.h>
 #include <metastore/stats.h>

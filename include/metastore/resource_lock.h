@@ -10,6 +10,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -25,7 +26,11 @@ struct AcquireOptions {
   // Replace a holder that is an earlier run of this same owner, without waiting for its session to
   // expire. If that holder is alive after all, its lock is lost, and it learns so only afterwards.
   bool takeover = false;
+  // How long the store may take to grant the lock or to say that it is busy.
   std::optional<Duration> timeout = std::nullopt;
+  // How long to wait while it is busy, through outages, lost sessions and migrations. Zero only
+  // tries, and Duration::max() has no limit. Those who wait are not served in order.
+  Duration wait = Duration::zero();
 };
 static_assert(std::is_trivially_copyable_v<AcquireOptions>);
 
@@ -57,11 +62,13 @@ class LockManager {
 
   // Takes the lock if it is free. With `options.takeover`, it also replaces a holder that `rule`
   // accepts, or without a rule one whose value equals `value`.
-  //   kLockBusy: someone else holds it, or the record is persistent.
-  //   kClosed:   the manager or the store is closed.
+  //   kLockBusy:  someone else holds it, or the record is persistent, and `options.wait` ran out.
+  //   kCancelled: `cancel` was requested first.
+  //   kClosed:    the manager or the store is closed.
   // After any error the caller holds nothing, and a record that lands late is removed.
   Future<ResourceLock> Acquire(std::string_view path, std::string value,
-                               AcquireOptions options = {}, TakeoverRule rule = nullptr) const;
+                               AcquireOptions options = {}, TakeoverRule rule = nullptr,
+                               std::stop_token cancel = {}) const;
 
   // The holder's value, or nullopt if no one holds the lock.
   Future<std::optional<std::string>> Read(std::string_view path, ReadOptions options = {}) const;
