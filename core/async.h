@@ -3,6 +3,7 @@
 
 #include <metastore/future.h>
 
+#include <functional>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -114,6 +115,8 @@ class BlockingDriver {
 
   // Runs some of the simulation. It must not run the tasks of an executor that is blocked in one.
   virtual void Step() = 0;
+  // Likewise, until `done` or for `limit` of virtual time. Gives `done`.
+  virtual bool RunFor(Duration limit, const std::function<bool()>& done) = 0;
 
  private:
   BlockingDriver* previous_;

@@ -48,6 +48,8 @@ Future<void> Backend::CheckRoom(std::uint64_t /*records*/, std::uint64_t /*bytes
   co_return absl::OkStatus();
 }
 
+Future<std::string> Backend::ServerVersion() { co_return std::string(); }
+
 Future<std::string> Backend::OpenFence() { co_return NoFences(); }
 Future<void> Backend::CloseFence(std::string /*fence*/) { co_return NoFences(); }
 Future<void> Backend::ShutOutFormerMembers() { co_return NoFences(); }

@@ -8,6 +8,8 @@ namespace metastore::internal {
 
 ClientProfile::ClientProfile(Options given) : options(std::move(given)), log(options.logger) {
   if (!options.loop) options.loop = NewEventLoop();
+  // Even if it stays empty: its absence marks a client of release 0.1.0.
+  member.Set("capabilities", Json::Array());
 }
 
 absl::StatusOr<Url> CheckOpening(std::string_view url, const Options& options) {

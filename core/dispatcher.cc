@@ -203,7 +203,7 @@ void Dispatcher::Pump() {
   while (MaySend(ready_, 1)) Finish(Batch::value_type(ready_.queue.front()), absl::OkStatus());
   if (!route_.session) return;
   const std::size_t window = route_.session->traits().max_batches_in_flight;
-  while (!shut_ && MaySend(writes_, window)) {
+  while (!shut_ && !held_ && MaySend(writes_, window)) {
     Batch batch = TakeBatch(writes_);
     if (!batch.empty()) SendWrites(std::move(batch));
   }

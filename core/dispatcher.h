@@ -56,6 +56,10 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   bool shut() const { return shut_; }
   // Completes when no write is in flight. It leaves the gate open, so refuse writes first.
   Future<void> Drain();
+  // While held, writes wait in their order. Unlike the gate, this says nothing about a migration.
+  void HoldWrites(bool held) {
+    if (std::exchange(held_, held) && !held) Wake();
+  }
 
   // Fails waiting and later calls, or only writes, with `error`; OK accepts them again.
   void RefuseAll(const absl::Status& error);
@@ -112,6 +116,7 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   // Rises with each Detach, so that a late reply is known for what it is.
   std::uint64_t generation_ = 0;
   bool shut_ = false;
+  bool held_ = false;
   WaitList<> awaiting_drain_;
   absl::Status refusal_;
   absl::Status write_refusal_;

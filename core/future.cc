@@ -1,5 +1,6 @@
 #include <metastore/future.h>
 
+#include <algorithm>
 #include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
@@ -15,6 +16,40 @@ namespace {
 
 thread_local Executor* current_executor = nullptr;
 thread_local internal::BlockingDriver* current_driver = nullptr;
+
+// Keeps a deadline from overflowing.
+constexpr Duration kLongestTimedWait = std::chrono::hours(24 * 365 * 100);
+
+// The waker shares it, and so need not hold the mutex while the sleeper wakes.
+class Sleeper {
+ public:
+  void Wake() {
+    {
+      const std::lock_guard lock(mutex_);
+      done_ = true;
+    }
+    woken_.notify_one();
+  }
+  void Sleep() {
+    std::unique_lock lock(mutex_);
+    woken_.wait(lock, [this] { return done_; });
+  }
+  bool SleepFor(Duration timeout) {
+    std::unique_lock lock(mutex_);
+    return woken_.wait_for(lock, timeout, [this] { return done_; });
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable woken_;
+  bool done_ = false;
+};
+
+void AbortUnlessMayBlock() {
+  if (internal::MayBlock()) return;
+  std::fputs("metastore: a task of an event loop blocked on a future\n", stderr);
+  std::abort();
+}
 
 }  // namespace
 
@@ -75,30 +110,33 @@ void FutureCore::Fire() {
 
 void FutureCore::Wait() {
   if (ready()) return;
-  if (!MayBlock()) {
-    std::fputs("metastore: a task of an event loop blocked on a future\n", stderr);
-    std::abort();
-  }
+  AbortUnlessMayBlock();
   if (current_driver) {
     while (!ready()) current_driver->Step();
     return;
   }
-  struct Sleeper {
-    std::mutex mutex;
-    std::condition_variable woken;
-    bool done = false;
-  };
-  // Shared, so that the waker need not hold the mutex while the sleeper wakes.
-  auto sleeper = std::make_shared<Sleeper>();
-  Arm(nullptr, [sleeper] {
-    {
-      const std::lock_guard lock(sleeper->mutex);
-      sleeper->done = true;
-    }
-    sleeper->woken.notify_one();
-  });
-  std::unique_lock lock(sleeper->mutex);
-  sleeper->woken.wait(lock, [&] { return sleeper->done; });
+  const auto sleeper = std::make_shared<Sleeper>();
+  AttachInline([sleeper] { sleeper->Wake(); });
+  sleeper->Sleep();
+}
+
+bool FutureCore::WaitFor(Duration timeout) {
+  if (ready() || timeout <= Duration::zero()) return ready();
+  AbortUnlessMayBlock();
+  timeout = std::min(timeout, kLongestTimedWait);
+  if (current_driver) return current_driver->RunFor(timeout, [this] { return ready(); });
+  const auto sleeper = std::make_shared<Sleeper>();
+  AttachInline([sleeper] { sleeper->Wake(); });
+  if (sleeper->SleepFor(timeout)) return true;
+  Stage expected = Stage::kAttached;
+  if (stage_.compare_exchange_strong(expected, Stage::kEmpty, std::memory_order_acq_rel)) {
+    continuation_ = nullptr;
+    return false;
+  }
+  // It has just completed, and that thread must be done with the continuation before the caller
+  // attaches another.
+  sleeper->Sleep();
+  return true;
 }
 
 absl::Status BrokenPromise() {

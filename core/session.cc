@@ -141,6 +141,14 @@ Future<void> Session::Register() {
 Future<void> Session::UpdateMemberRecord(std::string key, Json value) {
   const auto self = shared_from_this();
   member_.Set(key, std::move(value));
+  (void)co_await member_writers_.Enter();
+  const absl::Status written = co_await WriteMemberRecord();
+  member_writers_.Leave();
+  co_return written;
+}
+
+Future<void> Session::WriteMemberRecord() {
+  const auto self = shared_from_this();
   // No one else writes the record, so writing it again does no harm.
   Backoff backoff(kRequestRetry);
   for (bool first = true;; first = false) {
@@ -148,9 +156,8 @@ Future<void> Session::UpdateMemberRecord(std::string key, Json value) {
     write.ephemeral = true;
     write.if_absent = first && state_ == State::kOpening;
     const auto written = co_await retrying::Commit(self, write);
-    const bool outdated = written.ok() && write.value != member_.Dump();
-    if (!outdated && ErrorOf(written) != Error::kOutcomeUnknown) co_return written.status();
-    if (!outdated) (void)co_await retrying::Pause(self, backoff);
+    if (ErrorOf(written) != Error::kOutcomeUnknown) co_return written.status();
+    (void)co_await retrying::Pause(self, backoff);
   }
 }
 

@@ -90,7 +90,7 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
     co_return result;
   }
 
-  // Sets a field of the member record.
+  // Sets a field of the member record. Calls that overlap write one after the other.
   Future<void> UpdateMemberRecord(std::string key, Json value);
 
   // As SessionWatches::Add.
@@ -115,6 +115,7 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
 
   Future<void> Establish();
   Future<void> Register();
+  Future<void> WriteMemberRecord();
   Background KeepAlive();
   void Renew(Time sent);
   void SetDeadline(Time deadline);
@@ -128,6 +129,7 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
   std::shared_ptr<Backend> backend_;
   SessionInfo info_;
   Json member_;
+  Slots member_writers_;
   std::int64_t first_revision_ = 0;
   std::int64_t highest_revision_ = 0;
 

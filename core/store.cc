@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/capabilities.h"
 #include "core/path.h"
 #include "core/store_core.h"
 #include "core/text.h"
@@ -100,6 +101,42 @@ Future<void> DeleteExistingTree(std::shared_ptr<StoreCore> core, std::string pat
   co_return MakeError(Error::kNotFound, internal::Quote(path) + " does not exist");
 }
 
+// A user's sequential put counts as a use of their order. The library's own do not come this way.
+void NoteSequential(StoreCore& core, WriteCall& request) {
+  core.used_capabilities()->Add(Capability::kOrderedSequences);
+  request.precondition = [used = std::weak_ptr(core.used_capabilities())] {
+    const auto alive = used.lock();
+    return alive ? alive->CheckKept(Capability::kOrderedSequences) : internal::StoreClosed();
+  };
+}
+
+Future<bool> HasCapability(std::shared_ptr<StoreCore> core, Capability capability) {
+  const absl::Status ready = co_await core->Ready();
+  METASTORE_CO_CHECK(ready);
+  co_return internal::CapabilitiesOf(core->traits()).contains(capability);
+}
+
+Future<StoreInfo> Describe(std::shared_ptr<StoreCore> core) {
+  constexpr Duration kLongestWaitForVersion = std::chrono::seconds(2);
+  const auto route = co_await core->CurrentRoute();
+  METASTORE_CO_CHECK(route);
+  const std::shared_ptr<internal::Session> session = route->session;
+  StoreInfo info;
+  info.url = session->url().ToString();
+  info.backend = session->url().scheme;
+  info.capabilities = internal::CapabilitiesOf(session->traits());
+  for (const internal::Json& hop : core->client().member["via"].elements()) {
+    if (hop.AsString() != info.url) info.forwarded_from.push_back(hop.AsString().value_or(""));
+  }
+  Future<std::string> asking = internal::WithDeadline(
+      *core->loop(), session->Call(&Backend::ServerVersion),
+      core->DeadlineFor(std::min(kLongestWaitForVersion, core->options().timeout)),
+      MakeError(Error::kTimeout, "no answer"));
+  const auto version = co_await asking;
+  info.server_version = version.value_or("");
+  co_return info;
+}
+
 }  // namespace
 
 absl::StatusOr<WriteCall> internal::MakePut(std::string_view path, std::string value,
@@ -167,7 +204,10 @@ struct Store::Owner {
     auto call = std::make_shared<Call>(std::move(kind), *std::move(request));
     call->fresh = fresh;
     call->charge = bytes;
-    core->loop()->Post([core = core, call = std::move(call)] { core->dispatcher().Add(call); });
+    core->loop()->Post([core = core, call = std::move(call)] {
+      if (call->request.write.sequential) NoteSequential(*core, call->request);
+      core->dispatcher().Add(call);
+    });
     return future;
   }
 
@@ -230,6 +270,15 @@ Subscription Store::OnSessionEvent(std::function<void(const SessionEvent&)> list
         });
   });
   return relay->Subscribe();
+}
+
+Future<bool> Store::Supports(Capability capability) const {
+  return owner_->core->Run(
+      [core = owner_->core, capability] { return HasCapability(core, capability); });
+}
+
+Future<StoreInfo> Store::Info() const {
+  return owner_->core->Run([core = owner_->core] { return Describe(core); });
 }
 
 Future<StoreStats> Store::Stats() const {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/capabilities.h"
 #include "core/text.h"
 
 namespace metastore::internal {
@@ -29,7 +30,8 @@ StoreCore::StoreCore(Options given)
           callback_thread_ ? callback_thread_ : options().callbacks, log())),
       admission_(options(), *callbacks_),
       dispatcher_(std::make_shared<Dispatcher>(loop(), options(), admission_)),
-      watches_(std::make_shared<StoreWatches>(log())) {}
+      watches_(std::make_shared<StoreWatches>(log())),
+      used_capabilities_(std::make_shared<UsedCapabilities>(client_, dispatcher_)) {}
 
 // Calls.
 
@@ -65,6 +67,26 @@ Future<Written> StoreCore::Submit(WriteCall call) {
         MakeError(Error::kSessionLost, "the session ended before the write was sent"));
   }
   return Enqueue<Call::Submit>(std::move(call), false);
+}
+
+Future<void> StoreCore::Use(Capability capability) {
+  const auto keep = shared_from_this();
+  if (closed_) co_return StoreClosed();
+  used_capabilities_->Add(capability);
+  if (!session_) {
+    const absl::Status ready = co_await Ready();
+    METASTORE_CO_CHECK(ready);
+  }
+  Future<void> noting = used_capabilities_->Noted();
+  if (!noting.ready()) {
+    const absl::Status late = MakeError(
+        Error::kTimeout, fmt::format("the use of {} was not noted within {}", Name(capability),
+                                     FormatDuration(options().timeout)));
+    noting = WithDeadline(*loop(), std::move(noting), DeadlineFor(), late);
+  }
+  const absl::Status noted = co_await noting;
+  METASTORE_CO_CHECK(noted);
+  co_return used_capabilities_->CheckKept(capability);
 }
 
 Future<void> StoreCore::Sleep(Duration delay) {
@@ -121,6 +143,7 @@ void StoreCore::Attach(Route route) {
   RememberOwner(*session_);
   in_setback_ = false;
   dispatcher_->Attach(std::move(route), tenure_);
+  used_capabilities_->SetSession(session_);
   session_changes_ = session_->OnChange([this] { OnSessionChange(); });
   watches_->SetSession(session_);
   log().Info("connected to " + session_->url().ToString());

@@ -12,6 +12,8 @@
 
 namespace metastore::internal {
 
+class UsedCapabilities;
+
 absl::Status StoreClosed();
 
 // What lasts while sessions come and go: calls, watches and listeners. A Reconnector gives it each
@@ -86,6 +88,11 @@ class StoreCore final : public std::enable_shared_from_this<StoreCore> {
   // A guard gives kUnsupported where the backend has none. Versions from before a migration are
   // translated, a guard's too.
   Future<Written> Submit(WriteCall call);
+  // Call before each write that rests on `capability` for a user. It completes when the member
+  // record says so, which is at once but for the first time, and has the deadline of an ordinary
+  // call. It does not check that the backend has the capability.
+  //   kUnsupported: a migration took it away, and its operator did not know of this client's use.
+  Future<void> Use(Capability capability);
   // Waits for `delay`; fails early with kClosed.
   Future<void> Sleep(Duration delay);
   // Waits until there is a session, for work that passes by the dispatcher.
@@ -139,6 +146,7 @@ class StoreCore final : public std::enable_shared_from_this<StoreCore> {
 
   Dispatcher& dispatcher() { return *dispatcher_; }
   ClientProfile& client() { return *client_; }
+  const std::shared_ptr<UsedCapabilities>& used_capabilities() const { return used_capabilities_; }
   // A session that has not been opened yet. Close ends it, if nothing else has.
   std::shared_ptr<Session> NewSession(Url url, bool read_only);
   // Tells waiting calls why there is no session. They fail at once, unless the error is transient.
@@ -166,6 +174,7 @@ class StoreCore final : public std::enable_shared_from_this<StoreCore> {
   Admission admission_;
   const std::shared_ptr<Dispatcher> dispatcher_;
   const std::shared_ptr<StoreWatches> watches_;
+  const std::shared_ptr<UsedCapabilities> used_capabilities_;
 
   // There is a tenure exactly while there is a session.
   std::shared_ptr<Session> session_;

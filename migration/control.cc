@@ -34,6 +34,12 @@ std::string Text(const Json& object, std::string_view key) {
   return object[key].AsString().value_or("");
 }
 
+std::vector<std::string> Texts(const Json& object, std::string_view key) {
+  std::vector<std::string> texts;
+  for (const Json& text : object[key].elements()) texts.push_back(text.AsString().value_or(""));
+  return texts;
+}
+
 // Checks what flags and markers share. Pulsar's flag has neither a format nor an epoch.
 absl::StatusOr<Json> ParseObject(std::string_view text) {
   absl::StatusOr<Json> json = Json::Parse(text);
@@ -88,9 +94,8 @@ absl::StatusOr<Flag> Flag::Parse(std::string_view text) {
   flag.attempt = Text(*json, "attempt");
   flag.witness = Text(*json, "witness");
   flag.reason = Text(*json, "reason");
-  for (const Json& name : (*json)["excluded"].elements()) {
-    flag.excluded.push_back(name.AsString().value_or(""));
-  }
+  flag.excluded = Texts(*json, "excluded");
+  flag.lacks = Texts(*json, "lacks");
   flag.epoch = (*json)["epoch"].AsInteger().value_or(0);
   flag.max_pause = milliseconds(
       std::clamp<std::int64_t>((*json)["maxPauseMs"].AsInteger().value_or(0), 0, kLongestPauseMs));
@@ -111,6 +116,7 @@ std::string Flag::Serialize() const {
     json.Set("maxPauseMs", std::chrono::ceil<milliseconds>(max_pause).count());
   }
   if (!excluded.empty()) json.Set("excluded", Json::Array(excluded));
+  if (!lacks.empty()) json.Set("lacks", Json::Array(lacks));
   if (!reason.empty()) json.Set("reason", reason);
   return json.Dump();
 }
@@ -255,8 +261,8 @@ Future<std::vector<Member>> ReadMembers(std::shared_ptr<Session> session) {
     member.reached = Text(json["probe"], "attempt");
     member.problem = Printable(Text(json["probe"], "problem"));
     member.acknowledged = Text(json, "acknowledged");
-    for (const Json& url : json["via"].elements())
-      member.via.push_back(url.AsString().value_or(""));
+    member.via = Texts(json, "via");
+    if (!json["capabilities"].is_null()) member.capabilities = Texts(json, "capabilities");
   }
   co_return members;
 }

@@ -49,6 +49,8 @@ struct Flag {
   std::string reason;
   // What stays in the source, as Exclusions spells it.
   std::vector<std::string> excluded;
+  // The capabilities that the move would take away, other than those that the operator gives up.
+  std::vector<std::string> lacks;
 };
 
 // In the target: whose data this is. It is never deleted, since writes are guarded on its version.
@@ -128,6 +130,8 @@ struct Member {
   std::string acknowledged;
   // The stores that it needs in order to start: its URL's, and those that forwarded it.
   std::vector<std::string> via;
+  // Those that it uses or requires, by name. A client of release 0.1.0 does not say.
+  std::optional<std::vector<std::string>> capabilities;
 };
 
 Future<std::vector<Member>> ReadMembers(std::shared_ptr<Session> session);

@@ -92,6 +92,9 @@ class Scheduler final : private BlockingDriver {
   static constexpr Time kStart{std::chrono::hours(24)};
 
   void Step() override;
+  bool RunFor(Duration limit, const std::function<bool()>& done) override {
+    return RunUntil(done, now_ + limit);
+  }
   void Run(VirtualLoop& loop);
 
   // Its sequence is fixed by the standard, unlike that of any distribution.

@@ -299,6 +299,9 @@ class Backend {
   // more records, whose paths and values add up to `bytes`. By default there is room.
   virtual Future<void> CheckRoom(std::uint64_t records, std::uint64_t bytes);
 
+  // The release of the system, such as "3.8.0", for people. By default empty: it does not tell.
+  virtual Future<std::string> ServerVersion();
+
   // The next five are needed with `fences`. A fence is a permit to write that anyone can revoke.
 
   // Opens a new fence and gives its name, which is short text and never repeats. The fence stays

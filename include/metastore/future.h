@@ -4,7 +4,8 @@
 //   store.Get("/a").OnReady([](auto record) { ... });         // call back
 //   auto record = co_await store.Get("/a");                   // in a coroutine that returns Future
 //
-// A second use aborts with a message. Dropping a future does not cancel its call.
+// Then and WhenAll use it too, and give another. A second use aborts with a message. Dropping a
+// future does not cancel its call.
 //
 // An exception that leaves a coroutine becomes its result, as kInternal. If nobody takes that
 // result, it is written to standard error. If the coroutine ran on an event loop, the process then
@@ -23,14 +24,21 @@
 #include <coroutine>
 #include <memory>
 #include <optional>
+#include <tuple>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 namespace metastore {
 
 // What a Future<T> yields: absl::StatusOr<T>, or absl::Status for void.
 template <typename T>
 using Result = std::conditional_t<std::is_void_v<T>, absl::Status, absl::StatusOr<T>>;
+
+template <typename T>
+class Future;
+template <typename T>
+class Promise;
 
 namespace internal {
 
@@ -41,7 +49,10 @@ class FutureCore {
   bool ready() const { return stage_.load(std::memory_order_acquire) == Stage::kReady; }
   void MarkReady();
   void Attach(Task continuation);
+  // For the library's own code, which then runs on the thread that completes the future.
+  void AttachInline(Task continuation) { Arm(nullptr, std::move(continuation)); }
   void Wait();
+  bool WaitFor(Duration timeout);
   // Whether it waits for a thread that was left behind by fork().
   bool Stranded() const;
   // Gives the exception that is being handled. The destructor reports it, unless it was claimed.
@@ -74,10 +85,9 @@ absl::Status InheritedByFork();
 absl::Status CurrentExceptionAsStatus();
 [[noreturn]] void AbortOnUsedFuture();
 
-}  // namespace internal
+class Combinators;
 
-template <typename T>
-class Promise;
+}  // namespace internal
 
 template <typename T>
 class [[nodiscard]] Future {
@@ -107,6 +117,10 @@ class [[nodiscard]] Future {
     return std::move(state->result);
   }
 
+  // Blocks as Get does, but for `timeout` at most, and tells whether the future is ready. This does
+  // not use the future or cancel its call. Under testing::Cluster the time is virtual.
+  [[nodiscard]] bool WaitFor(Duration timeout) { return State().WaitFor(timeout); }
+
   // Calls `callback` with the result: on the current executor if there is one, and otherwise on
   // the store's callback executor.
   void OnReady(absl::AnyInvocable<void(Result<T>)> callback) {
@@ -114,6 +128,15 @@ class [[nodiscard]] Future {
     state->Attach(
         [state, callback = std::move(callback)]() mutable { callback(std::move(state->result)); });
   }
+
+  // If the call succeeds, calls `next` with its value, or with nothing for a Future<void>. Gives a
+  // Future<U> for what that returns, which may be a U, a Result<U> or a Future<U>. An error passes
+  // `next` by, and an exception from it becomes kInternal.
+  //
+  // `next` runs where OnReady would call back. A callback must therefore not block on the new
+  // future, since it would hold up the executor that `next` needs.
+  template <typename Next>
+  auto Then(Next next);
 
   // Lets the call run on, with no one waiting for it.
   void Detach() { state_.reset(); }
@@ -145,6 +168,7 @@ class [[nodiscard]] Future {
 
  private:
   friend class Promise<T>;
+  friend class internal::Combinators;
   explicit Future(std::shared_ptr<internal::FutureState<T>> state) : state_(std::move(state)) {}
 
   internal::FutureState<T>& State() const {
@@ -198,8 +222,118 @@ class Promise {
 
  private:
   friend class Future<T>;
+  friend class internal::Combinators;
 
   std::shared_ptr<internal::FutureState<T>> state_;
 };
+
+namespace internal {
+
+// The U of the Future<U> that Then gives for a function that returns R.
+template <typename R>
+struct Yield : std::type_identity<R> {};
+template <>
+struct Yield<absl::Status> : std::type_identity<void> {};
+template <typename U>
+struct Yield<absl::StatusOr<U>> : std::type_identity<U> {};
+template <typename U>
+struct Yield<Future<U>> : std::type_identity<U> {};
+
+class Combinators {
+ public:
+  template <typename T, typename Next>
+  static auto Then(Future<T> first, Next next) {
+    auto call = [next = std::move(next)]([[maybe_unused]] Result<T>& result) mutable {
+      if constexpr (std::is_void_v<T>) {
+        return next();
+      } else {
+        return next(*std::move(result));
+      }
+    };
+    using Returned = std::invoke_result_t<decltype(call)&, Result<T>&>;
+    using U = typename Yield<Returned>::type;
+    Promise<U> promise(first.State().home);
+    Future<U> future = promise.future();
+    first.OnReady([call = std::move(call), promise = std::move(promise)](Result<T> result) mutable {
+      if (!result.ok()) return promise.Set(ErrorIn(result));
+      try {
+        if constexpr (std::is_void_v<Returned>) {
+          call(result);
+          promise.Set(absl::OkStatus());
+        } else if constexpr (std::is_same_v<Returned, Future<U>>) {
+          const auto second = call(result).Take();
+          second->AttachInline([second, promise = std::move(promise)]() mutable {
+            promise.Set(std::move(second->result));
+          });
+        } else {
+          promise.Set(call(result));
+        }
+      } catch (...) {
+        if (promise.pending()) promise.Set(promise.state_->NoteException());
+      }
+    });
+    return future;
+  }
+
+  // Collects results in place. The last reference goes when the last of them has come, on whichever
+  // thread that is, and completes the promise.
+  template <typename Results>
+  struct Gathering {
+    Gathering() = default;
+    Gathering(const Gathering&) = delete;
+    Gathering& operator=(const Gathering&) = delete;
+    ~Gathering() { promise.Set(std::move(results)); }
+
+    Results results;
+    Promise<Results> promise;
+  };
+
+  // `slot` is one of `all`'s results.
+  template <typename Results, typename T>
+  static void Gather(const std::shared_ptr<Gathering<Results>>& all, Future<T>& future,
+                     Result<T>& slot) {
+    const auto state = future.Take();
+    std::shared_ptr<Executor>& home = all->promise.state_->home;
+    if (!home) home = state->home;
+    state->AttachInline([all, state, &slot] { slot = std::move(state->result); });
+  }
+
+ private:
+  static absl::Status ErrorIn(const absl::Status& status) { return status; }
+  template <typename T>
+  static absl::Status ErrorIn(const absl::StatusOr<T>& result) {
+    return result.status();
+  }
+};
+
+}  // namespace internal
+
+template <typename T>
+template <typename Next>
+auto Future<T>::Then(Next next) {
+  return internal::Combinators::Then(std::move(*this), std::move(next));
+}
+
+// Completes when all of `futures` have, with the result of each in their order. It does not fail
+// when one of them does. It needs no executor to complete, so a callback may block on it. Its own
+// callback runs where that of the first of them that came from a store would.
+template <typename T>
+Future<std::vector<Result<T>>> WhenAll(std::vector<Future<T>> futures) {
+  const auto all = std::make_shared<internal::Combinators::Gathering<std::vector<Result<T>>>>();
+  all->results.resize(futures.size());
+  for (std::size_t i = 0; i < futures.size(); ++i) {
+    internal::Combinators::Gather(all, futures[i], all->results[i]);
+  }
+  return all->promise.future();
+}
+
+// Likewise, for futures of different types.
+template <typename... T>
+Future<std::tuple<Result<T>...>> WhenAll(Future<T>... futures) {
+  const auto all = std::make_shared<internal::Combinators::Gathering<std::tuple<Result<T>...>>>();
+  std::apply([&](auto&... slots) { (internal::Combinators::Gather(all, futures, slots), ...); },
+             all->results);
+  return all->promise.future();
+}
 
 }  // namespace metastore

@@ -64,6 +64,9 @@ struct MigrationOptions {
   // Go on although the coordinator may not look at the roots that enclose the source. Make sure
   // first that no client is opened by one of them.
   bool ignore_outer_roots = false;
+  // Move although running clients use these and the target lacks them. A client that requires one
+  // stops working.
+  Capabilities drop_capabilities;
 };
 
 struct MigrationPlan {

@@ -1,6 +1,7 @@
 // How a store is opened.
 #pragma once
 
+#include <metastore/capabilities.h>
 #include <metastore/executor.h>
 
 #include <cstddef>
@@ -89,6 +90,10 @@ struct Options {
   std::function<std::shared_ptr<Backend>(BackendContext)> backend_factory;
 
   InheritAcls inherit_acls = InheritAcls::kNever;
+
+  // On a store that lacks one of these, Connect and every call fail with kUnsupported. They count
+  // as in use from the start, so they block a migration to such a store.
+  Capabilities required_capabilities;
 };
 
 }  // namespace metastore

@@ -1,7 +1,9 @@
 // A metadata store: a tree of small records that behaves alike on every backend.
 #pragma once
 
+#include <metastore/capabilities.h>
 #include <metastore/future.h>
+#include <metastore/listing.h>
 #include <metastore/options.h>
 #include <metastore/record.h>
 #include <metastore/subscription.h>
@@ -38,7 +40,8 @@ struct PutOptions {
   // It can have no children.
   bool ephemeral = false;
   // Create a record at the path with ten digits appended. The numbers under one parent rise, with
-  // gaps, and never repeat while the parent exists. The path may end in a slash.
+  // gaps, and never repeat while the parent exists. The path may end in a slash. The records appear
+  // in that order only with Capability::kOrderedSequences, which this counts as a use of.
   bool sequential = false;
   std::optional<Duration> timeout = std::nullopt;
 };
@@ -51,6 +54,7 @@ struct DeleteOptions {
 
 // g++ 12 miscompiles other aggregates inside co_await.
 static_assert(std::is_trivially_copyable_v<ReadOptions> &&
+              std::is_trivially_copyable_v<ListOptions> &&
               std::is_trivially_copyable_v<PutOptions> &&
               std::is_trivially_copyable_v<DeleteOptions>);
 
@@ -111,6 +115,12 @@ class Store {
   // The sorted names of the direct children; none if the path is absent.
   Future<std::vector<std::string>> Children(std::string_view path, ReadOptions options = {}) const;
 
+  // A page of the direct children with their records: the first, or the one at `cursor`. A listing
+  // is no snapshot. It has each child once that exists throughout, with its record as of that page,
+  // and none that was created after the first page or deleted before its own.
+  Future<ListPage> List(std::string_view path, ListOptions options = {}) const;
+  Future<ListPage> List(const ListCursor& cursor, ListOptions options = {}) const;
+
   // Writes a record.
   //   kBadVersion: `if_absent` or `if_version` did not hold.
   //   kNotEmpty:   the put is ephemeral, and the record has children.
@@ -134,6 +144,12 @@ class Store {
 
   // Reports what happens to the session from now on.
   Subscription OnSessionEvent(std::function<void(const SessionEvent&)> listener) const;
+
+  // Whether the store has `capability` now. To keep it through migrations, require it in Options.
+  Future<bool> Supports(Capability capability) const;
+
+  // Which store this is, and what it can do. It asks the server for its version.
+  Future<StoreInfo> Info() const;
 
   // What the store has done and how it stands. It never waits for the server.
   Future<StoreStats> Stats() const;

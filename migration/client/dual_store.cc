@@ -4,13 +4,18 @@
 // Why no write can land in a store that has moved: the write gate opens only on a session that has
 // made its member record and then read the flag. A coordinator sets the flag and then waits for
 // every member. So either the coordinator waits for this client, or this client sees the flag.
+//
+// Why no move can take away a capability unnoticed: the flag lists what the target lacks. A client
+// that uses one of those fails the attempt in the pause, even if it has acknowledged. If the commit
+// wins that race, or the client was away, its calls that need the capability fail from then on.
 #include "migration/client/dual_store.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <functional>
 
+#include "core/capabilities.h"
 #include "core/path.h"
 #include "core/reconnector.h"
 #include "core/resources.h"
@@ -58,6 +63,9 @@ class DualStore final : public Reconnector {
       : Reconnector(core, url),
         known_(core),
         closing_(core->OnClose([this] { Wake(); })),
+        first_uses_(core->used_capabilities()->added().Add([this] {
+          if (this->core()->paused()) Wake();
+        })),
         stats_(core->OnStats([this](StoreStats& stats) { stats.migration_phase = Name(phase_); })) {
     core->client().member.Set("url", url.ToString());
     NoteUrl();
@@ -114,6 +122,12 @@ class DualStore final : public Reconnector {
     }
     const auto control = co_await ReadControl(store->session);
     if (store != current_) co_return absl::OkStatus();
+    // A store that only forwards need not have what the options require.
+    const bool forwards = control.ok() && control->flag.phase == MigrationPhase::kCompleted;
+    if (!forwards && (control.ok() || ErrorOf(control) == Error::kCorrupt)) {
+      const absl::Status suits = EndIfUnsuitable(*store->session);
+      METASTORE_CO_CHECK(suits);
+    }
     if (ErrorOf(control) == Error::kCorrupt) co_return co_await ServeReadsOnly(control.status());
     METASTORE_CO_CHECK(control);
     phase_ = control->flag.phase;
@@ -150,13 +164,26 @@ class DualStore final : public Reconnector {
     co_return co_await FollowFlag(Decide(*control, marker), *control, marker);
   }
 
+  // A session that will serve no calls is ended, so that no coordinator waits for it.
+  absl::Status EndIfUnsuitable(Session& session) {
+    absl::Status suits = CheckRequired(core()->options(), session);
+    if (!suits.ok()) session.End(SessionCause::kExpired, MessageOf(suits));
+    return suits;
+  }
+
+  // What this client uses, and would lose in the move of `flag`.
+  Capabilities AtStake(const Flag& flag) const {
+    return core()->used_capabilities()->Among(flag.lacks);
+  }
+
   Action Decide(const Control& control, const Marker& marker) {
     const Flag& flag = control.flag;
     ClientState self;
     self.member = member();
     self.joined_pulsar = current_->pulsar_entry.has_value();
     self.takes_part = TakesPart(flag);
-    self.cannot_prepare = self.takes_part && !participant_->broken().ok();
+    self.cannot_prepare =
+        (self.takes_part && !participant_->broken().ok()) || !AtStake(flag).empty();
     self.marker = marker.state;
     if (flag.pauses() && flag.ours()) self.pause_ends = PauseEnds(flag.attempt, flag.max_pause);
     return NextAction(control, self, loop().Now());
@@ -204,6 +231,9 @@ class DualStore final : public Reconnector {
     if (!participant_->broken().ok()) {
       reason =
           fmt::format("{} {}", LabelOf(source->member().Dump()), MessageOf(participant_->broken()));
+    } else if (const Capabilities lost = AtStake(flag); !lost.empty()) {
+      reason = fmt::format("{} has begun to use {}, which the target lacks",
+                           LabelOf(source->member().Dump()), fmt::join(NamesOf(lost), " and "));
     } else if (!control.orphaned()) {
       const auto waiting = co_await WaitingFor(source, flag, control.pulsar);
       METASTORE_CO_CHECK(waiting);
@@ -253,6 +283,10 @@ class DualStore final : public Reconnector {
     const std::string news = fmt::format("{} has moved to {}", url().ToString(), flag.target);
     const std::shared_ptr<Session> old = session();
     current_ = TakesPart(flag) && target.ok() ? participant_->HandOver() : nullptr;
+    if (current_ && !CheckRequired(core()->options(), *current_->session).ok()) {
+      std::exchange(current_, nullptr)->session->Close().Detach();
+    }
+    Forfeit(flag, news);
     Replace(current_ ? current_->session : nullptr);
     moved_subtrees_ = std::make_shared<MovedSubtrees>();
     if (current_) {
@@ -271,6 +305,15 @@ class DualStore final : public Reconnector {
     committed_marker_ = committed;
     Wake();
     return absl::OkStatus();
+  }
+
+  void Forfeit(const Flag& flag, std::string_view news) {
+    for (const Capability lost : AtStake(flag)) {
+      const std::string why = fmt::format(
+          "this client uses {}, but {}, which lacks that; open the store again to go on without it",
+          Name(lost), news);
+      core()->used_capabilities()->Forfeit(lost, MakeError(Error::kUnsupported, why));
+    }
   }
 
   void SendCallsHere(const Marker& marker) {
@@ -402,6 +445,7 @@ class DualStore final : public Reconnector {
   // By attempt, since writes last ran.
   std::map<std::string, Time> pause_ends_;
   const Subscription closing_;
+  const Subscription first_uses_;
   const Subscription stats_;
 };
 

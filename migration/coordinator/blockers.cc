@@ -1,10 +1,11 @@
 #include "migration/coordinator/blockers.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <set>
 
+#include "core/capabilities.h"
 #include "core/dispatcher.h"
 #include "core/path.h"
 #include "core/text.h"
@@ -14,6 +15,58 @@ namespace metastore::internal {
 namespace {
 
 constexpr std::uint64_t kMostCounted = 100'000;
+
+Capabilities LostInMove(const Prospect& prospect) {
+  Capabilities lost = CapabilitiesOf(prospect.source->traits());
+  for (const Capability kept : CapabilitiesOf(prospect.target->traits())) lost.erase(kept);
+  return lost;
+}
+
+// The labels of the clients that `matches`, as one phrase. Empty if there are none.
+template <typename Predicate>
+std::string Clients(const std::vector<Member>& members, Predicate matches) {
+  std::vector<std::string> labels;
+  for (const Member& member : members) {
+    if (!member.is_operator && matches(member)) labels.push_back(member.label);
+  }
+  return Enumerate(labels, labels.size());
+}
+
+void CompareCapabilities(const Prospect& prospect, const std::vector<Member>& members,
+                         Attendance& found) {
+  const Capabilities lost = LostInMove(prospect);
+  for (const Capability capability : lost) {
+    const std::string users = Clients(members, [&](const Member& member) {
+      return member.capabilities && std::ranges::count(*member.capabilities, Name(capability)) != 0;
+    });
+    if (users.empty()) continue;
+    const std::string fact =
+        fmt::format("the target lacks {}, which is used by {}", Name(capability), users);
+    if (prospect.options.drop_capabilities.contains(capability)) {
+      found.notes.push_back(fact + "; a client that requires it will stop working");
+    } else {
+      found.blockers.push_back(fmt::format(
+          "{}; choose another target, or if they can do without, pass --drop-capability {}", fact,
+          Name(capability)));
+    }
+  }
+
+  const std::string old = Clients(members, [](const Member& each) { return !each.capabilities; });
+  if (old.empty()) return;
+  if (!lost.empty()) {
+    found.notes.push_back(
+        fmt::format("the target lacks {}, and clients of release 0.1.0 cannot tell what they use; "
+                    "check or upgrade {}",
+                    fmt::join(NamesOf(lost), " and "), old));
+  }
+  const Traits& target = prospect.target->traits();
+  if (prospect.source->traits().guarded_writes && !target.guarded_writes && target.fences) {
+    found.notes.push_back(
+        fmt::format("clients of release 0.1.0 cannot make guarded_writes in the target, nor can "
+                    "any other client while one of them is connected; upgrade {}",
+                    old));
+  }
+}
 
 }  // namespace
 
@@ -115,6 +168,12 @@ Future<std::vector<std::string>> TargetBlockers(Prospect prospect, Control found
   co_return blockers;
 }
 
+Capabilities LackedByTarget(const Prospect& prospect) {
+  Capabilities lacked = LostInMove(prospect);
+  for (const Capability dropped : prospect.options.drop_capabilities) lacked.erase(dropped);
+  return lacked;
+}
+
 Future<Attendance> TakeAttendance(Prospect prospect, std::string attempt,
                                   std::vector<std::string> silent) {
   const auto members = co_await ReadMembers(prospect.source);
@@ -134,6 +193,7 @@ Future<Attendance> TakeAttendance(Prospect prospect, std::string attempt,
         Enumerate(silent, silent.size())));
   }
   found.at_fault = !found.blockers.empty();
+  if (prospect.target) CompareCapabilities(prospect, *members, found);
   if (!prospect.control.pulsar) co_return found;
 
   const auto names = co_await retrying::List(prospect.source, kPulsarParticipants);

@@ -33,12 +33,16 @@ Future<std::string> OccupancyBlocker(std::shared_ptr<Session> target, Marker mar
 // `found` is the target's control records.
 Future<std::vector<std::string>> TargetBlockers(Prospect prospect, Control found);
 
+// What the source can do and the target cannot, apart from what the operator gives up.
+Capabilities LackedByTarget(const Prospect& prospect);
+
 // Who takes part in an attempt, and what is wrong with them.
 struct Attendance {
   Attendance() = default;
 
   std::vector<std::string> participants;
   std::vector<std::string> blockers;
+  std::vector<std::string> notes;
   // One of our own clients is silent, or cannot use the target.
   bool at_fault = false;
   bool has_brokers = false;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/capabilities.h"
 #include "core/path.h"
 #include "migration/coordinator/access.h"
 #include "migration/coordinator/attempt.h"
@@ -222,6 +223,7 @@ Future<void> Attempt::StartProbe() {
   flag_.witness = MemberPath(target_->id());
   flag_.epoch = std::max(control_.marker.epoch, target_control_.marker.epoch) + 1;
   flag_.max_pause = options_.max_pause;
+  flag_.lacks = NamesOf(LackedByTarget(AsProspect()));
   probe_ends_ = Now() + std::min(options_.max_pause, op_->options().timeout);
   co_return co_await SetFlag(flag_);
 }
@@ -239,6 +241,7 @@ Future<void> Attempt::ExamineClients(bool probing) {
   attendance_ = *std::move(attendance);
   plan_.participants = attendance_.participants;
   Block(attendance_.blockers);
+  plan_.notes.insert(plan_.notes.end(), attendance_.notes.begin(), attendance_.notes.end());
   if (attendance_.has_brokers && selection_->places_for_pulsar()) {
     Block(pulsar::TargetBlockers(target_url_, op_->options()));
   }

@@ -125,7 +125,9 @@ TEST_P(MigrationTest, SequencesGoOnRisingEvenBelowAnEmptiedParent) {
   };
   ASSERT_OK(store.Put("/ids", "parent").Get());
   for (int i = 0; i < 5; ++i) ASSERT_OK(store.Delete(draw("/ids/n-")).Get());
-  auto halted = StartAndHaltBefore(Phases::kPreparation);
+  MigrationOptions options;
+  options.drop_capabilities = {Capability::kOrderedSequences};
+  auto halted = StartAndHaltBefore(Phases::kPreparation, options);
   draw("/ids/n-");
   const std::string last = draw("/ids/n-");
   const std::string top = draw("/top-");

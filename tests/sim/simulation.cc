@@ -101,6 +101,7 @@ class MigrationWorkload final : public Workload {
     options.max_pause = milliseconds(sim_.faulty() && sim_.OneIn(2) ? 300 : 2000);
     options.offline = sim_.OneIn(5);
     options.rehearse = sim_.OneIn(6);
+    options.drop_capabilities = {Capability::kOrderedSequences};  // no workload needs the order
     options.reuse_target = attempts_.empty();
     const bool alone = attempts_.empty() && sim_.FindActor("other-coordinator") == nullptr;
 
