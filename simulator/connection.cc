@@ -15,8 +15,9 @@ using testing::Outage;
 using Kind = testing::Operation::Kind;
 
 constexpr std::array kKindNames = {
-    "connect", "heartbeat", "get",  "children",      "scan",    "watch",          "flush",
-    "put",     "delete",    "draw", "next-sequence", "advance", "raise-versions", "close"};
+    "connect",        "heartbeat", "get",        "children",    "scan",          "watch",
+    "flush",          "put",       "delete",     "draw",        "next-sequence", "advance",
+    "raise-versions", "close",     "open-fence", "close-fence", "shut-out"};
 constexpr std::array kFaultNames = {"",
                                     " (failed)",
                                     " (request lost)",
@@ -291,8 +292,10 @@ void Connection::Reply(const BatchPtr& batch, std::size_t index, Answer answer) 
 
 bool Connection::IsRefusedAsExpired(const Request& request) const {
   if (request.kind == Kind::kConnect || host_.IsAlive(caller_.session)) return false;
-  return disowned_ || caller_.scope == Scope::kSession || request.kind == Kind::kHeartbeat ||
-         (request.kind == Kind::kPut && request.write.ephemeral);
+  if (disowned_ || caller_.scope == Scope::kSession) return true;
+  if (request.kind == Kind::kHeartbeat || request.kind == Kind::kOpenFence) return true;
+  if (!IsWrite(request.kind)) return false;
+  return request.write.ephemeral || (host_.traits().fences && !request.write.fence);
 }
 
 absl::Status Connection::NoRoom() const {
@@ -382,6 +385,16 @@ absl::Status Connection::Execute(const Request& request, Answer& answer) {
       break;
     case Kind::kClose:
       host_.CloseSession(caller_.session);
+      tree.CloseFencesOf(caller_.session);
+      break;
+    case Kind::kOpenFence:
+      answer.fence = tree.OpenFence(caller_.session);
+      break;
+    case Kind::kCloseFence:
+      tree.CloseFence(path);
+      break;
+    case Kind::kShutOutFormerMembers:
+      host_.ShutOutFormerMembers();
       break;
   }
   return absl::OkStatus();

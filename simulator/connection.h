@@ -34,6 +34,7 @@ struct Answer {
   std::vector<std::string> names;
   std::vector<PathRow> rows;
   Written written;
+  std::string fence;
   std::int64_t number = 0;
 };
 

@@ -124,6 +124,18 @@ class SimulatedBackend final : public Backend,
     return Do(std::move(request));
   }
 
+  Future<std::string> OpenFence() override {
+    return Ask(Request(Kind::kOpenFence, ""), &Answer::fence);
+  }
+
+  Future<void> CloseFence(std::string fence) override {
+    return Do(Request(Kind::kCloseFence, std::move(fence)));
+  }
+
+  Future<void> ShutOutFormerMembers() override {
+    return Do(Request(Kind::kShutOutFormerMembers, ""));
+  }
+
   Future<void> Close() override {
     const auto self = shared_from_this();
     if (!connection_ || closed_) co_return absl::OkStatus();

@@ -108,6 +108,13 @@ void Host::Expire(SessionId session, testing::ExpireOptions options) {
   world_.Trace(fmt::format("{}: session {} of {} ends", name_, session, state.client));
   world_.network().Cancel(state.expiry);
   state.alive = false;
+  if (traits_.fences) {
+    former_sessions_.insert(session);
+    world_.network().PostAt(world_.network().Now() + state.timeout, [this, session] {
+      former_sessions_.erase(session);
+      tree_.CloseFencesOf(session);
+    });
+  }
   if (const auto connection = state.connection.lock(); connection && !options.silent) {
     connection->ReportExpiry();
   }
@@ -140,6 +147,12 @@ void Host::Sweep() {
     tree_.EndSession(session);
   }
   Publish("");
+}
+
+void Host::ShutOutFormerMembers() {
+  for (const SessionId session : former_sessions_) {
+    if (!tree_.table().Find(MemberPath(session))) tree_.CloseFencesOf(session);
+  }
 }
 
 std::string Host::OwnerOf(SessionId session) const {

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -82,6 +83,7 @@ class Host {
   void CloseSession(SessionId session);
   void Expire(const Process& process, testing::ExpireOptions options);
   void Sweep();
+  void ShutOutFormerMembers();
   std::string OwnerOf(SessionId session) const;
 
   void Stop(testing::Outage outage);
@@ -119,6 +121,8 @@ class Host {
   Tree tree_;
   Tree backup_;
   std::map<SessionId, SimulatedSession> sessions_;
+  // Sessions that have ended, and whose fences may still be open.
+  std::set<SessionId> former_sessions_;
   std::optional<testing::Outage> outage_;
 };
 

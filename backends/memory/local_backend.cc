@@ -128,6 +128,7 @@ Future<void> LocalBackend::Leave() {
   Future<void> left = Run<void>([this](Tree& tree) {
     store_->sessions_.extract(caller_.session).mapped().inbox->Shut();
     tree.EndSession(caller_.session);
+    tree.CloseFencesOf(caller_.session);
     return absl::OkStatus();
   });
   store_ = nullptr;
@@ -205,6 +206,17 @@ Future<std::int64_t> LocalBackend::NextSequence(std::string parent) {
 
 Future<void> LocalBackend::AdvanceSequence(std::string parent, std::int64_t next) {
   return Run<void>([&](Tree& tree) { return tree.AdvanceSequence(parent, next, caller_); });
+}
+
+Future<std::string> LocalBackend::OpenFence() {
+  return Run<std::string>([&](Tree& tree) { return tree.OpenFence(caller_.session); });
+}
+
+Future<void> LocalBackend::CloseFence(std::string fence) {
+  return Run<void>([&](Tree& tree) {
+    tree.CloseFence(fence);
+    return absl::OkStatus();
+  });
 }
 
 Future<void> LocalBackend::RaiseVersions(std::int64_t floor) {

@@ -71,6 +71,7 @@ Traits TraitsOf(Scope scope) {
   traits.scope = scope;
   traits.ordered_revisions = true;
   traits.guarded_writes = scope == Scope::kSession;
+  traits.fences = scope == Scope::kIdentity;
   traits.atomic_sequences = scope == Scope::kSession;
   traits.sequence_guards = scope == Scope::kSession;
   traits.imports_versions = scope == Scope::kIdentity;
@@ -154,7 +155,21 @@ std::vector<PathRow> Tree::Subtree(std::string_view path) const {
   return found;
 }
 
+std::string Tree::OpenFence(SessionId owner) {
+  return fences_.emplace(fmt::format("{}-{}", owner, ++fences_opened_), owner).first->first;
+}
+
+void Tree::CloseFencesOf(SessionId owner) {
+  std::erase_if(fences_, [owner](const auto& fence) { return fence.second == owner; });
+}
+
+absl::Status Tree::CheckFence(const Write& write) const {
+  if (!write.fence || fences_.contains(*write.fence)) return absl::OkStatus();
+  return Refusal(Error::kFenced, write.path, "was not written, as the write's fence is closed");
+}
+
 Result<Written> Tree::Apply(Write write, const Caller& caller) {
+  if (absl::Status open = CheckFence(write); !open.ok()) return open;
   if (write.guard) {
     if (absl::Status held = CheckGuard(*write.guard, caller); !held.ok()) return held;
   }
@@ -256,6 +271,7 @@ Result<std::int64_t> Tree::Draw(std::string_view prefix, const Caller& caller) {
 }
 
 Result<Written> Tree::CreateDrawn(Write write, std::int64_t number, const Caller& caller) {
+  if (absl::Status open = CheckFence(write); !open.ok()) return open;
   // A plain put may have taken the name.
   while (table_.Find(SequentialPath(write.path, number))) {
     const Result<std::int64_t> next = Draw(write.path, caller);

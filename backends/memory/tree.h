@@ -3,6 +3,7 @@
 
 #include <metastore/backend.h>
 
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -58,9 +59,15 @@ class Tree {
   std::int64_t NextSequence(std::string_view parent) const;
   absl::Status AdvanceSequence(std::string_view parent, std::int64_t next, const Caller& caller);
 
+  // As on Backend. A fence does not end with its session: CloseFencesOf says when.
+  std::string OpenFence(SessionId owner);
+  void CloseFence(const std::string& fence) { fences_.erase(fence); }
+  void CloseFencesOf(SessionId owner);
+
   void EndSession(SessionId session) { table_.EraseSession(static_cast<std::int64_t>(session)); }
 
  private:
+  absl::Status CheckFence(const Write& write) const;
   absl::Status CheckGuard(const Guard& guard, const Caller& caller) const;
   Result<Written> Put(Write write, const Caller& caller);
   Result<Written> Delete(const Write& write, const Caller& caller);
@@ -69,6 +76,9 @@ class Tree {
   absl::Status MakeParent(std::string_view path);
 
   Table table_;
+  // The open ones, with their owners.
+  std::map<std::string, SessionId> fences_;
+  std::uint64_t fences_opened_ = 0;
 };
 
 }  // namespace metastore::internal

@@ -81,22 +81,24 @@ class Client {
 // A simulated store. Its scope decides which real system it is like:
 //
 //                                    Scope::kSession (ZooKeeper)   Scope::kIdentity (Oxia)
-//   guarded writes                   yes                           no
+//   a write can be made to depend on another record                a fence
 //   a sequential put                 is atomic                     draws, then creates
 //   versions                         start at 0 for each record    come from one counter
 //   an ephemeral put, over another   deletes and creates           binds the record anew
 //   a plain put, over an ephemeral   leaves it ephemeral           makes it persistent
-//   a session that has expired       can do nothing                can do all but ephemeral puts
+//   a session that has expired       can do nothing                can read, and use its fences
 //
-// It expires a session that has sent no heartbeat for its timeout.
+// It expires a session that has sent no heartbeat for its timeout. The fences of that session stay
+// open for another timeout, as each has a session of its own on Oxia.
 class Server {
  public:
   const std::string& name() const;
   // "memory:NAME". It names this server only to the cluster's clients.
   std::string url() const;
-  // What later sessions are told. Only the limits may be changed. Many batches may be in flight by
-  // default, so that one which is held does not hold up the rest. A sequential put that would draw
-  // `max_sequence` fails with kOverloaded.
+  // What later sessions are told. Only the limits may be changed, and `fences` turned off, as on an
+  // old Oxia, where a session that has expired can do all but ephemeral puts. Many batches may be
+  // in flight by default, so that one which is held does not hold up the rest. A sequential put
+  // that would draw `max_sequence` fails with kOverloaded.
   Traits& traits();
 
   // These see the truth at once, whatever faults there are. Versions and revisions are the
@@ -154,6 +156,9 @@ struct Operation {
     kAdvanceSequence,
     kRaiseVersions,
     kClose,
+    kOpenFence,
+    kCloseFence,  // its path is the fence's name
+    kShutOutFormerMembers,
   };
 
   Operation() = default;
