@@ -281,10 +281,7 @@ TEST_P(LockSuite, AGuardedWriteIsAppliedOnlyUnderItsLock) {
   const Store other = OpenStore();
   const ResourceLock lock = Must(LockManager(store).Acquire("/lock", "node"));
   const LockHandle grant = Must(Mutex(store, "/mutex").Lock());
-  if (const Error first = Outcome(lock.Put("/data", "0")); first == Error::kUnsupported) {
-    EXPECT_EQ(Must(store.Get("/data")), std::nullopt);
-    return;
-  }
+  Must(lock.Put("/data", "0"));
   Must(lock.Delete("/data"));
   Must(grant.Put("/data", "1", {.if_absent = true}));
 

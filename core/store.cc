@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/capabilities.h"
+#include "core/delete_tree.h"
 #include "core/path.h"
 #include "core/store_core.h"
 #include "core/text.h"
@@ -62,43 +63,6 @@ Future<Subscription> StartWatch(std::shared_ptr<StoreCore> core, std::string pat
   const absl::Status started = co_await core->StartWatch(path, forward, relay->source);
   METASTORE_CO_CHECK(started);
   co_return subscription;
-}
-
-// Gives whether it deleted anything.
-Future<bool> DeleteSubtree(std::shared_ptr<StoreCore> core, std::string path) {
-  constexpr std::size_t kAtOnce = 1000;
-  const auto names = co_await core->Children(path, ReadOptions{.fresh = true});
-  METASTORE_CO_CHECK(names);
-  // Most children are leaves, which go in one batch. The rest refuse, or are only implied.
-  for (std::size_t first = 0; first < names->size(); first += kAtOnce) {
-    std::vector<std::pair<std::string, Future<Written>>> deletes;
-    for (std::size_t i = first; i < std::min(first + kAtOnce, names->size()); ++i) {
-      const std::string child = internal::JoinPath(path, (*names)[i]);
-      deletes.emplace_back(child, core->Submit(WriteCall(Write::Delete(child))));
-    }
-    for (auto& [child, deleting] : deletes) {
-      const auto deleted = co_await deleting;
-      if (ErrorOf(deleted) == Error::kNotEmpty || ErrorOf(deleted) == Error::kNotFound) {
-        const auto below = co_await DeleteSubtree(core, child);
-        METASTORE_CO_CHECK(below);
-      } else {
-        METASTORE_CO_CHECK(deleted);
-      }
-    }
-  }
-  if (path == "/") co_return true;
-  WriteCall last(Write::Delete(path));
-  const auto deleted = co_await core->Submit(std::move(last));
-  if (ErrorOf(deleted) == Error::kNotFound) co_return !names->empty();
-  METASTORE_CO_CHECK(deleted);
-  co_return true;
-}
-
-Future<void> DeleteExistingTree(std::shared_ptr<StoreCore> core, std::string path) {
-  const auto deleted = co_await DeleteSubtree(core, path);
-  METASTORE_CO_CHECK(deleted);
-  if (*deleted) co_return absl::OkStatus();
-  co_return MakeError(Error::kNotFound, internal::Quote(path) + " does not exist");
 }
 
 // A user's sequential put counts as a use of their order. The library's own do not come this way.
@@ -243,10 +207,9 @@ Future<void> Store::Delete(std::string_view path, DeleteOptions options) const {
 }
 
 Future<void> Store::DeleteTree(std::string_view path) const {
-  const std::shared_ptr<StoreCore>& core = owner_->core;
-  absl::Status status = path == "/" ? absl::OkStatus() : ValidateWritable(path);
-  if (!status.ok()) return core->Refuse<void>(std::move(status));
-  return core->Run([core, path = std::string(path)] { return DeleteExistingTree(core, path); });
+  return internal::DeleteTree(owner_->core, path, [core = owner_->core](const std::string& record) {
+    return core->Submit(WriteCall(Write::Delete(record)));
+  });
 }
 
 Future<Subscription> Store::Watch(std::string_view path,

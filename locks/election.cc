@@ -272,6 +272,10 @@ Future<void> Candidate::Delete(std::string_view path, DeleteOptions options) con
   return internal::GuardedDelete(campaign_ ? campaign_->lock() : nullptr, path, options);
 }
 
+Future<void> Candidate::DeleteTree(std::string_view path) const {
+  return internal::GuardedDeleteTree(campaign_ ? campaign_->lock() : nullptr, path);
+}
+
 Future<void> Candidate::Resign() const {
   if (!campaign_) return Future<void>::Ready(absl::OkStatus());
   campaign_->Disown();

@@ -2,13 +2,14 @@
 
 #include <fmt/core.h>
 
+#include "core/delete_tree.h"
 #include "core/text.h"
+#include "locks/fence_note.h"
 
 namespace metastore::internal {
 namespace {
 
 constexpr Duration kEndOfScopeWait = std::chrono::seconds(5);
-constexpr Duration kOutwaitPause = std::chrono::milliseconds(100);
 
 LockState StateOf(LockPhase phase) {
   if (phase == LockPhase::kHeld) return LockState::kHeld;
@@ -53,6 +54,7 @@ void LockBase::Become(LockPhase next, std::string detail) {
   METASTORE_CHECK(!ended() && next != LockPhase::kAcquiring);
   METASTORE_CHECK(next != LockPhase::kInDoubt || phase_ == LockPhase::kHeld);
   const LockState before = StateOf(std::exchange(phase_, next));
+  if (next == LockPhase::kSuspended || next == LockPhase::kLost) writes_.Revoke();
   const LockState state = StateOf(next);
   if (state == LockState::kSuspended && before == state) return;
   {
@@ -128,6 +130,7 @@ void LockBase::End(LockPhase last, const absl::Status& error) {
   if (acquisition_) acquisition_->Set(error);
   awaiting_end_.Complete(loss_);
   OnEnded();
+  writes_.Stop();
   Wake();
 }
 
@@ -186,65 +189,24 @@ void LockBase::Count(StoreStats& stats) const {
   ++(acquiring() ? stats.locks_waiting : ValidToken() ? stats.locks_held : stats.locks_suspended);
 }
 
-absl::Status LockBase::CheckStillHeld(std::optional<Token> token) const {
-  if (token && ValidToken() == token) return absl::OkStatus();
-  return MakeError(Error::kFenced,
-                   fmt::format("the write was refused: the lock {} is not held", Quote(path())));
+// The record has a name that no one else ever uses, so a guard needs no version. A fence knows
+// nothing of the record, so there it is read.
+Future<Guard> LockBase::GuardForWrite(Time deadline) {
+  Guard guard{RecordPath(), std::nullopt};
+  if (core().traits().guarded_writes) co_return guard;
+  const ReadOptions options{.fresh = true, .timeout = deadline - loop().Now()};
+  const auto record = co_await core().Get(guard.path, options);
+  METASTORE_CO_CHECK(record);
+  if (*record) co_return guard;
+  co_return MakeError(Error::kFenced, fmt::format("the write was refused: the lock {} has lost its "
+                                                  "record",
+                                                  Quote(path())));
 }
 
-Future<Written> LockBase::Write(WriteCall call, std::optional<Token> token) {
-  const auto self = shared_from_this();
-  if (!core().traits().guarded_writes) {
-    co_return MakeError(Error::kUnsupported,
-                        "this store cannot check a lock and write in one step; have the protected "
-                        "resource compare fencing tokens instead");
-  }
-  absl::Status held = CheckStillHeld(token);
-  METASTORE_CO_CHECK(held);
-  const Time deadline = core().DeadlineFor(call.timeout);
-  auto guard = co_await GuardForWrite(deadline);
-  held = CheckStillHeld(token);
-  METASTORE_CO_CHECK(held);
-  METASTORE_CO_CHECK(guard);
-
-  call.write.guard = *std::move(guard);
-  call.timeout = deadline - loop().Now();
-  call.tenure = tenure_;
-  call.precondition = [this, self, token] { return CheckStillHeld(token); };
-  // A sequential put has no path yet, so a round trip is all that can be waited for.
-  const std::string target = call.write.sequential ? path() : call.write.path;
-  const std::shared_ptr<const Tenure> tenure = tenure_;
-  ++writes_;
-  auto written = co_await core().Submit(std::move(call));
-  if (ErrorOf(written) == Error::kOutcomeUnknown) {
-    OutwaitWrite(target, tenure);
-  } else {
-    CountLanded();
-  }
-  if (ErrorOf(written) == Error::kSessionLost) co_return CheckStillHeld(std::nullopt);
-  co_return written;
-}
-
-// The backend may still hold a write whose caller has timed out. A fresh read queues behind it.
-Background LockBase::OutwaitWrite(std::string path, std::shared_ptr<const Tenure> tenure) {
-  const auto self = shared_from_this();
-  while (!tenure->ended()) {
-    const auto read = co_await core().Get(path, {.fresh = true});
-    if (ErrorOf(read) != Error::kTimeout && ErrorOf(read) != Error::kUnavailable) break;
-    const absl::Status slept = co_await core().Sleep(kOutwaitPause);
-    if (!slept.ok()) break;
-  }
-  CountLanded();
-}
-
-void LockBase::CountLanded() {
-  METASTORE_CHECK(writes_ > 0);
-  if (--writes_ == 0) awaiting_writes_.Complete();
-}
-
-Future<void> LockBase::WritesLanded() {
-  if (writes_ == 0) return Succeeded();
-  return awaiting_writes_.Add();
+Future<void> LockBase::ShutOutEarlierHolders() {
+  if (!core().traits().fences) co_return absl::OkStatus();
+  FenceNote note(core(), scheduler().fence(), path(), RecordPath(), core().DeadlineFor(timeout()));
+  co_return co_await note.ShutOutEarlierHolders();
 }
 
 Future<Written> GuardedPut(const std::shared_ptr<LockBase>& impl, std::string_view path,
@@ -254,7 +216,7 @@ Future<Written> GuardedPut(const std::shared_ptr<LockBase>& impl, std::string_vi
   if (!call.ok()) return impl->core().Refuse<Written>(call.status());
   const std::size_t bytes = path.size() + call->write.value.size();
   auto write = [impl, call = *std::move(call), token = impl->ValidToken()]() mutable {
-    return impl->Write(std::move(call), token);
+    return impl->writes().Add(std::move(call), token);
   };
   return impl->core().Run(std::move(write), bytes);
 }
@@ -265,9 +227,17 @@ Future<void> GuardedDelete(const std::shared_ptr<LockBase>& impl, std::string_vi
   auto call = MakeDelete(path, options);
   if (!call.ok()) return impl->core().Refuse<void>(call.status());
   auto write = [impl, call = *std::move(call), token = impl->ValidToken()]() mutable {
-    return StatusOnly(impl->Write(std::move(call), token));
+    return StatusOnly(impl->writes().Add(std::move(call), token));
   };
   return impl->core().Run(std::move(write), path.size());
+}
+
+Future<void> GuardedDeleteTree(const std::shared_ptr<LockBase>& impl, std::string_view path) {
+  if (!impl) return Future<void>::Ready(NoLock());
+  const auto remove = [impl, token = impl->ValidToken()](const std::string& record) {
+    return impl->writes().Add(WriteCall(Write::Delete(record)), token);
+  };
+  return DeleteTree(impl->core().shared_from_this(), path, remove);
 }
 
 void ReleaseAtEndOfScope(StoreCore& core, absl::AnyInvocable<Future<void>()> release) {

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "core/fork.h"
+#include "locks/guarded_writes.h"
 #include "locks/reconciler.h"
 #include "locks/state_publisher.h"
 
@@ -38,8 +39,7 @@ class LockBase : public Reconciler {
   // As on LockHandle. It also ends an acquisition that is under way.
   Future<void> Release();
   Future<void> Ended();
-  // A guarded write. `token` is the one under which the caller decided on it.
-  Future<Written> Write(WriteCall call, std::optional<Token> token);
+  GuardedWrites& writes() { return writes_; }
 
  protected:
   bool acquiring() const { return phase_ == LockPhase::kAcquiring; }
@@ -51,6 +51,8 @@ class LockBase : public Reconciler {
 
   // False for a token from before the store's tokens were raised, or had to be.
   bool IsCurrent(Token token) const { return EpochOf(token) >= core().continuity().least_epoch(); }
+  // Call this once the lock's record is there, and Grant only if it succeeds. See fence_note.h.
+  Future<void> ShutOutEarlierHolders();
   // It does not grant a token that shows the store to have gone back, but ends the session.
   void Grant(Token token, std::shared_ptr<const Tenure> tenure);
   void Suspend(std::string detail);
@@ -67,11 +69,6 @@ class LockBase : public Reconciler {
 
   // Those who wait for the record to be gone.
   RoundWaiters& releases() { return releases_; }
-  // Whether a guarded write is in flight, even one whose caller has timed out.
-  bool writing() const { return writes_ > 0; }
-  // Completes when none is.
-  Future<void> WritesLanded();
-
   void CheckSession() override;
   void OnRefused(const absl::Status& error) override;
   void OnStoreClosed() override;
@@ -81,16 +78,18 @@ class LockBase : public Reconciler {
   virtual void OnTenureEnded() = 0;
   // Called once, when the lock is released or lost.
   virtual void OnEnded() = 0;
-  // The condition under which a write may apply.
-  virtual Future<Guard> GuardForWrite(Time deadline) = 0;
+  // The ephemeral record by which the lock is held.
+  virtual std::string RecordPath() const = 0;
+  // The guard under which a write may apply. On a backend that cannot check one, this must read
+  // that the lock still has its record.
+  virtual Future<Guard> GuardForWrite(Time deadline);
 
  private:
+  friend class GuardedWrites;
+
   void LoseIfStoreChanged();
   void Become(LockPhase next, std::string detail);
   void End(LockPhase last, const absl::Status& error);
-  absl::Status CheckStillHeld(std::optional<Token> token) const;
-  Background OutwaitWrite(std::string path, std::shared_ptr<const Tenure> tenure);
-  void CountLanded();
 
   // What other threads read. They compare the tenure's deadline with the clock themselves, so a
   // process that wakes from a long pause knows of it before the loop has run.
@@ -109,12 +108,11 @@ class LockBase : public Reconciler {
   std::uint64_t breaks_ = 0;
   // Why the lock was lost; OK in every other phase.
   absl::Status loss_;
-  int writes_ = 0;
+  GuardedWrites writes_{*this};
   std::optional<Promise<void>> acquisition_;
   Timer patience_;
   RoundWaiters releases_;
   WaitList<> awaiting_end_;
-  WaitList<> awaiting_writes_;
   const std::shared_ptr<StatePublisher<LockEvent>> publisher_ =
       std::make_shared<StatePublisher<LockEvent>>();
 };
@@ -131,6 +129,7 @@ Future<Written> GuardedPut(const std::shared_ptr<LockBase>& impl, std::string_vi
                            std::string value, const PutOptions& options);
 Future<void> GuardedDelete(const std::shared_ptr<LockBase>& impl, std::string_view path,
                            const DeleteOptions& options);
+Future<void> GuardedDeleteTree(const std::shared_ptr<LockBase>& impl, std::string_view path);
 
 // Any thread. Runs `release` on the loop for a destructor, and waits as ~LockHandle says.
 void ReleaseAtEndOfScope(StoreCore& core, absl::AnyInvocable<Future<void>()> release);

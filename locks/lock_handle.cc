@@ -58,6 +58,10 @@ Future<void> LockHandle::Delete(std::string_view path, DeleteOptions options) co
   return internal::GuardedDelete(impl_, path, options);
 }
 
+Future<void> LockHandle::DeleteTree(std::string_view path) const {
+  return internal::GuardedDeleteTree(impl_, path);
+}
+
 Future<void> LockHandle::Release() const {
   if (!impl_) return internal::Succeeded();
   impl_->Disown();

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/store_core.h"
+#include "locks/store_fence.h"
 
 namespace metastore::internal {
 
@@ -32,6 +33,7 @@ class LockScheduler : public std::enable_shared_from_this<LockScheduler> {
   bool connected() const { return obstacle_.empty() && core_->tenure() != nullptr; }
 
   QueueSweeper& sweeper() { return *sweeper_; }
+  StoreFence& fence() { return fence_; }
 
   // The error for a call about `path` whose deadline has passed.
   absl::Status Overdue(std::string_view path) const;
@@ -79,6 +81,7 @@ class LockScheduler : public std::enable_shared_from_this<LockScheduler> {
 
   const std::shared_ptr<StoreCore> core_;
   std::vector<Subscription> subscriptions_;
+  StoreFence fence_{*core_};
   std::map<std::string, PathEntry, std::less<>> paths_;
   std::map<std::string, std::size_t, std::less<>> paths_per_parent_;
   std::map<std::string, Watch, std::less<>> watches_;

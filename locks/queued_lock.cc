@@ -8,7 +8,8 @@
 //
 // Tokens rise in the order of the queue. With atomic sequences so do the entries' revisions, and
 // the token is the revision that the entry was created with, whatever a migration makes of it.
-// Otherwise revisions of different paths say nothing, and the grant takes one from a fence record.
+// Otherwise revisions of different paths say nothing, and the grant takes one from a counter
+// record.
 #include <fmt/core.h>
 #include <metastore/queued_lock.h>
 #include <xxhash.h>
@@ -35,11 +36,12 @@ constexpr Duration kChooserPatience = seconds(1);
 constexpr Duration kWithdrawalWait = seconds(1);
 // How long a waiter trusts events before it asks whether the server would send them.
 constexpr Duration kHiddenEntryPoll = std::chrono::milliseconds(250);
-// Part of the stored format: every client must pick the same fence for a path.
-constexpr std::uint64_t kFences = 64;
+// Part of the stored format: every client must pick the same counter for a path.
+constexpr std::uint64_t kTokenCounters = 64;
 
-std::string FencePath(std::string_view path) {
-  return fmt::format("{}/fences/{}", kPrivateRoot, XXH3_64bits(path.data(), path.size()) % kFences);
+std::string TokenCounterPath(std::string_view path) {
+  return fmt::format("{}/fences/{}", kPrivateRoot,
+                     XXH3_64bits(path.data(), path.size()) % kTokenCounters);
 }
 
 // A place in the queue.
@@ -72,9 +74,7 @@ class QueuedLockImpl final : public LockBase {
   bool WatchesChildren() const override { return true; }
   void OnTenureEnded() override;
   void OnEnded() override { Withdraw(); }
-  Future<Guard> GuardForWrite(Time /*deadline*/) override {
-    return Future<Guard>::Ready(Guard{JoinPath(path(), place_->entry.name), std::nullopt});
-  }
+  std::string RecordPath() const override { return JoinPath(path(), place_->entry.name); }
 
   Future<void> Enter(RoundStart start);
   Future<Written> Create(RoundStart start, std::string name, bool sequential);
@@ -167,6 +167,7 @@ Future<void> QueuedLockImpl::Round(RoundStart start) {
     entering_ = false;
     WakeNextEntrant();
   }
+  if (writes().leaving_note()) (void)co_await writes().Idle();
   Future<void> deleting = DeleteLeftovers();
   if (place_ || !unanswered_.empty()) {
     const absl::Status looked = co_await CheckQueue(start);
@@ -358,16 +359,23 @@ void QueuedLockImpl::WaitUntil(Time deadline, std::string why) {
 Future<void> QueuedLockImpl::TakeToken(RoundStart start) {
   const Place place = *place_;
   std::optional<Token> token = place.stat.revision;
+  Future<void> shutting_out = ShutOutEarlierHolders();
+  absl::Status status;
   if (!place.atomic) {
-    WriteCall call(metastore::Write::Put(FencePath(path()), ""));
+    WriteCall call(metastore::Write::Put(TokenCounterPath(path()), ""));
     call.timeout = timeout();
     call.tenure = start.tenure;
-    const auto fence = co_await core().Submit(std::move(call));
-    METASTORE_CO_CHECK(fence);
-    // Those behind may have their tokens already, from entries in the new store.
-    const bool moved = fence->stat.version.epoch() != place.stat.version.epoch();
-    token = moved ? TokenBetweenStores(*token, place.entry.number) : fence->stat.revision;
+    const auto counted = co_await core().Submit(std::move(call));
+    status = counted.status();
+    if (counted.ok()) {
+      // Those behind may have their tokens already, from entries in the new store.
+      const bool moved = counted->stat.version.epoch() != place.stat.version.epoch();
+      token = moved ? TokenBetweenStores(*token, place.entry.number) : counted->stat.revision;
+    }
   }
+  const absl::Status shut_out = co_await shutting_out;
+  status.Update(shut_out);
+  METASTORE_CO_CHECK(status);
   poll_.Cancel();
   if (!place_ || !start.tenure->ValidAt(loop().Now())) co_return Overtaken();
   // An entry from before a raise cannot give a token above it. A new one, at the back, can.

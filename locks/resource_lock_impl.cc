@@ -102,7 +102,7 @@ void ResourceLockImpl::ContestWith(ResourceLockImpl& first) {
 
 // For the first in line once it has ended: whether it still has rounds to run.
 bool ResourceLockImpl::CleanUp(ResourceLockImpl* next) {
-  if (known_.may_own && (writing() || !displaced_ || next == nullptr)) return true;
+  if (known_.may_own && (writes().busy() || !displaced_ || next == nullptr)) return true;
   releases().Complete(absl::OkStatus());
   if (next != nullptr) {
     next->known_ = known_;
@@ -186,14 +186,14 @@ Future<void> ResourceLockImpl::Reconcile(RoundStart start) {
   if (step == Step::kCreate) SuspendAndRefuseWrites("its record was deleted");
   // Guarded writes in flight check the record's version. A rewrite would make them fail, and a new
   // record, ours or a successor's, could repeat that version and let them pass too late.
-  if (writing() && (step == Step::kRewrite || step == Step::kCreate || step == Step::kDelete)) {
-    current = co_await WritesLanded();
+  if (writes().busy() &&
+      (step == Step::kRewrite || step == Step::kCreate || step == Step::kDelete)) {
+    current = co_await writes().Idle();
     co_return Overtaken();
   }
   switch (step) {
     case Step::kKeep:
-      GrantIfNeeded(start, *stat);
-      break;
+      co_return co_await GrantIfNeeded(start, *stat);
     case Step::kYield:
       GiveWayTo(*found);
       break;
@@ -251,9 +251,8 @@ Future<void> ResourceLockImpl::PutRecord(RoundStart start, std::optional<Stat> f
   };
   const bool owned = std::exchange(known_.may_own, true);
   const auto written = co_await core().Submit(std::move(call));
-  if (written.ok()) {
-    GrantIfNeeded(start, written->stat);
-  } else if (ErrorOf(written) == Error::kOutcomeUnknown) {
+  if (written.ok()) co_return co_await GrantIfNeeded(start, written->stat);
+  if (ErrorOf(written) == Error::kOutcomeUnknown) {
     known_.unanswered.Add(/*creates=*/!found);
   } else {
     known_.may_own = owned;
@@ -266,7 +265,7 @@ Future<void> ResourceLockImpl::PutRecord(RoundStart start, std::optional<Stat> f
 }
 
 Future<void> ResourceLockImpl::DeleteRecord(RoundStart start, Stat found) {
-  METASTORE_CHECK(ended() && !writing());
+  METASTORE_CHECK(ended() && !writes().busy());
   known_.may_own = true;
   WriteCall call(metastore::Write::Delete(path()));
   call.write.if_version = found.version;
@@ -298,16 +297,22 @@ void ResourceLockImpl::Track(const Stat& stat) {
   if (displaced) Lose("its record was replaced while it was being updated");
 }
 
-void ResourceLockImpl::GrantIfNeeded(const RoundStart& start, const Stat& stat) {
+Future<void> ResourceLockImpl::GrantIfNeeded(RoundStart start, Stat stat) {
   Track(stat);
-  if (start.tenure->ended() || (token() != 0 && IsCurrent(token()))) return;
+  const auto needed = [&] {
+    return !ended() && !start.tenure->ended() && (token() == 0 || !IsCurrent(token()));
+  };
+  absl::Status status;
+  if (needed()) status = co_await ShutOutEarlierHolders();
+  if (!status.ok() || !needed()) co_return status;
   // After a raise, a read gives the same revision in the new epoch, and that is the new token.
-  if (!IsCurrent(stat.revision)) {
-    if (token() == 0 && !ended()) Wake();
-    return;
+  if (IsCurrent(stat.revision)) {
+    Grant(stat.revision, start.tenure);
+    WakeThoseBehind();
+  } else if (token() == 0) {
+    Wake();
   }
-  Grant(stat.revision, start.tenure);
-  WakeThoseBehind();
+  co_return status;
 }
 
 void ResourceLockImpl::GiveWayTo(const Record& found) {

@@ -46,6 +46,7 @@ class ResourceLockImpl final : public LockBase {
   void OnStoreClosed() override;
   void OnTenureEnded() override;
   void OnEnded() override;
+  std::string RecordPath() const override { return path(); }
   Future<Guard> GuardForWrite(Time deadline) override;
 
   void ContestWith(ResourceLockImpl& first);
@@ -59,7 +60,7 @@ class ResourceLockImpl final : public LockBase {
   Future<void> DeleteRecord(RoundStart start, Stat found);
   absl::Status CheckReadIsRecent();
   void Track(const Stat& stat);
-  void GrantIfNeeded(const RoundStart& start, const Stat& stat);
+  Future<void> GrantIfNeeded(RoundStart start, Stat stat);
   void GiveWayTo(const Record& found);
   void SuspendAndRefuseWrites(std::string detail);
   std::optional<Guard> GuardFor(Step step, const Stat& found) const;

@@ -64,9 +64,10 @@ class Candidate {
   //   kClosed: it resigned, or the store closed.
   Future<Token> Elected() const;
 
-  // As on LockHandle: kFenced unless this candidate leads; kUnsupported on Oxia.
+  // As on LockHandle: kFenced unless this candidate leads.
   Future<Written> Put(std::string_view path, std::string value, PutOptions options = {}) const;
   Future<void> Delete(std::string_view path, DeleteOptions options = {}) const;
+  Future<void> DeleteTree(std::string_view path) const;
 
   // Stops leading and standing at once, and completes when its record is gone. It is idempotent,
   // and never deletes a successor's record.

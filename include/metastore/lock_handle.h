@@ -61,12 +61,14 @@ class LockHandle {
   // Completes when the lock ends: OK if it was released, and with kLockLost if it was lost.
   Future<void> Ended() const;
 
-  // As on Store, but applied only if the lock is still held, which the server checks in one step
-  // with the write.
+  // As on Store, but guarded: the server applies no such write once the lock has a new holder.
   //   kFenced:      the lock is suspended or has ended; nothing changed.
-  //   kUnsupported: the backend cannot do that in one step (Oxia).
+  //   kUnsupported: the store is an Oxia before 0.15.3, or is an Oxia that a client of release
+  //                 0.1.0 is writing to.
   Future<Written> Put(std::string_view path, std::string value, PutOptions options = {}) const;
   Future<void> Delete(std::string_view path, DeleteOptions options = {}) const;
+  // Each record's delete is guarded. After an error, part of the tree may be gone.
+  Future<void> DeleteTree(std::string_view path) const;
 
   // Gives the lock up at once, and completes when its record is gone. It is idempotent, succeeds
   // for a lost lock, and never deletes another holder's record. After an error the store keeps

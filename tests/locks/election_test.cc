@@ -94,14 +94,13 @@ TEST_P(ElectionTest, ACutOffLeaderStopsFirstCannotWriteAndStandsAgain) {
   cluster.Heal(alice);
   cluster.Advance(15s);
 
-  const Error refusal = CanGuard() ? Error::kFenced : Error::kUnsupported;
-  EXPECT_EQ(Fate(std::move(stale)), refusal);
-  EXPECT_EQ(Fate(first.Put("/plan", "stale")), refusal);
+  EXPECT_EQ(Fate(std::move(stale)), Error::kFenced);
+  EXPECT_EQ(Fate(first.Put("/plan", "stale")), Error::kFenced);
   EXPECT_EQ(cluster.Read("/plan"), std::nullopt);
   EXPECT_EQ(first.leadership(), (Leadership{kFollowing, "bob", 0}));
   Take(second.Resign());
   Take(first.Elected());
-  if (CanGuard()) Take(first.Put("/plan", "fresh"));
+  Take(first.Put("/plan", "fresh"));
 }
 
 TEST_P(ElectionTest, ADeposedLeaderThatHasNotHeardNeitherWritesNorUnseats) {
@@ -110,7 +109,7 @@ TEST_P(ElectionTest, ADeposedLeaderThatHasNotHeardNeitherWritesNorUnseats) {
   cluster.HoldNotifications(alice);
   ASSERT_TRUE(server.Delete(kOffice).ok());
   Take(second.Elected());
-  EXPECT_EQ(Fate(first.Put("/plan", "stale")), CanGuard() ? Error::kFenced : Error::kUnsupported);
+  EXPECT_EQ(Fate(first.Put("/plan", "stale")), Error::kFenced);
   Take(first.Resign());
   EXPECT_EQ(cluster.Read("/plan"), std::nullopt);
   EXPECT_EQ(cluster.OwnerOf(kOffice), "bob");

@@ -2,6 +2,9 @@ test('locks', executable('locks_test',
   'election_test.cc', 'queued_lock_test.cc', 'resource_lock_test.cc', dependencies: test_deps),
   timeout: 600)
 
+test('guarded_writes', executable('guarded_writes_test', 'guarded_writes_test.cc',
+  dependencies: test_deps), timeout: 600)
+
 if have_zookeeper
   test('locks_zookeeper', executable('zookeeper_test', 'zookeeper_test.cc',
     dependencies: test_deps + [failover_dep]), timeout: 600)

@@ -251,15 +251,16 @@ TEST_P(QueuedLockTest, ClosingTheStoreEndsTheWait) {
 
 TEST_P(QueuedLockTest, TheServerRefusesAWriteWhoseLockWentWhileItWasOnItsWay) {
   const LockHandle lock = Take(Lock(alice));
-  if (!CanGuard()) {
-    EXPECT_EQ(Fate(lock.Put("/data", "1")), Error::kUnsupported);
-    return;
-  }
   Take(lock.Put("/data", "1"));
   Interception slow = cluster.Intercept(Match().Puts().At("/data"), Fault::kHoldRequest);
   Future<Written> write = lock.Put("/data", "2");
   cluster.RunUntilIdle();
   ASSERT_TRUE(server.Delete(std::string(kQueue) + "/" + server.Children(kQueue).at(0)).ok());
+  // A guard refuses the write from now on, and a fence from the next grant on.
+  if (!CanGuard()) {
+    cluster.HoldNotifications(alice);
+    Take(Lock(bob));
+  }
   slow.Release();
   EXPECT_EQ(Fate(std::move(write)), Error::kFenced);
   EXPECT_EQ(cluster.Read("/data").value().value, "1");

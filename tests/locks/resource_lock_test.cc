@@ -464,13 +464,8 @@ TEST_P(ResourceLockTest, AnOutageHoldsUpNeitherTheEndOfAScopeNorAnAcquire) {
   EXPECT_EQ(cluster.Read(kPath), std::nullopt);
 }
 
-TEST_P(ResourceLockTest, GuardsWritesWhereTheBackendCan) {
+TEST_P(ResourceLockTest, GuardsWrites) {
   const ResourceLock lock = Acquire(alice);
-  if (!CanGuard()) {
-    EXPECT_EQ(Fate(lock.Put("/data", "1")), Error::kUnsupported);
-    EXPECT_EQ(Fate(lock.Delete("/data")), Error::kUnsupported);
-    return;
-  }
   Future<Written> first = lock.Put("/data", "1");
   Future<void> update = lock.UpdateValue("new");
   Future<Written> second = lock.Put("/data", "2");
@@ -487,7 +482,6 @@ TEST_P(ResourceLockTest, GuardsWritesWhereTheBackendCan) {
 }
 
 TEST_P(ResourceLockTest, ReleaseWaitsForAGuardedWriteEvenIfItsCallerTimedOut) {
-  if (!CanGuard()) GTEST_SKIP() << "no guarded writes";
   for (const Duration timeout : {Duration(1min), Duration(1s)}) {
     const ResourceLock lock = Acquire(alice);
     Interception slow = cluster.Intercept(Match().Puts().At("/data"), Fault::kHoldRequest);
@@ -503,7 +497,6 @@ TEST_P(ResourceLockTest, ReleaseWaitsForAGuardedWriteEvenIfItsCallerTimedOut) {
 }
 
 TEST_P(ResourceLockTest, ANewerHandleWaitsForAGuardedWriteOfTheOneThatItDisplaces) {
-  if (!CanGuard()) GTEST_SKIP() << "no guarded writes";
   const ResourceLock older = Acquire(alice);
   Interception slow = cluster.Intercept(Match().Puts().At("/data"), Fault::kHoldRequest);
   older.Put("/data", "late").Detach();
@@ -516,7 +509,6 @@ TEST_P(ResourceLockTest, ANewerHandleWaitsForAGuardedWriteOfTheOneThatItDisplace
 }
 
 TEST_P(ResourceLockTest, HealingDoesNotLetInAGuardedWriteOfTheEarlierToken) {
-  if (!CanGuard()) GTEST_SKIP() << "no guarded writes";
   const ResourceLock lock = Acquire(alice);
   Interception slow = cluster.Intercept(Match().Puts().At("/data"), Fault::kHoldRequest);
   Future<Written> written = lock.Put("/data", "late");

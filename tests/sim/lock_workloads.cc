@@ -155,8 +155,7 @@ class LockWorkload : public Workload {
       const std::string value = fmt::format("{}'s write {}", party.name, guarded_writes_.size());
       guarded_writes_.emplace(value, std::pair(*token, &party));
       const auto written = co_await handle.Put(guarded_path_, value);
-      sim_.Succeeded(party.actor, "guarded put", written.status(),
-                     {Error::kFenced, Error::kUnsupported});
+      sim_.Succeeded(party.actor, "guarded put", written.status(), {Error::kFenced});
     }
     co_return absl::OkStatus();
   }
