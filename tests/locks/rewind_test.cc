@@ -52,6 +52,19 @@ TEST_P(RewindTest, ALockIsLostWithTheCauseAndTheRemedy) {
   }
 }
 
+TEST_P(RewindTest, ARaiseIsNotTakenForTheLandingOfAnUnansweredCreate) {
+  Interception late = cluster.Intercept(Match().Puts().At("/l"), Fault::kLandLate);
+  const ResourceLock lock = Take(LockManager(alice.store()).Acquire("/l", "alice"));
+  Take(RaiseTokens(bob.store(), lock.ValidToken().value()));
+  Settle();
+  Take(lock.Release());
+
+  late.Release();
+  Settle();
+
+  EXPECT_EQ(cluster.Read("/l"), std::nullopt);
+}
+
 TEST_P(RewindTest, AMutexGivesNoSmallerTokenToALaterHandle) {
   server.Backup();
   WriteMuch();

@@ -4,6 +4,8 @@ test('migration',
     dependencies: test_deps),
   workdir: meson.project_source_root())
 
+test('next_action', executable('next_action_test', 'next_action_test.cc', dependencies: test_deps))
+
 test('pulsar',
   executable('pulsar_test', 'pulsar/cluster_test.cc', 'pulsar/layout_test.cc',
     dependencies: test_deps),
