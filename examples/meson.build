@@ -2,3 +2,4 @@
 executable('quickstart', 'quickstart.cc', dependencies: metastore_dep)
 executable('demo_worker', 'demo_worker.cc', dependencies: metastore_dep)
 subdir('storage_node')
+subdir('tutorial')

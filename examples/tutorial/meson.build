@@ -1,0 +1,1 @@
+executable('greeter', 'greeter.cc', dependencies: metastore_dep)
