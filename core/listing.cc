@@ -57,7 +57,8 @@ class PageReader {
       }
       bool full = count == 0;
       for (std::size_t i = 0; i < count && !full; ++i) {
-        auto child = co_await reads[i];
+        Future<std::optional<Child>>& read = reads[i];
+        auto child = co_await read;
         METASTORE_CO_CHECK(child);
         full = child->has_value() && !Append(**std::move(child));
       }
