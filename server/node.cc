@@ -228,6 +228,8 @@ absl::Status Node::CheckRoom(const pb::WriteRequest& request) const {
   std::uint64_t bytes = 0;
   for (const pb::Put& put : request.puts()) {
     if (IsPrivate(put.key()) || put.key().starts_with(oxia::kScratchPrefix)) continue;
+    // It only fences the next operation on its key, which may be a delete.
+    if (put.override_version() == oxia::kPassingVersion && put.value().empty()) continue;
     // Its key is stored again in a notification, and in each index entry.
     bytes += put.ByteSizeLong() + (1 + put.indexes_size()) * (put.key().size() + kStoredRowBytes);
   }

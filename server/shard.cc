@@ -14,7 +14,7 @@ namespace metastore::internal::server {
 namespace {
 
 constexpr std::string_view kOffsetKey = oxia::kCommitOffsetKey;
-constexpr std::string_view kSessionPrefix = "__oxia/session/";
+constexpr std::string_view kSessionPrefix = oxia::kSessionPrefix;
 constexpr std::string_view kNotificationPrefix = "__oxia/notifications/";
 constexpr std::int64_t kAbsent = -1;
 // About what a row or a result takes beyond its key and value.
@@ -86,7 +86,7 @@ absl::Status CheckNumbersLeft(const pb::Put& put, const RowPtr& old, std::int64_
     return absl::InvalidArgumentError(fmt::format(
         "{} has the highest count of modifications; delete it first", Quote(put.key())));
   }
-  if (next_version <= oxia::kHighestVersion) return absl::OkStatus();
+  if (put.has_override_version() || next_version <= oxia::kHighestVersion) return absl::OkStatus();
   return absl::InvalidArgumentError(
       "the shard's versions are used up; dump the namespace, and restore it into a new one");
 }

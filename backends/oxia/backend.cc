@@ -6,6 +6,7 @@
 #include <memory>
 #include <utility>
 
+#include "backends/oxia/fences.h"
 #include "backends/oxia/keyspace.h"
 #include "backends/oxia/locator.h"
 #include "backends/oxia/notifications.h"
@@ -41,9 +42,10 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
         keys_(*router_),
         locator_(keys_),
         session_(keys_),
+        fences_(keys_, session_),
         tree_(locator_),
         notifications_(keys_, std::bind_front(&Writer::OnChange, &writer_)),
-        writer_(locator_, tree_, notifications_, session_) {}
+        writer_(locator_, tree_, notifications_, session_, fences_) {}
 
   Future<SessionInfo> Connect() override {
     absl::Status status = CheckCredentials(router_->context().credentials);
@@ -60,6 +62,7 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
     info.timeout = session_.timeout();
     info.traits.scope = Scope::kIdentity;
     info.traits.guarded_writes = false;
+    info.traits.fences = keys_.fences();
     info.traits.atomic_sequences = false;
     info.traits.imports_versions = !router_->legacy();
     info.traits.places_records = true;
@@ -67,7 +70,12 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
     co_return info;
   }
 
-  Future<void> Heartbeat() override { return session_.Heartbeat(); }
+  Future<void> Heartbeat() override {
+    std::vector<Future<void>> beats;
+    beats.push_back(session_.Heartbeat());
+    beats.push_back(fences_.KeepAlive());
+    return AllOf(std::move(beats));
+  }
 
   Future<std::vector<Result<std::optional<Record>>>> Get(std::vector<std::string> paths,
                                                          bool fresh) override {
@@ -125,10 +133,17 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
     return AllOf(std::move(shards));
   }
 
+  Future<std::string> OpenFence() override { return fences_.Open(); }
+  Future<void> CloseFence(std::string fence) override { return fences_.Close(std::move(fence)); }
+  Future<void> ShutOutFormerMembers() override { return fences_.ShutOutFormerMembers(); }
+
   Future<void> Close() override {
     const auto self = shared_from_this();
     router_->Stop();
-    (co_await session_.Close()).IgnoreError();
+    std::vector<Future<void>> closing;
+    closing.push_back(fences_.CloseOwn());
+    closing.push_back(session_.Close());
+    (co_await AllOf(std::move(closing))).IgnoreError();
     co_return co_await router_->Close();
   }
 
@@ -165,6 +180,7 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
   Keyspace keys_;
   Locator locator_;
   ShardSessions session_;
+  Fences fences_;
   Tree tree_;
   NotificationStreams notifications_;
   Writer writer_;

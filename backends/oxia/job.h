@@ -4,6 +4,7 @@
 #include <metastore/backend.h>
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -44,6 +45,8 @@ struct Job {
   bool succeeded() const { return result && result->ok(); }
 
   Write write;
+  // What `write.fence` names.
+  FencePtr fence;
   std::string numbered;
   std::int64_t number = 0;
   Inspection seen;
@@ -61,6 +64,18 @@ Jobs Select(const Jobs& jobs, Predicate wanted) {
     if (wanted(*job)) selected.push_back(job);
   }
   return selected;
+}
+
+// In the order in which each fence first comes. Those without one are a group too.
+inline std::vector<Jobs> GroupByFence(const Jobs& jobs) {
+  std::vector<Jobs> groups;
+  std::map<const Fence*, std::size_t> places;
+  for (Job* job : jobs) {
+    const auto [place, is_new] = places.try_emplace(job->fence.get(), groups.size());
+    if (is_new) groups.emplace_back();
+    groups[place->second].push_back(job);
+  }
+  return groups;
 }
 
 inline std::vector<std::string> PathsOf(const Jobs& jobs) {

@@ -9,6 +9,7 @@
 #include <map>
 #include <utility>
 
+#include "backends/oxia/write_request.h"
 #include "core/path.h"
 #include "core/text.h"
 
@@ -24,20 +25,9 @@ struct Share {
 
   // Where in the call each operation of the request stands.
   std::vector<std::size_t> places;
-  std::vector<std::size_t> delete_places;
   std::optional<Future<std::string>> reply;
   HashRange hashes;
 };
-
-Meta TakeMeta(pb::Version& version) {
-  Meta meta;
-  meta.version = version.id();
-  meta.modifications = version.modifications();
-  meta.created_ms = version.created_ms();
-  meta.ephemeral = version.has_session();
-  if (version.has_identity()) meta.label = std::move(*version.mutable_identity());
-  return meta;
-}
 
 Item TakeItem(pb::GetResult& result) {
   Item item;
@@ -45,70 +35,6 @@ Item TakeItem(pb::GetResult& result) {
   if (result.has_value()) item.value = std::move(*result.mutable_value());
   item.meta = TakeMeta(*result.mutable_version());
   return item;
-}
-
-void FillPut(Mutation& mutation, const Shard& shard, pb::Put& put) {
-  put.set_key(mutation.key);
-  put.set_value(std::move(mutation.value));
-  if (mutation.expected_version) put.set_expected_version(*mutation.expected_version);
-  // No session has a negative id, so the server refuses the put if we have none there.
-  if (mutation.ephemeral) put.set_session(shard.session.value_or(-1));
-  if (!mutation.label.empty()) put.set_identity(mutation.label);
-  if (const Placement* placement = mutation.placement.get()) {
-    if (placement->partition_key) put.set_partition_key(*placement->partition_key);
-    for (const Placement::IndexEntry& entry : placement->indexes) {
-      pb::IndexEntry& added = *put.add_indexes();
-      added.set_index(entry.index);
-      added.set_key(entry.key);
-    }
-  }
-  if (mutation.version) put.set_override_version(*mutation.version);
-  if (mutation.modifications) put.set_override_modifications(*mutation.modifications);
-}
-
-absl::Status StatusOfOutcome(pb::Outcome outcome, const Mutation& mutation) {
-  switch (outcome) {
-    case pb::OUTCOME_OK:
-      return absl::OkStatus();
-    case pb::OUTCOME_NO_KEY:
-      return MakeError(Error::kNotFound, Quote(mutation.key) + " does not exist");
-    case pb::OUTCOME_WRONG_VERSION:
-      return MakeError(Error::kBadVersion,
-                       Quote(mutation.key) + (mutation.expected_version == kAbsent
-                                                  ? " already exists"
-                                                  : " is not at the expected version"));
-    case pb::OUTCOME_NO_SESSION:
-      return MakeError(
-          Error::kSessionLost,
-          "Oxia no longer has the session: it expired, or the namespace was wiped or replaced");
-    default:
-      return MakeError(Error::kInternal, fmt::format("Oxia refused the write of {} with status {}",
-                                                     Quote(mutation.key), int{outcome}));
-  }
-}
-
-Result<Meta> TakeResult(pb::PutResult& result, const Mutation& mutation) {
-  if (result.outcome() != pb::OUTCOME_OK) return StatusOfOutcome(result.outcome(), mutation);
-  return TakeMeta(*result.mutable_version());
-}
-
-void TakeResults(const Share& share, const Result<std::string>& bytes,
-                 const std::vector<Mutation>& mutations, std::vector<Result<Meta>>& results) {
-  pb::WriteReply reply;
-  absl::Status status = bytes.status();
-  if (status.ok() &&
-      (!reply.ParseFromString(*bytes) || reply.puts_size() != std::ssize(share.places) ||
-       reply.deletes_size() != std::ssize(share.delete_places))) {
-    status = MakeError(Error::kOutcomeUnknown, MessageOf(MalformedReply("WriteStream")));
-  }
-  for (int i = 0; const std::size_t place : share.places) {
-    results[place] = status.ok() ? TakeResult(*reply.mutable_puts(i++), mutations[place]) : status;
-  }
-  for (int i = 0; const std::size_t place : share.delete_places) {
-    const absl::Status outcome =
-        status.ok() ? StatusOfOutcome(reply.deletes(i++).outcome(), mutations[place]) : status;
-    results[place] = outcome.ok() ? Result<Meta>(Meta()) : outcome;
-  }
 }
 
 void NoteShard(Item& item, std::string_view key, const HashRange& shard) {
@@ -172,6 +98,16 @@ Future<std::vector<std::string>> ParseKeys(Future<std::string> call) {
 
 }  // namespace
 
+absl::Status FenceClosed() {
+  return MakeError(Error::kFenced, "the write's fence has been closed");
+}
+
+absl::Status SessionGone() {
+  return MakeError(
+      Error::kSessionLost,
+      "Oxia no longer has the session: it expired, or the namespace was wiped or replaced");
+}
+
 Mutation Mutation::Delete(const Item& item) {
   Mutation mutation;
   mutation.key = item.key;
@@ -224,29 +160,26 @@ Future<std::vector<Result<Meta>>> Keyspace::Write(std::vector<Mutation> mutation
   for (std::size_t i = 0; i < mutations.size(); ++i) {
     const std::optional<std::uint32_t> route = mutations[i].route;
     Share& share = shares[route ? router_.IndexOf(*route) : router_.IndexOf(mutations[i].key)];
-    (mutations[i].remove ? share.delete_places : share.places).push_back(i);
+    share.places.push_back(i);
   }
-  pb::WriteRequest request;
+  std::vector<WriteRequest> requests;
+  requests.reserve(shares.size());
   for (std::size_t index = 0; index < shares.size(); ++index) {
     Share& share = shares[index];
-    if (share.places.empty() && share.delete_places.empty()) continue;
+    if (share.places.empty()) continue;
     const ShardPtr& shard = router_.shards()[index];
-    request.Clear();
-    request.set_shard(shard->id);
-    for (const std::size_t i : share.places) FillPut(mutations[i], *shard, *request.add_puts());
-    for (const std::size_t i : share.delete_places) {
-      pb::Delete& remove = *request.add_deletes();
-      remove.set_key(mutations[i].key);
-      if (const auto version = mutations[i].expected_version) remove.set_expected_version(*version);
-    }
-    share.reply = router_.Write(shard, request.SerializeAsString());
+    WriteRequest& request = requests.emplace_back(*shard);
+    for (const std::size_t i : share.places) request.Add(mutations[i], fences_);
+    share.reply = router_.Write(shard, request.Serialize());
   }
 
   std::vector<Result<Meta>> results(mutations.size());
+  auto request = requests.begin();
   for (Share& share : shares) {
     if (!share.reply) continue;
     const auto bytes = co_await std::move(*share.reply);
-    TakeResults(share, bytes, mutations, results);
+    auto place = share.places.begin();
+    for (Result<Meta>& result : request++->Results(bytes)) results[*place++] = std::move(result);
   }
   co_return std::move(results);
 }
@@ -260,18 +193,17 @@ Future<Meta> Keyspace::WriteOne(Mutation mutation) {
 
 Future<Meta> Keyspace::Scribble(ShardPtr shard, Mutation put, std::int64_t times,
                                 AskOptions options) {
-  pb::WriteRequest request;
-  request.set_shard(shard->id);
-  FillPut(put, *shard, *request.add_puts());
-  for (std::int64_t i = 1; i < times; ++i) *request.add_puts() = request.puts(0);
-  request.add_deletes()->set_key(put.key);
-  const auto bytes = co_await router_.Ask(shard, "Write", request.SerializeAsString(), options);
+  WriteRequest request(*shard);
+  for (std::int64_t i = 0; i < times; ++i) request.Add(put, /*in_session=*/false);
+  Mutation remove;
+  remove.key = put.key;
+  remove.remove = true;
+  request.Add(remove, /*in_session=*/false);
+  const auto bytes = co_await router_.Ask(shard, "Write", request.Serialize(), options);
   METASTORE_CO_CHECK(bytes);
-  pb::WriteReply reply;
-  if (!reply.ParseFromString(*bytes) || reply.puts_size() != request.puts_size()) {
-    co_return MalformedReply("Write");
-  }
-  co_return TakeResult(*reply.mutable_puts()->rbegin(), put);
+  Result<Meta> last = std::move(request.Results(bytes)[static_cast<std::size_t>(times) - 1]);
+  if (ErrorOf(last) == Error::kOutcomeUnknown) co_return MalformedReply("Write");
+  co_return std::move(last);
 }
 
 Future<std::vector<std::string>> Keyspace::List(KeyRange range, bool fresh) {

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,9 +18,10 @@ struct Meta {
   Meta() = default;
 
   std::int64_t version = 0;
-  // 0 at creation, and one more with each put.
+  // 0 at creation, and one more with each put, or two more if that is fenced.
   std::int64_t modifications = 0;
   std::uint64_t created_ms = 0;
+  std::uint64_t modified_ms = 0;
   bool ephemeral = false;
   // The "client identity" of the last put. Oxia does not check it.
   std::string label;
@@ -38,6 +41,24 @@ struct Item {
 // As Mutation::expected_version: there must be no such key.
 inline constexpr std::int64_t kAbsent = -1;
 
+// A fence that this session has opened.
+struct Fence {
+  std::int64_t SessionOn(std::int64_t shard) const {
+    const auto found = sessions.find(shard);
+    return found == sessions.end() ? kNoSession : found->second;
+  }
+
+  std::string name;
+  // By shard id.
+  std::map<std::int64_t, std::int64_t> sessions;
+};
+
+using FencePtr = std::shared_ptr<const Fence>;
+
+// The errors of a put whose session the shard no longer has: a fence's, or our own.
+absl::Status FenceClosed();
+absl::Status SessionGone();
+
 // A put or a delete.
 struct Mutation {
   Mutation() = default;
@@ -56,6 +77,7 @@ struct Mutation {
   // Stored in place of the numbers that the server would choose.
   std::optional<std::int64_t> version;
   std::optional<std::int64_t> modifications;
+  FencePtr fence;
 };
 
 struct GetOptions {
@@ -79,11 +101,16 @@ class Keyspace {
 
   Router& router() const { return router_; }
 
+  // Whether the servers were found to honour fenced writes. Write then fences a mutation that has no
+  // fence of its own by our session.
+  bool fences() const { return fences_; }
+  void EnableFences() { fences_ = true; }
+
   Future<std::vector<Found>> Read(std::vector<Lookup> lookups, GetOptions options);
 
   // One request to each shard concerned.
   //   kBadVersion: also for a delete of a missing key that expects a version.
-  //   kNotFound, kSessionLost, kUnavailable, kOutcomeUnknown.
+  //   kNotFound, kFenced, kSessionLost, kUnavailable, kOutcomeUnknown.
   Future<std::vector<Result<Meta>>> Write(std::vector<Mutation> mutations);
   Future<Meta> WriteOne(Mutation mutation);
 
@@ -115,6 +142,7 @@ class Keyspace {
   Future<void> ScanShard(Cursor* cursor, bool values, const ItemHandler* handler);
 
   Router& router_;
+  bool fences_ = false;
 };
 
 }  // namespace metastore::internal::oxia

@@ -4,6 +4,7 @@ if have_oxia
   backend_flags += '-DMETASTORE_WITH_OXIA'
   parts += static_library('oxia',
     'backend.cc',
+    'fences.cc',
     'notifications.cc',
     'index_key.cc',
     'keyspace.cc',
@@ -15,6 +16,7 @@ if have_oxia
     'scanner.cc',
     'session.cc',
     'tree.cc',
+    'write_request.cc',
     'writer.cc',
     include_directories: includes, dependencies: common_deps + oxia_wire_dep)
 endif

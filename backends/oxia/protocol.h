@@ -21,6 +21,15 @@ bool IsBookkeeping(std::string_view key);
 // Holds the offset of the last entry that a shard has applied, in decimal.
 inline constexpr std::string_view kCommitOffsetKey = "__oxia/commit-offset";
 
+// Each session has a key below this, whose value contains the label that it was opened with.
+inline constexpr std::string_view kSessionPrefix = "__oxia/session/";
+// No session has a negative id, so the server refuses a put under this one.
+inline constexpr std::int64_t kNoSession = -1;
+
+// The version of a record between the two operations of a fenced write. No record keeps it: Oxia
+// draws none below 0, and those of other stores are not this far below.
+inline constexpr std::int64_t kPassingVersion = -(std::int64_t{1} << 62) - 2;
+
 // Stat::revision is one more than the version, and must stay below 2^52.
 inline constexpr std::int64_t kHighestVersion = (std::int64_t{1} << 52) - 2;
 

@@ -25,6 +25,8 @@ constexpr Duration kLateHeartbeat = 1s;
 
 // '#' and 16 hexadecimal digits.
 constexpr std::size_t kLabelSuffix = 17;
+// Follows that in the label of a session that fences writes. Release 0.1.0 has none.
+constexpr std::string_view kWriterMark = "/writer-v1/";
 
 // The session that a label of our kind names.
 std::optional<SessionId> SessionIn(std::string_view label) {
@@ -43,14 +45,33 @@ absl::Status Replaced(const Shard& shard, std::string_view sign) {
                                shard.id, Printable(shard.leader), sign));
 }
 
-std::string RefTo(const Shard& shard) {
-  pb::SessionRef ref;
-  ref.set_shard(shard.id);
-  ref.set_session(shard.session.value_or(-1));
-  return ref.SerializeAsString();
+std::chrono::system_clock::time_point TimeOf(std::uint64_t ms) {
+  return std::chrono::system_clock::time_point(std::chrono::milliseconds(ms));
 }
 
 }  // namespace
+
+std::string SessionKey(std::int64_t session) {
+  return fmt::format("{}{:016x}", kSessionPrefix, session);
+}
+
+std::string SessionRef(const Shard& shard, std::int64_t session) {
+  pb::SessionRef ref;
+  ref.set_shard(shard.id);
+  ref.set_session(session);
+  return ref.SerializeAsString();
+}
+
+std::optional<SessionId> WriterIn(std::string_view opened) {
+  const std::size_t mark = opened.rfind(kWriterMark);
+  return mark == std::string_view::npos ? std::nullopt : SessionIn(opened.substr(0, mark));
+}
+
+Mutation ProbeMutation() {
+  Mutation probe;
+  probe.key = fmt::format("{}session-probe", kScratchPrefix);
+  return probe;
+}
 
 ShardSessions::ShardSessions(Keyspace& keys)
     : keys_(keys),
@@ -60,11 +81,15 @@ ShardSessions::ShardSessions(Keyspace& keys)
           std::clamp(router_.context().session_timeout, kShortestSession, kLongestSession))),
       label_(fmt::format("{}#{:016x}", router_.context().identity, id_)) {}
 
+std::string ShardSessions::writer_label() const { return label_ + std::string(kWriterMark); }
+
 Stat ShardSessions::StatOf(const Meta& meta) const {
   Stat stat;
   stat.version = Version(meta.version);
   // Another client may have overridden the version with any number.
   stat.revision = std::clamp<std::int64_t>(meta.version, 0, kHighestVersion) + 1;
+  if (meta.created_ms != 0) stat.created = TimeOf(meta.created_ms);
+  if (meta.modified_ms != 0) stat.modified = TimeOf(meta.modified_ms);
   if (!meta.ephemeral) return stat;
 
   const std::string_view label = meta.label;
@@ -89,37 +114,76 @@ Future<void> ShardSessions::Open() {
     const absl::Status status = co_await AllOf(std::move(opening));
     METASTORE_CO_CHECK(status);
   }
+  const absl::Status detected = co_await DetectFences();
+  METASTORE_CO_CHECK(detected);
   router_.ConfirmWith(std::bind_front(&ShardSessions::Confirm, this));
   co_return absl::OkStatus();
 }
 
 Future<void> ShardSessions::OpenOn(ShardPtr shard) {
+  // A session that only reads has no member record, and must not be shut out for that.
+  std::string label = router_.context().read_only ? label_ : writer_label();
+  const auto id = co_await Create(shard, std::move(label));
+  METASTORE_CO_CHECK(id);
+  shard->session = *id;
+  shard->confirmed = true;
+  co_return absl::OkStatus();
+}
+
+Future<std::int64_t> ShardSessions::Create(ShardPtr shard, std::string label) {
   pb::CreateSessionRequest request;
   request.set_shard(shard->id);
   request.set_timeout_ms(static_cast<std::uint32_t>(timeout_ / 1ms));
-  request.set_identity(label_);
+  request.set_identity(std::move(label));
   const auto bytes =
       co_await router_.Ask(shard, "CreateSession", request.SerializeAsString(), AskOptions());
   METASTORE_CO_CHECK(bytes);
   pb::CreateSessionReply reply;
   if (!reply.ParseFromString(*bytes)) co_return MalformedReply("CreateSession");
-  shard->session = reply.session();
-  shard->confirmed = true;
-  co_return absl::OkStatus();
+  co_return reply.session();
+}
+
+// A server that cannot override versions would take the first half of a fenced write for an
+// ephemeral put. So each leader is tried here on a scratch key, and each later one in Confirm.
+Future<void> ShardSessions::DetectFences() {
+  if (router_.legacy()) co_return absl::OkStatus();
+  std::set<std::string> leaders;
+  std::vector<Future<void>> probes;
+  for (const ShardPtr& shard : router_.shards()) {
+    if (leaders.insert(shard->leader).second) probes.push_back(ProbeFence(shard));
+  }
+  const absl::Status status = co_await AllOf(std::move(probes));
+  if (status.ok()) keys_.EnableFences();
+  co_return ErrorOf(status) == Error::kUnsupported ? absl::OkStatus() : status;
+}
+
+// As Probe, and kUnsupported if the shard's leader does not honour fenced writes.
+Future<void> ShardSessions::ProbeFence(ShardPtr shard) {
+  Mutation probe = ProbeMutation();
+  const auto own = std::make_shared<Fence>();
+  own->sessions[shard->id] = shard->session.value_or(kNoSession);
+  probe.fence = own;
+  const AskOptions options = {.confirming = true, .timeout = timeout_ / 2};
+  const auto written = co_await keys_.Scribble(shard, std::move(probe), 1, options);
+  co_return ErrorOf(written) == Error::kFenced ? SessionGone() : written.status();
 }
 
 // The probe commits, so the reads after it are not those of a deposed leader.
 Future<void> ShardSessions::Confirm(ShardPtr shard) {
-  absl::Status status = co_await Probe(shard);
-  if (status.ok()) status = co_await CheckOwner(shard, {.confirming = true});
+  Future<void> probe = keys_.fences() ? ProbeFence(shard) : Probe(shard);
+  absl::Status status = co_await probe;
+  if (ErrorOf(status) == Error::kUnsupported) {
+    co_return router_.End(fmt::format("shard {} has moved to {}, which cannot fence writes",
+                                      shard->id, Printable(shard->leader)));
+  }
+  const std::int64_t session = shard->session.value_or(kNoSession);
+  if (status.ok()) status = co_await CheckOwner(shard, session, {.confirming = true});
   if (status.ok()) status = co_await CheckHistory(shard);
   co_return ErrorOf(status) == Error::kSessionLost ? router_.End(MessageOf(status)) : status;
 }
 
-// Whether the shard's log has a session with our id.
 Future<void> ShardSessions::Probe(ShardPtr shard) {
-  Mutation probe;
-  probe.key = fmt::format("{}session-probe", kScratchPrefix);
+  Mutation probe = ProbeMutation();
   probe.ephemeral = true;
   const AskOptions options = {.confirming = true, .timeout = timeout_ / 2};
   const auto written = co_await keys_.Scribble(shard, std::move(probe), 1, options);
@@ -127,8 +191,8 @@ Future<void> ShardSessions::Probe(ShardPtr shard) {
 }
 
 // Oxia keeps the label that a session was opened with.
-Future<void> ShardSessions::CheckOwner(ShardPtr shard, AskOptions options) {
-  const std::string key = fmt::format("__oxia/session/{:016x}", shard->session.value_or(-1));
+Future<void> ShardSessions::CheckOwner(ShardPtr shard, std::int64_t session, AskOptions options) {
+  const std::string key = SessionKey(session);
   const auto opened = co_await keys_.ReadInternal(shard, key, options);
   METASTORE_CO_CHECK(opened);
   if (opened->empty() || opened->find(label_) != std::string::npos) co_return absl::OkStatus();
@@ -202,7 +266,8 @@ Future<void> ShardSessions::Heartbeat() {
 
 Future<void> ShardSessions::KeepAliveOn(ShardPtr shard) {
   const AskOptions options = {.prove_leadership = true, .timeout = timeout_ / 2};
-  const auto reply = co_await router_.Ask(shard, "KeepAlive", RefTo(*shard), options);
+  const std::string request = SessionRef(*shard, shard->session.value_or(kNoSession));
+  const auto reply = co_await router_.Ask(shard, "KeepAlive", request, options);
   if (ErrorOf(reply) != Error::kSessionLost) co_return reply.status();
 
   // A server forgets its sessions during an election, and says so. Only the log knows for sure.
@@ -214,19 +279,19 @@ Future<void> ShardSessions::KeepAliveOn(ShardPtr shard) {
 Future<void> ShardSessions::Close() {
   std::vector<Future<void>> closing;
   for (const ShardPtr& shard : router_.shards()) {
-    if (shard->session) closing.push_back(CloseOn(shard));
+    if (shard->session) closing.push_back(CloseOn(shard, *shard->session));
   }
   return AllOf(std::move(closing));
 }
 
-Future<void> ShardSessions::CloseOn(ShardPtr shard) {
+Future<void> ShardSessions::CloseOn(ShardPtr shard, std::int64_t session) {
   // Where the id may now be another client's, half the time goes to finding out.
   const bool ours = shard->confirmed;
   const AskOptions options = {.closing = true, .timeout = ours ? kCloseTimeout : kCloseTimeout / 2};
   absl::Status status;
-  if (!ours) status = co_await CheckOwner(shard, options);
+  if (!ours) status = co_await CheckOwner(shard, session, options);
   if (status.ok()) {
-    const auto reply = co_await router_.Ask(shard, "CloseSession", RefTo(*shard), options);
+    const auto reply = co_await router_.Ask(shard, "CloseSession", SessionRef(*shard, session), options);
     status = reply.status();
   }
   if (!status.ok()) {

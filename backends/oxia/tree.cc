@@ -30,8 +30,9 @@ absl::Status EphemeralParent(std::string_view path) {
                    Quote(path) + " is ephemeral, so it can have no children");
 }
 
-Mutation EmptyRecord(std::string path) {
+Mutation EmptyRecord(std::string path, FencePtr fence) {
   Mutation create;
+  create.fence = std::move(fence);
   create.key = std::move(path);
   create.expected_version = kAbsent;
   create.label = kImpliedLabel;
@@ -86,7 +87,7 @@ std::int64_t NextSequenceOf(const Item& parent, const std::optional<Item>& marke
   return used_up ? kEndOfSequence : meta.modifications + 1;
 }
 
-Future<Problems> Tree::Ensure(Paths paths) {
+Future<Problems> Tree::Ensure(Paths paths, FencePtr fence) {
   paths.erase("/");
   Problems problems;
   if (paths.empty()) co_return std::move(problems);
@@ -107,21 +108,21 @@ Future<Problems> Tree::Ensure(Paths paths) {
       Remember(wanted[i]);
     }
   }
-  if (!missing.empty()) (co_await Create(std::move(missing), &problems)).IgnoreError();
+  if (!missing.empty()) (co_await Create(std::move(missing), fence, &problems)).IgnoreError();
   co_return std::move(problems);
 }
 
 // From the top down, so that a crash leaves no record without its parent.
-Future<void> Tree::Create(std::vector<std::string> paths, Problems* problems) {
+Future<void> Tree::Create(std::vector<std::string> paths, FencePtr fence, Problems* problems) {
   Paths parents;
   for (const std::string& path : paths) parents.emplace(ParentOf(path));
-  const auto above = co_await Ensure(std::move(parents));
+  const auto above = co_await Ensure(std::move(parents), fence);
   std::vector<Mutation> creates;
   for (std::string& path : paths) {
     if (const auto problem = above->find(ParentOf(path)); problem != above->end()) {
       (*problems)[path] = problem->second;
     } else {
-      creates.push_back(EmptyRecord(std::move(path)));
+      creates.push_back(EmptyRecord(std::move(path), fence));
     }
   }
   const auto results = co_await keys_.Write(creates);
@@ -143,7 +144,7 @@ Future<void> Tree::Create(std::vector<std::string> paths, Problems* problems) {
     }
   }
   Future<void> yielding = YieldToPlaced(std::move(created));
-  const auto later = co_await Ensure(std::move(doubtful));
+  const auto later = co_await Ensure(std::move(doubtful), fence);
   (co_await yielding).IgnoreError();
   for (const Mutation& create : creates) {
     auto problem = later->find(create.key);
@@ -173,12 +174,12 @@ void Tree::Remember(const std::string& path) {
   known_.insert(path);
 }
 
-Future<std::vector<std::int64_t>> Tree::Draw(std::string parent, std::size_t count) {
+Future<std::vector<std::int64_t>> Tree::Draw(std::string parent, std::size_t count, FencePtr fence) {
   std::vector<std::int64_t> numbers;
   // A server older than 0.15.3 counts up by one, whatever we ask for.
   while (numbers.size() < count) {
     const auto wanted = static_cast<std::int64_t>(count - numbers.size());
-    const auto span = co_await Raise(parent, wanted, 0);
+    const auto span = co_await Raise(parent, wanted, 0, fence);
     METASTORE_CO_CHECK(span);
     for (std::int64_t last = span->before; last < span->after;) numbers.push_back(++last);
   }
@@ -196,7 +197,7 @@ Future<std::int64_t> Tree::NextSequence(std::string parent) {
 
 Future<void> Tree::AdvanceSequence(std::string parent, std::int64_t next) {
   if (next > kEndOfSequence) co_return SequenceFull(parent);
-  const auto span = co_await Raise(parent, 0, next - 1);
+  const auto span = co_await Raise(parent, 0, next - 1, nullptr);
   METASTORE_CO_CHECK(span);
   if (span->after >= next - 1) co_return absl::OkStatus();
   co_return MakeError(Error::kUnsupported, fmt::format("cannot advance the sequence of {}: that "
@@ -205,11 +206,11 @@ Future<void> Tree::AdvanceSequence(std::string parent, std::int64_t next) {
 }
 
 // Writes the parent's value back with a higher count, unless someone has changed it since.
-Future<Tree::Span> Tree::Raise(std::string parent, std::int64_t by, std::int64_t at_least) {
+Future<Tree::Span> Tree::Raise(std::string parent, std::int64_t by, std::int64_t at_least, FencePtr fence) {
   Router& router = keys_.router();
   Backoff backoff(kConflictRetry);
   for (int attempt = 0; attempt < kMaxDrawAttempts; ++attempt) {
-    auto item = co_await MarkedParent(parent);
+    auto item = co_await MarkedParent(parent, fence);
     METASTORE_CO_CHECK(item);
     const std::int64_t count = item->meta.modifications;
     // A count below zero has wrapped around.
@@ -223,6 +224,7 @@ Future<Tree::Span> Tree::Raise(std::string parent, std::int64_t by, std::int64_t
     auto put = co_await Rewrite(*std::move(item), imported);
     METASTORE_CO_CHECK(put);
     put->modifications = span.after;
+    put->fence = fence;
     locator_.Forget(parent);
     const auto written = co_await keys_.WriteOne(*std::move(put));
     if (written.ok()) {
@@ -254,7 +256,7 @@ Future<Mutation> Tree::Rewrite(Item parent, bool keep_version) {
 
 // Reads a parent, having created and marked it if need be. The marker precedes the first number,
 // so that whoever hears of the draw finds the sequence.
-Future<Item> Tree::MarkedParent(std::string parent) {
+Future<Item> Tree::MarkedParent(std::string parent, FencePtr fence) {
   for (int attempt = 0; attempt < kMaxDrawAttempts; ++attempt) {
     auto found = co_await ReadParents(&locator_, WithMarker(parent), GetOptions());
     for (const Found& each : *found) METASTORE_CO_CHECK(each);
@@ -264,13 +266,14 @@ Future<Item> Tree::MarkedParent(std::string parent) {
 
     if (item) {
       Mutation marker = MarkerOf(parent, item->meta);
+      marker.fence = fence;
       const auto marked = co_await keys_.WriteOne(std::move(marker));
       if (!marked.ok()) co_return Repeatable(marked.status());
       co_return *std::move(item);
     }
     Problems problems;
     std::vector<std::string> missing(1, parent);
-    (co_await Create(std::move(missing), &problems)).IgnoreError();
+    (co_await Create(std::move(missing), fence, &problems)).IgnoreError();
     if (!problems.empty()) co_return problems.begin()->second;
   }
   co_return MakeError(Error::kUnavailable, "other clients keep deleting " + Quote(parent));

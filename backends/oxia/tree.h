@@ -38,6 +38,7 @@ using Paths = std::set<std::string, std::less<>>;
 using Problems = std::map<std::string, absl::Status, std::less<>>;
 
 // All that it writes is harmless to repeat, so it gives kUnavailable for an unknown outcome.
+// Where a method takes a `fence`, it creates and draws under that.
 class Tree {
  public:
   explicit Tree(Locator& locator) : locator_(locator), keys_(locator.keys()) {}
@@ -45,13 +46,13 @@ class Tree {
   // Makes each of `paths` exist, with its ancestors, as an empty record if need be. The future
   // itself never fails.
   //   kInvalidArgument: it or an ancestor is ephemeral.
-  Future<Problems> Ensure(Paths paths);
+  Future<Problems> Ensure(Paths paths, FencePtr fence = nullptr);
   // Whether Ensure found `path` a while ago. It may be gone since.
   bool Remembers(std::string_view path) const { return path == "/" || known_.contains(path); }
   void Forget(const std::string& path) { known_.erase(path); }
 
   // Draws `count` rising numbers.
-  Future<std::vector<std::int64_t>> Draw(std::string parent, std::size_t count);
+  Future<std::vector<std::int64_t>> Draw(std::string parent, std::size_t count, FencePtr fence);
   // As on Backend.
   Future<std::int64_t> NextSequence(std::string parent);
   Future<void> AdvanceSequence(std::string parent, std::int64_t next);
@@ -66,12 +67,12 @@ class Tree {
     std::int64_t after = 0;
   };
 
-  Future<void> Create(std::vector<std::string> paths, Problems* problems);
+  Future<void> Create(std::vector<std::string> paths, FencePtr fence, Problems* problems);
   Future<void> YieldToPlaced(std::vector<std::string> paths);
   void Remember(const std::string& path);
-  Future<Span> Raise(std::string parent, std::int64_t by, std::int64_t at_least);
+  Future<Span> Raise(std::string parent, std::int64_t by, std::int64_t at_least, FencePtr fence);
   Future<Mutation> Rewrite(Item parent, bool keep_version);
-  Future<Item> MarkedParent(std::string parent);
+  Future<Item> MarkedParent(std::string parent, FencePtr fence);
 
   Locator& locator_;
   Keyspace& keys_;

@@ -125,6 +125,13 @@ void RedrawIfTaken(Job& job, bool last_round) {
                          "records already have the numbers drawn for " + Quote(job.write.path));
 }
 
+bool WasRefusedUnderFence(const Job& job) {
+  if (!job.fence) return false;
+  const Error error = ErrorOf(*job.result);
+  return error == Error::kBadVersion || error == Error::kNotFound || error == Error::kNotEmpty ||
+         error == Error::kInvalidArgument;
+}
+
 }  // namespace
 
 Future<std::vector<Result<Written>>> Writer::Apply(std::vector<Write> writes) {
@@ -134,6 +141,8 @@ Future<std::vector<Result<Written>>> Writer::Apply(std::vector<Write> writes) {
   for (Write& write : writes) {
     Job& job = all.emplace_back(std::move(write));
     if (absl::Status status = CheckSupported(job.write); !status.ok()) job.result = status;
+    if (job.write.fence) job.fence = fences_.Find(*job.write.fence);
+    if (job.write.fence && !job.fence) job.result = FenceClosed();
     jobs.push_back(&job);
   }
 
@@ -144,6 +153,9 @@ Future<std::vector<Result<Written>>> Writer::Apply(std::vector<Write> writes) {
     (co_await Prepare(Select(jobs, open))).IgnoreError();
     (co_await Commit(Select(jobs, open), round == kMaxRounds)).IgnoreError();
     for (Job& job : all) RedrawIfTaken(job, round == kMaxRounds);
+  }
+  for (const Jobs& group : GroupByFence(Select(jobs, WasRefusedUnderFence))) {
+    (co_await BlameFence(group)).IgnoreError();
   }
   (co_await Mend(std::move(jobs))).IgnoreError();
 
@@ -175,14 +187,16 @@ Future<void> Writer::Number(Jobs jobs) {
     if (job->write.sequential) families[ParentOf(job->write.path)].push_back(job);
   }
   std::vector<Future<void>> draws;
-  for (auto& [parent, siblings] : families) {
-    draws.push_back(NumberSiblings(std::string(parent), std::move(siblings)));
+  for (const auto& [parent, siblings] : families) {
+    for (Jobs& group : GroupByFence(siblings)) {
+      draws.push_back(NumberSiblings(std::string(parent), std::move(group)));
+    }
   }
   return AllOf(std::move(draws));
 }
 
 Future<void> Writer::NumberSiblings(std::string parent, Jobs jobs) {
-  const auto numbers = co_await tree_.Draw(std::move(parent), jobs.size());
+  const auto numbers = co_await tree_.Draw(std::move(parent), jobs.size(), jobs.front()->fence);
   for (std::size_t i = 0; i < jobs.size(); ++i) {
     if (!numbers.ok()) {
       jobs[i]->result = numbers.status();
@@ -312,8 +326,14 @@ Future<void> Writer::Prepare(Jobs jobs) {
     return !write.remove && !write.if_version && !write.sequential && !job.seen.exists &&
            !tree_.Remembers(ParentOf(write.path));
   });
-  const auto problems = co_await tree_.Ensure(ParentsOf(homeless));
-  for (Job* job : homeless) {
+  std::vector<Future<void>> groups;
+  for (Jobs& group : GroupByFence(homeless)) groups.push_back(MakeParents(std::move(group)));
+  return AllOf(std::move(groups));
+}
+
+Future<void> Writer::MakeParents(Jobs jobs) {
+  const auto problems = co_await tree_.Ensure(ParentsOf(jobs), jobs.front()->fence);
+  for (Job* job : jobs) {
     const auto problem = problems->find(ParentOf(job->path()));
     if (problem != problems->end()) job->result = problem->second;
   }
@@ -338,6 +358,7 @@ Mutation Writer::MutationOf(Job& job, bool last_round) const {
   mutation.key = job.path();
   mutation.remove = write.remove;
   mutation.route = seen.route;
+  mutation.fence = job.fence;
   // The last round insists on no version, or a busy record could never be deleted. But away from
   // home, a put that found the record gone would make one that a create at home does not exclude.
   const bool insists = !last_round || seen.route;
@@ -396,6 +417,15 @@ void Writer::FinishOrRetry(Job& job, Result<Meta> result, bool last_round) {
     }
   }
   job.result = std::move(result);
+}
+
+// A write's own condition is checked before its fence, by Inspect and by Oxia. The caller must hear
+// of the fence first, or it would take the next holder's work for an ordinary conflict.
+Future<void> Writer::BlameFence(Jobs jobs) {
+  const absl::Status open = co_await fences_.Check(jobs.front()->fence);
+  if (open.ok()) co_return open;
+  for (Job* job : jobs) job->result = open;
+  co_return absl::OkStatus();
 }
 
 }  // namespace metastore::internal::oxia

@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "backends/oxia/fences.h"
 #include "backends/oxia/job.h"
 #include "backends/oxia/locator.h"
 #include "backends/oxia/plain_check.h"
@@ -28,15 +29,19 @@ namespace metastore::internal::oxia {
 //
 // When one client creates a child while another deletes the parent, at least one of them sees the
 // other in the last step and puts the parent back.
+//
+// A write's fence covers all steps but the last. That one finishes a write that has been applied,
+// and would leave the tree broken if closing the fence could stop it.
 class Writer {
  public:
   Writer(Locator& locator, Tree& tree, NotificationStreams& notifications,
-         const ShardSessions& session)
+         const ShardSessions& session, Fences& fences)
       : locator_(locator),
         keys_(locator.keys()),
         tree_(tree),
         plain_(locator, notifications),
-        session_(session) {}
+        session_(session),
+        fences_(fences) {}
 
   // As on Backend.
   Future<std::vector<Result<Written>>> Apply(std::vector<Write> writes);
@@ -53,9 +58,11 @@ class Writer {
   Future<void> KeepPlacements(Jobs jobs, std::vector<const Item*> records);
   Future<void> RefuseParents(Jobs jobs, bool fresh);
   Future<void> Prepare(Jobs jobs);
+  Future<void> MakeParents(Jobs jobs);
   Future<void> Commit(Jobs jobs, bool last_round);
   Mutation MutationOf(Job& job, bool last_round) const;
   void FinishOrRetry(Job& job, Result<Meta> result, bool last_round);
+  Future<void> BlameFence(Jobs jobs);
 
   // In mend.cc.
   Future<void> Mend(Jobs jobs);
@@ -70,6 +77,7 @@ class Writer {
   Tree& tree_;
   PlainCheck plain_;
   const ShardSessions& session_;
+  Fences& fences_;
   // The versions of this session's plain ephemeral records, which need no inspection meanwhile.
   std::unordered_map<std::string, std::int64_t> ephemerals_;
 };

@@ -168,6 +168,7 @@ TEST_P(OxiaErrorTest, ASessionThatTheLogLacksIsLost) {
   server_.On("Write", [](const CallPtr& call, const std::string&) {
     pb::WriteReply reply;
     reply.add_puts()->set_outcome(pb::OUTCOME_NO_SESSION);
+    reply.add_deletes()->set_outcome(pb::OUTCOME_NO_KEY);
     call->Send(reply);
     call->Finish();
   });
