@@ -88,6 +88,11 @@ class LockWorkload : public Workload {
       if (token < std::exchange(last_guarded_, token) && !party->undermined) {
         sim_.Fail(fmt::format("{} was not fenced, though a later holder had written", value));
       }
+      // Only where versions repeat can a guard take a successor's record for the writer's own.
+      const bool exact = !party->undermined || sim_.store().traits().scope == Scope::kIdentity;
+      if (exact && token < last_grant_.first && party != last_grant_.second) {
+        sim_.Fail(fmt::format("{} was not fenced, though the lock had a later holder", value));
+      }
     } else if (write.path == path_) {
       for (const Party& party : departed_) {
         if (party.name != value || !party.released || party.actor.straggles) continue;
@@ -108,6 +113,7 @@ class LockWorkload : public Workload {
     owner_.clear();
     exclusive_tokens_.clear();
     highest_ = highest_exclusive_ = last_guarded_ = 0;
+    last_grant_ = {};
   }
 
   std::string Unsettled() override {
@@ -232,6 +238,7 @@ class LockWorkload : public Workload {
     Token& own = highest_of_[party.actor.name()];
     own = std::max(own, token);
     if (party.met_restore) return;
+    if (token > last_grant_.first) last_grant_ = {token, &party};
     if (exclusive && !exclusive_tokens_.emplace(token, party.name).second) {
       sim_.Fail(fmt::format("{} has the token of {}", party.name, exclusive_tokens_[token]));
     }
@@ -258,6 +265,7 @@ class LockWorkload : public Workload {
   // By value.
   std::map<std::string, std::pair<Token, const Party*>> guarded_writes_;
   Token last_guarded_ = 0;
+  std::pair<Token, const Party*> last_grant_;
 };
 
 class ResourceLockWorkload final : public LockWorkload {
