@@ -143,7 +143,7 @@ Future<void> LockBase::Release() {
   Abandon(absl::OkStatus());
   if (!active() || phase_ == LockPhase::kLost) return Succeeded();
   Future<void> gone = releases_.Add(core().DeadlineFor());
-  // A round in flight is followed by Prepare, which answers, unless it fails.
+  // After a round in flight, Prepare completes the release. A round that fails is tried again.
   if (!in_round()) Wake();
   return gone;
 }

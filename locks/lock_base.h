@@ -14,7 +14,7 @@
 
 namespace metastore::internal {
 
-// Where a lock is in its life. Users see the first three that are not kHeld as kSuspended.
+// Where a lock is in its life. Users see the first three all as LockState::kSuspended.
 enum class LockPhase {
   kAcquiring,  // it has never been granted
   kInDoubt,    // it is held or not, depending on the outcome of a migration

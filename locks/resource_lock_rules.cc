@@ -33,8 +33,10 @@ void UnansweredPuts::Add(bool creates) {
   ++count_;
 }
 
-void UnansweredPuts::NoteChange(const Stat& /*before*/, const Stat& /*after*/) {
-  if (count_ > 0) --count_;
+void UnansweredPuts::NoteChange(const Stat& before, const Stat& after) {
+  // A raise or a migration changes every revision, so across one a change proves nothing.
+  const bool comparable = before.revision == 0 || before.version.epoch() == after.version.epoch();
+  if (comparable && count_ > 0) --count_;
 }
 
 bool ReadFreshness::Admit(std::uint64_t gaps, Time now) {

@@ -42,6 +42,7 @@ class UnansweredPuts {
  public:
   void Add(bool creates);
   // The record of this session has changed from `before` to `after`, by no put that was answered.
+  // That counts as the landing of one that was not.
   void NoteChange(const Stat& before, const Stat& after);
   bool empty() const { return count_ == 0; }
   bool MayCreate() const { return !empty() && creates_; }
@@ -60,8 +61,9 @@ class UnansweredPuts {
 // nothing has hinted at a delete since the read began.
 class ReadFreshness {
  public:
-  // The record was heard to come or go. `gaps` is LockScheduler::gaps, which counts unheard times.
+  // A watch has reported that the record was created or deleted.
   void NoteTurnover() { ++turnovers_; }
+  // `gaps` is LockScheduler::gaps, which counts the times when events may have been missed.
   void BeginRead(std::uint64_t gaps) { hints_at_read_ = turnovers_ + gaps; }
   void EndRead(Time now) { read_at_ = now; }
   // Asked just before the write is sent.
