@@ -230,6 +230,10 @@ std::string_view Name(Role role) {
   return "unknown";
 }
 
+std::shared_ptr<internal::LockBase> internal::LockAccess::ImplOf(const Candidate& candidate) {
+  return candidate.campaign_ ? candidate.campaign_->lock() : nullptr;
+}
+
 Candidate& Candidate::operator=(Candidate&& other) noexcept {
   Candidate replaced(std::move(other));
   campaign_.swap(replaced.campaign_);

@@ -12,6 +12,10 @@
 #include "locks/reconciler.h"
 #include "locks/state_publisher.h"
 
+namespace metastore {
+class Candidate;
+}
+
 namespace metastore::internal {
 
 // Where a lock is in its life. Users see the first three all as LockState::kSuspended.
@@ -122,6 +126,9 @@ struct LockAccess {
   static Handle Wrap(std::shared_ptr<LockBase> impl) {
     return Handle(std::move(impl));
   }
+  // Any thread. Null for an empty handle, and for a candidate without a lock.
+  static std::shared_ptr<LockBase> ImplOf(const LockHandle& handle) { return handle.impl_; }
+  static std::shared_ptr<LockBase> ImplOf(const Candidate& candidate);
 };
 
 // Any thread. A guarded write under `impl`, which may be null.

@@ -324,6 +324,7 @@ void ResourceLockImpl::GiveWayTo(const Record& found) {
 }
 
 void ResourceLockImpl::SuspendAndRefuseWrites(std::string detail) {
+  if (!heals_ && token() != 0) return Lose(std::move(detail));
   Suspend(std::move(detail));
   if (!confirmations_.empty()) confirmations_.Complete(NoLongerHeld(path()));
 }

@@ -37,6 +37,8 @@ class ResourceLockImpl final : public LockBase {
   // Call this once.
   Future<void> Acquire(AcquireOptions options, TakeoverRule rule);
   Future<void> UpdateValue(std::string value);
+  // Makes the lock lost where it would be suspended and write its record again.
+  void DisableHealing() { heals_ = false; }
 
  private:
   bool Prepare() override;
@@ -84,6 +86,7 @@ class ResourceLockImpl final : public LockBase {
   TakeoverRule takeover_;
   // A newer handle has taken over, record and all.
   bool displaced_ = false;
+  bool heals_ = true;
   Knowledge known_;
   ReadFreshness freshness_;
   // A foreign session that has no member record to guard on.

@@ -19,7 +19,8 @@ namespace metastore {
 
 namespace internal {
 class Campaign;
-}
+struct LockAccess;
+}  // namespace internal
 
 enum class Role {
   kNoLeader,   // no one is known to lead: the seat is empty, or this store has no session
@@ -75,6 +76,7 @@ class Candidate {
 
  private:
   friend class Election;
+  friend struct internal::LockAccess;
   explicit Candidate(std::shared_ptr<internal::Campaign> campaign)
       : campaign_(std::move(campaign)) {}
 
