@@ -37,4 +37,25 @@ absl::Status Unsettled(std::string_view what, const absl::Status& cause) {
   return MakeError(Error::kOutcomeUnknown, fmt::format("{}: {}", what, MessageOf(cause)));
 }
 
+absl::Status CheckSameHistory(StoreCore& core, std::uint64_t breaks, std::string_view path) {
+  if (core.continuity().breaks() == breaks) return absl::OkStatus();
+  return MakeError(Error::kCorrupt, fmt::format("{} may have gone back to an earlier state: {}",
+                                                Quote(path), core.continuity().cause()));
+}
+
+Future<void> EnsureDeleted(std::shared_ptr<StoreCore> core, WriteCall call) {
+  const Time deadline = core->DeadlineFor();
+  Backoff backoff(kRequestRetry);
+  absl::Status doubt;
+  while (true) {
+    call.timeout = deadline - core->loop()->Now();
+    Future<Written> deleting = core->Submit(call);
+    const Result<Written> deleted = co_await deleting;
+    if (deleted.ok() || ErrorOf(deleted) == Error::kNotFound) co_return absl::OkStatus();
+    if (ErrorOf(deleted) != Error::kOutcomeUnknown) co_return doubt.ok() ? deleted.status() : doubt;
+    doubt = deleted.status();
+    (void)co_await core->Sleep(backoff.Next(*core->loop()));
+  }
+}
+
 }  // namespace metastore::internal

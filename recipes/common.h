@@ -24,6 +24,14 @@ absl::StatusOr<Erased> Decode(Decoder decoder, std::string_view path, const Reco
 // kOutcomeUnknown, for a call that failed with `cause` after it may have changed something.
 absl::Status Unsettled(std::string_view what, const absl::Status& cause);
 
+// kCorrupt, naming `path`, if the store was wiped or restored since Continuity::breaks was
+// `breaks`.
+absl::Status CheckSameHistory(StoreCore& core, std::uint64_t breaks, std::string_view path);
+
+// Sends a delete, again if its reply is lost, and takes a missing record for success. It is for a
+// path that is never used again, so that a delete which lands late does no harm.
+Future<void> EnsureDeleted(std::shared_ptr<StoreCore> core, WriteCall call);
+
 // A pointer to `part` for users' handles. It keeps `store` open, and its last copy has the loop
 // call the part's Stop. The part's own tasks use the plain pointer.
 template <typename Part>
