@@ -32,7 +32,7 @@ struct Offer {
 };
 
 // Those with the most to go wrong are here twice.
-constexpr std::array<Offer, 10> kOffers = {{
+constexpr std::array<Offer, 15> kOffers = {{
     {"registers", Registers},
     {"registers", Registers},
     {"sequences", Sequences},
@@ -43,6 +43,11 @@ constexpr std::array<Offer, 10> kOffers = {{
     {"queued locks", QueuedLocks},
     {"elections", Elections},
     {"registry", Registry},
+    {"journal", Journals},
+    {"journal", Journals},
+    {"work queue", WorkQueues},
+    {"barrier", Barriers},
+    {"double barrier", DoubleBarriers},
 }};
 
 // Those whose checks allow for a store that goes back.
