@@ -54,8 +54,8 @@ std::map<std::string, std::string> Snapshot(BareSession& session) {
   for (const auto& [path, entry] : session.Scan("/")) {
     if (internal::IsPrivate(path)) continue;
     const Stat& stat = entry.record.stat;
-    records[path] = ::testing::PrintToString(std::tuple(
-        entry.record.value, stat.version.number(), stat.ephemeral, entry.next_sequence));
+    records[path] = ::testing::PrintToString(
+        std::tuple(entry.record.value, stat.version.number(), stat.ephemeral, entry.next_sequence));
   }
   return records;
 }
@@ -85,9 +85,9 @@ std::vector<std::string> WriteEveryForm(BareSession& session, const std::string&
     if (!read) return Version();
     EXPECT_EQ(read->stat.version, written->stat.version) << written->path;
     EXPECT_GT(read->stat.revision, std::exchange(revisions[written->path], read->stat.revision));
-    story.push_back(::testing::PrintToString(std::tuple(written->path.substr(root.size()),
-                                                        read->value, read->stat.ephemeral,
-                                                        read->stat.in_this_session)));
+    story.push_back(
+        ::testing::PrintToString(std::tuple(written->path.substr(root.size()), read->value,
+                                            read->stat.ephemeral, read->stat.in_this_session)));
     return written->stat.version;
   };
 
@@ -147,7 +147,8 @@ TEST_P(FenceSuite, AWriteUnderAClosedFenceChangesNothing) {
   const auto before = Snapshot(other);
   Must(other.Call(&Backend::Watch, "/"));
 
-  // Those from the first delete of "/absent" on would fail anyway, and the fence's error comes first.
+  // Those from the first delete of "/absent" on would fail anyway, and the fence's error comes
+  // first.
   for (const Write& write :
        {Write::Put("/target", "new"), Write::Put("/new", ""), Write::Put("/new/below", ""),
         Expecting(current, Write::Put("/target", "new")), Write::Delete("/target"),
@@ -190,14 +191,61 @@ TEST_P(FenceSuite, ClosingAFenceLeavesItsRecordsAndOtherWritesAlone) {
   EXPECT_THAT(session.Apply(Spread(closed, "/kept")), Each(Error::kFenced));
   EXPECT_EQ(Snapshot(other), before);
   EXPECT_EQ(Outcome(session.Call(&Backend::Heartbeat)), Error::kNone);
-  EXPECT_THAT(session.Apply({Under(closed, Write::Put("/shared/a", "")),
-                             Under(open, Write::Put("/shared/b", "")), Write::Put("/shared/c", "")}),
-              ElementsAre(Error::kFenced, Error::kNone, Error::kNone));
+  EXPECT_THAT(
+      session.Apply({Under(closed, Write::Put("/shared/a", "")),
+                     Under(open, Write::Put("/shared/b", "")), Write::Put("/shared/c", "")}),
+      ElementsAre(Error::kFenced, Error::kNone, Error::kNone));
 
   session.Close();
   EXPECT_FALSE(other.Get("/leaf"));
   EXPECT_EQ(other.Get("/shared/b").value().stat.session, 0U);
   EXPECT_EQ(Outcome(other.Call(&Backend::CloseFence, *open)), Error::kNone);
+}
+
+TEST_P(FenceSuite, ShuttingOutFormerMembersSparesThePresentOnes) {
+  BareSession coordinator = OpenSession();
+  if (!coordinator.info().traits.fences) GTEST_SKIP() << "the backend has no fences";
+  BareSession present = OpenSession();
+  const FenceName fence = OpenFence(present);
+  OpenSession().Close();
+
+  Must(coordinator.Call(&Backend::ShutOutFormerMembers));
+
+  EXPECT_THAT(present.Apply(Spread(fence, "/fenced")), Each(Error::kNone));
+  for (const Write& write : Spread(nullptr, "/plain")) Must(present.Apply(write));
+  EXPECT_EQ(Outcome(present.Call(&Backend::Heartbeat)), Error::kNone);
+}
+
+TEST_P(FenceSuite, ContainingWritesChangesNoResult) {
+  BareSession session = OpenSession();
+  if (!session.info().traits.fences) GTEST_SKIP() << "the backend has no fences";
+  const std::vector<std::string> plain = WriteEveryForm(session, "/plain", nullptr);
+
+  for (const std::string root : {"/first", "/second"}) {
+    Must(session.Call(&Backend::ContainWrites, true));
+    EXPECT_EQ(WriteEveryForm(session, root, nullptr), plain);
+    Must(session.Call(&Backend::ContainWrites, false));
+    EXPECT_THAT(session.Apply(Spread(nullptr, root)), Each(Error::kNone));
+  }
+}
+
+TEST_P(FenceSuite, ASessionThatIsShutOutWritesNothingMore) {
+  BareSession successor = OpenSession();
+  if (!successor.info().traits.fences) GTEST_SKIP() << "the backend has no fences";
+  BareSession deposed = OpenSession();
+  const FenceName fence = OpenFence(deposed);
+  Must(deposed.Call(&Backend::ContainWrites, true));
+  deposed.Put("/late");
+
+  Must(successor.Call(&Backend::ShutOutSession, deposed.info().id));
+
+  for (const FenceName& under : {fence, FenceName(), FenceName()}) {
+    deposed.Call(&Backend::Apply, Spread(under, "/late")).Get().IgnoreError();
+  }
+  EXPECT_THAT(Must(successor.Call(&Backend::Children, "/late", true)), IsEmpty());
+  EXPECT_EQ(Outcome(deposed.Call(&Backend::OpenFence)), Error::kSessionLost);
+  EXPECT_FALSE(successor.Get(MemberPath(deposed.info().id)));
+  EXPECT_EQ(Outcome(successor.Call(&Backend::ShutOutSession, deposed.info().id)), Error::kNone);
 }
 
 METASTORE_RUN_ON_EVERY_SUBJECT(FenceSuite);

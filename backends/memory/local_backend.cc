@@ -98,9 +98,13 @@ LocalBackend::~LocalBackend() { Leave().Detach(); }
 template <typename T, typename Work>
 Future<T> LocalBackend::Run(Work work, Error if_not_stored) {
   if (!store_) return Future<T>::Ready(MakeError(Error::kSessionLost, "the session is closed"));
+  const std::lock_guard lock(store_->mutex_);
+  if (caller_.session != 0 && !store_->sessions_.contains(caller_.session)) {
+    return Future<T>::Ready(
+        MakeError(Error::kSessionLost, "another session has shut this one out"));
+  }
   Promise<T> promise;
   Future<T> future = promise.future();
-  const std::lock_guard lock(store_->mutex_);
   Result<T> result = work(store_->tree_);
   store_->Publish([promise = std::move(promise), result = std::move(result),
                    if_not_stored](const absl::Status& stored) mutable {
@@ -123,14 +127,18 @@ Future<SessionInfo> LocalBackend::Join(std::shared_ptr<LocalStore> store) {
   return Run<SessionInfo>(join, Error::kUnavailable);
 }
 
-Future<void> LocalBackend::Leave() {
-  if (!store_) return Succeeded();
-  Future<void> left = Run<void>([this](Tree& tree) {
-    store_->sessions_.extract(caller_.session).mapped().inbox->Shut();
-    tree.EndSession(caller_.session);
-    tree.CloseFencesOf(caller_.session);
+Future<void> LocalBackend::ShutOutSession(SessionId session) {
+  return Run<void>([this, session](Tree& tree) {
+    if (auto ended = store_->sessions_.extract(session)) ended.mapped().inbox->Shut();
+    tree.EndSession(session);
+    tree.CloseFencesOf(session);
     return absl::OkStatus();
   });
+}
+
+Future<void> LocalBackend::Leave() {
+  if (!store_) return Succeeded();
+  Future<void> left = LocalBackend::ShutOutSession(caller_.session);
   store_ = nullptr;
   return left;
 }
@@ -185,7 +193,8 @@ Future<void> LocalBackend::Watch(std::string path) {
 void LocalBackend::Unwatch(std::string path) {
   if (!store_) return;
   const std::lock_guard lock(store_->mutex_);
-  store_->sessions_[caller_.session].paths.erase(path);
+  const auto session = store_->sessions_.find(caller_.session);
+  if (session != store_->sessions_.end()) session->second.paths.erase(path);
 }
 
 Future<void> LocalBackend::FlushWatches() {

@@ -60,6 +60,8 @@ class LocalBackend : public Backend {
   Future<void> CloseFence(std::string fence) override;
   // A write applies as it is sent, so none of a former member's can be on its way.
   Future<void> ShutOutFormerMembers() override { return Heartbeat(); }
+  Future<void> ContainWrites(bool /*contain*/) override { return Heartbeat(); }
+  Future<void> ShutOutSession(SessionId session) override;
   Future<void> Close() override;
 
  protected:

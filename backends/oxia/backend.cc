@@ -3,9 +3,11 @@
 #include <metastore/backend.h>
 
 #include <algorithm>
+#include <chrono>
 #include <memory>
 #include <utility>
 
+#include "backends/oxia/containment.h"
 #include "backends/oxia/fences.h"
 #include "backends/oxia/keyspace.h"
 #include "backends/oxia/locator.h"
@@ -13,6 +15,7 @@
 #include "backends/oxia/router.h"
 #include "backends/oxia/scanner.h"
 #include "backends/oxia/session.h"
+#include "backends/oxia/shut_out.h"
 #include "backends/oxia/tree.h"
 #include "backends/oxia/writer.h"
 #include "backends/schemes.h"
@@ -26,6 +29,11 @@ namespace {
 // Oxia has no call to raise a shard's version counter, so we spend one put on each number.
 constexpr std::int64_t kMaxVersionsToSkip = 100'000'000;
 constexpr std::int64_t kVersionsPerRequest = 5'000;
+
+// A session that is opened while a shard is being split may be missing in its halves, which then
+// drop the writes that the parent accepted under it. Oxia gives a split up after five minutes. So
+// once a session is older than that, every split that is under way began after it was opened.
+constexpr Duration kLongestSplit = std::chrono::minutes(6);
 
 absl::Status CheckCredentials(const Credentials& credentials) {
   if (credentials.username.empty() && credentials.password.empty() && credentials.acl.empty()) {
@@ -43,6 +51,7 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
         locator_(keys_),
         session_(keys_),
         fences_(keys_, session_),
+        containment_(keys_, fences_),
         tree_(locator_),
         notifications_(keys_, std::bind_front(&Writer::OnChange, &writer_)),
         writer_(locator_, tree_, notifications_, session_, fences_) {}
@@ -56,6 +65,10 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
     steps.push_back(session_.Open());
     status = co_await AllOf(std::move(steps));
     METASTORE_CO_CHECK(status);
+    if (keys_.fences()) {
+      const bool may_split = !router_->context().url.parameters.contains("splits");
+      keys_.FenceBySessionFrom(router_->loop().Now() + (may_split ? kLongestSplit : Duration()));
+    }
 
     SessionInfo info;
     info.id = session_.id();
@@ -133,9 +146,32 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
     return AllOf(std::move(shards));
   }
 
-  Future<std::string> OpenFence() override { return fences_.Open(); }
+  Future<std::string> OpenFence() override {
+    if (!keys_.fences()) return Future<std::string>::Ready(CannotFence());
+    return fences_.Open();
+  }
+
   Future<void> CloseFence(std::string fence) override { return fences_.Close(std::move(fence)); }
-  Future<void> ShutOutFormerMembers() override { return fences_.ShutOutFormerMembers(); }
+
+  Future<void> ShutOutFormerMembers() override {
+    if (!keys_.fences()) return Future<void>::Ready(CannotFence());
+    return oxia::ShutOutFormerMembers(router_.get(), &fences_);
+  }
+
+  Future<void> ShutOutSession(SessionId session) override {
+    if (!keys_.fences()) return Future<void>::Ready(CannotFence());
+    return oxia::ShutOutSession(router_.get(), &fences_, session);
+  }
+
+  Future<void> ContainWrites(bool contain) override {
+    if (!keys_.fences()) return Future<void>::Ready(CannotFence());
+    if (contain) {
+      containment_.Start();
+    } else {
+      containment_.Stop();
+    }
+    return Succeeded();
+  }
 
   Future<void> Close() override {
     const auto self = shared_from_this();
@@ -181,6 +217,7 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
   Locator locator_;
   ShardSessions session_;
   Fences fences_;
+  Containment containment_;
   Tree tree_;
   NotificationStreams notifications_;
   Writer writer_;
@@ -195,6 +232,12 @@ absl::Status Normalize(Url& url) {
                                  "oxia://host:6648/default",
                                  Quote(url.path.substr(1))));
   }
+  const auto splits = url.parameters.find("splits");
+  if (splits != url.parameters.end() && splits->second != "never") {
+    return MakeError(Error::kInvalidArgument,
+                     fmt::format("splits={} means nothing; give splits=never, or leave it out",
+                                 Printable(splits->second)));
+  }
   return rpc::NormalizeTls(url);
 }
 
@@ -205,7 +248,7 @@ Scheme OxiaScheme() {
   Scheme scheme;
   scheme.name = "oxia";
   scheme.default_port = 6648;
-  scheme.parameters = {"tls"};
+  scheme.parameters = {"splits", "tls"};
   scheme.normalize = oxia::Normalize;
   scheme.make = [](BackendContext context) {
     return std::make_shared<oxia::OxiaBackend>(std::move(context));

@@ -1,7 +1,6 @@
 #include "backends/oxia/fences.h"
 
 #include <fmt/core.h>
-#include <oxia.pb.h>
 
 #include <algorithm>
 #include <utility>
@@ -11,8 +10,6 @@
 
 namespace metastore::internal::oxia {
 namespace {
-
-namespace pb = wire::oxia;
 
 constexpr std::string_view kNamePrefix = "1:";
 constexpr std::size_t kTokenDigits = 16;
@@ -49,44 +46,9 @@ std::optional<ParsedName> ParseName(std::string_view name) {
   return parsed;
 }
 
-// One of Oxia's sessions, under which a session of ours writes.
-struct WriterSession {
-  std::int64_t id = 0;
-  SessionId owner = 0;
-};
-
-// Fresh, and one snapshot of the shard.
-Future<std::vector<WriterSession>> ListWriters(Router* router, ShardPtr shard) {
-  const absl::Status proven = co_await router->Prove(shard, /*fresh=*/true);
-  METASTORE_CO_CHECK(proven);
-  pb::RangeRequest request;
-  request.set_shard(shard->id);
-  request.set_start(std::string(kSessionPrefix));
-  request.set_end(request.start() + '/');
-  request.set_with_internal_keys(true);
-  const AskOptions options = {.prove_leadership = true};
-  const auto bytes = co_await router->Ask(shard, "RangeScan", request.SerializeAsString(), options);
-  METASTORE_CO_CHECK(bytes);
-  pb::ReadReply reply;
-  if (!reply.ParseFromString(*bytes)) co_return MalformedReply("RangeScan");
-  std::vector<WriterSession> writers;
-  for (const pb::GetResult& result : reply.results()) {
-    if (!result.key().starts_with(kSessionPrefix)) continue;
-    const auto id = ParseNumber<std::int64_t>(result.key().substr(kSessionPrefix.size()), 16);
-    const std::optional<SessionId> owner = WriterIn(result.value());
-    if (id && owner) writers.push_back({*id, *owner});
-  }
-  co_return std::move(writers);
-}
-
-absl::Status Unsupported() {
-  return MakeError(Error::kUnsupported, "fenced writes need Oxia 0.15.3 or later");
-}
-
 }  // namespace
 
 Future<std::string> Fences::Open() {
-  if (!keys_.fences()) co_return Unsupported();
   const std::string token = fmt::format("{:016x}", router_.loop().Random());
   const std::vector<ShardPtr> shards = router_.shards();
   const auto fence = std::make_shared<Fence>();
@@ -108,7 +70,7 @@ Future<std::string> Fences::Open() {
 }
 
 // The probe comes second. So a fence is only ever used on a shard where it was opened while our own
-// session was there, which ShutOutOn relies on.
+// session was there, which shut_out.cc relies on.
 Future<void> Fences::OpenOn(ShardPtr shard, std::string label, Fence* fence) {
   const auto id = co_await session_.Create(shard, label);
   METASTORE_CO_CHECK(id);
@@ -198,8 +160,6 @@ Future<void> Fences::Close(std::string name) {
   co_return co_await AllOf(std::move(closing));
 }
 
-// Ends the session of that id if its label contains `label_part`. Success means that the shard's
-// log has no such session any more.
 Future<void> Fences::Revoke(ShardPtr shard, std::int64_t session, std::string label_part) {
   const std::string key = SessionKey(session);
   const AskOptions fresh = {.prove_leadership = true};
@@ -218,52 +178,6 @@ Future<void> Fences::Revoke(ShardPtr shard, std::int64_t session, std::string la
   if (opened->empty()) co_return absl::OkStatus();
   co_return MakeError(Error::kUnavailable,
                       fmt::format("shard {} has yet to end session {}", shard->id, session));
-}
-
-Future<void> Fences::ShutOutFormerMembers() {
-  if (!keys_.fences()) return Future<void>::Ready(Unsupported());
-  std::vector<Future<void>> shards;
-  for (const ShardPtr& shard : router_.shards()) shards.push_back(ShutOutOn(shard));
-  return AllOf(std::move(shards));
-}
-
-// A former member that has no session in the first listing can open no fence here any more. One
-// that has may open another until we end its own session, and the second listing finds that.
-Future<void> Fences::ShutOutOn(ShardPtr shard) {
-  auto writers = co_await ListWriters(&router_, shard);
-  METASTORE_CO_CHECK(writers);
-  std::set<SessionId> owners;
-  for (const WriterSession& writer : *writers) owners.insert(writer.owner);
-  owners.erase(session_.id());
-  const auto former = co_await WithoutMemberRecord(std::move(owners));
-  if (!former.ok() || former->empty()) co_return former.status();
-
-  for (int listing = 1;; ++listing) {
-    std::vector<Future<void>> closing;
-    for (const WriterSession& writer : *writers) {
-      if (!former->contains(writer.owner)) continue;
-      closing.push_back(Revoke(shard, writer.id, fmt::format("#{:016x}", writer.owner)));
-    }
-    const absl::Status closed = co_await AllOf(std::move(closing));
-    if (!closed.ok() || listing == 2) co_return closed;
-    writers = co_await ListWriters(&router_, shard);
-    METASTORE_CO_CHECK(writers);
-  }
-}
-
-Future<std::set<SessionId>> Fences::WithoutMemberRecord(std::set<SessionId> sessions) {
-  std::vector<std::string> paths;
-  for (const SessionId session : sessions) paths.push_back(MemberPath(session));
-  std::vector<Lookup> lookups;
-  for (const std::string& path : paths) lookups.push_back({router_.IndexOf(path), path});
-  const auto found = co_await keys_.Read(std::move(lookups), {.values = false, .fresh = true});
-  std::set<SessionId> former;
-  auto record = found->begin();
-  for (const SessionId session : sessions) {
-    METASTORE_CO_CHECK(*record);
-    if (!**record++) former.insert(session);
-  }
-  co_return std::move(former);
 }
 
 }  // namespace metastore::internal::oxia

@@ -2,9 +2,7 @@
 #pragma once
 
 #include <map>
-#include <set>
 #include <string>
-#include <string_view>
 
 #include "backends/oxia/keyspace.h"
 #include "backends/oxia/session.h"
@@ -20,10 +18,12 @@ class Fences {
   Fences(Keyspace& keys, ShardSessions& session)
       : keys_(keys), router_(keys.router()), session_(session) {}
 
-  // As OpenFence, CloseFence and ShutOutFormerMembers on Backend.
+  // As OpenFence and CloseFence on Backend.
   Future<std::string> Open();
   Future<void> Close(std::string name);
-  Future<void> ShutOutFormerMembers();
+  // Ends Oxia's session of that id if its label contains `label_part`. Success means that the
+  // shard's log has no such session any more.
+  Future<void> Revoke(ShardPtr shard, std::int64_t session, std::string label_part);
 
   // Null unless it is ours, and open as far as we know.
   FencePtr Find(const std::string& name);
@@ -39,9 +39,6 @@ class Fences {
   Future<void> CheckOn(ShardPtr shard, FencePtr fence);
   Future<void> KeepAliveOn(ShardPtr shard, FencePtr fence);
   Future<void> Abandon(FencePtr fence);
-  Future<void> Revoke(ShardPtr shard, std::int64_t session, std::string label_part);
-  Future<void> ShutOutOn(ShardPtr shard);
-  Future<std::set<SessionId>> WithoutMemberRecord(std::set<SessionId> sessions);
 
   Keyspace& keys_;
   Router& router_;

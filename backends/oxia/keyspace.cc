@@ -19,6 +19,10 @@ namespace {
 namespace pb = wire::oxia;
 using namespace std::chrono_literals;
 
+// A fenced write costs a server several times what a plain one does. Up to this many at once, the
+// round trip hides most of that.
+constexpr std::size_t kMostWritesFencedBySession = 8;
+
 // One shard's share of a call.
 struct Share {
   Share() = default;
@@ -108,6 +112,10 @@ absl::Status SessionGone() {
       "Oxia no longer has the session: it expired, or the namespace was wiped or replaced");
 }
 
+absl::Status CannotFence() {
+  return MakeError(Error::kUnsupported, "fenced writes need Oxia 0.15.3 or later");
+}
+
 Mutation Mutation::Delete(const Item& item) {
   Mutation mutation;
   mutation.key = item.key;
@@ -156,6 +164,12 @@ Future<std::vector<Found>> Keyspace::Read(std::vector<Lookup> lookups, GetOption
 }
 
 Future<std::vector<Result<Meta>>> Keyspace::Write(std::vector<Mutation> mutations) {
+  return diverted_to_ ? diverted_to_(std::move(mutations)) : Send(std::move(mutations));
+}
+
+Future<std::vector<Result<Meta>>> Keyspace::Send(std::vector<Mutation> mutations) {
+  const bool in_session = mutations.size() <= kMostWritesFencedBySession &&
+                          router_.loop().Now() >= session_fences_from_;
   std::vector<Share> shares(router_.shards().size());
   for (std::size_t i = 0; i < mutations.size(); ++i) {
     const std::optional<std::uint32_t> route = mutations[i].route;
@@ -169,7 +183,7 @@ Future<std::vector<Result<Meta>>> Keyspace::Write(std::vector<Mutation> mutation
     if (share.places.empty()) continue;
     const ShardPtr& shard = router_.shards()[index];
     WriteRequest& request = requests.emplace_back(*shard);
-    for (const std::size_t i : share.places) request.Add(mutations[i], fences_);
+    for (const std::size_t i : share.places) request.Add(mutations[i], in_session);
     share.reply = router_.Write(shard, request.Serialize());
   }
 

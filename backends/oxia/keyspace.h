@@ -58,6 +58,8 @@ using FencePtr = std::shared_ptr<const Fence>;
 // The errors of a put whose session the shard no longer has: a fence's, or our own.
 absl::Status FenceClosed();
 absl::Status SessionGone();
+// kUnsupported.
+absl::Status CannotFence();
 
 // A put or a delete.
 struct Mutation {
@@ -101,10 +103,11 @@ class Keyspace {
 
   Router& router() const { return router_; }
 
-  // Whether the servers were found to honour fenced writes. Write then fences a mutation that has no
-  // fence of its own by our session.
+  // Whether the servers were found to honour fenced writes.
   bool fences() const { return fences_; }
   void EnableFences() { fences_ = true; }
+  // From then on, our session fences each mutation of a small call that has no fence of its own.
+  void FenceBySessionFrom(Time start) { session_fences_from_ = start; }
 
   Future<std::vector<Found>> Read(std::vector<Lookup> lookups, GetOptions options);
 
@@ -113,6 +116,10 @@ class Keyspace {
   //   kNotFound, kFenced, kSessionLost, kUnavailable, kOutcomeUnknown.
   Future<std::vector<Result<Meta>>> Write(std::vector<Mutation> mutations);
   Future<Meta> WriteOne(Mutation mutation);
+  // While there is a `writer`, Write calls that, and Send does what Write otherwise does.
+  using WriteHandler = std::function<Future<std::vector<Result<Meta>>>(std::vector<Mutation>)>;
+  void DivertWrites(WriteHandler writer) { diverted_to_ = std::move(writer); }
+  Future<std::vector<Result<Meta>>> Send(std::vector<Mutation> mutations);
 
   // Applies `put` to `shard` `times` over and deletes its key, in one commit, and gives the last
   // result. As nothing remains, the key need not belong to that shard, and no outcome is unknown.
@@ -143,6 +150,8 @@ class Keyspace {
 
   Router& router_;
   bool fences_ = false;
+  Time session_fences_from_ = Time::max();
+  WriteHandler diverted_to_;
 };
 
 }  // namespace metastore::internal::oxia

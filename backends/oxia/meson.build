@@ -4,6 +4,7 @@ if have_oxia
   backend_flags += '-DMETASTORE_WITH_OXIA'
   parts += static_library('oxia',
     'backend.cc',
+    'containment.cc',
     'fences.cc',
     'notifications.cc',
     'index_key.cc',
@@ -15,6 +16,7 @@ if have_oxia
     'router.cc',
     'scanner.cc',
     'session.cc',
+    'shut_out.cc',
     'tree.cc',
     'write_request.cc',
     'writer.cc',

@@ -62,9 +62,12 @@ std::string SessionRef(const Shard& shard, std::int64_t session) {
   return ref.SerializeAsString();
 }
 
-std::optional<SessionId> WriterIn(std::string_view opened) {
+std::optional<WriterLabel> ParseWriterLabel(std::string_view opened) {
   const std::size_t mark = opened.rfind(kWriterMark);
-  return mark == std::string_view::npos ? std::nullopt : SessionIn(opened.substr(0, mark));
+  if (mark == std::string_view::npos) return std::nullopt;
+  const std::optional<SessionId> owner = SessionIn(opened.substr(0, mark));
+  if (!owner) return std::nullopt;
+  return WriterLabel{.owner = *owner, .is_fence = !opened.ends_with(kWriterMark)};
 }
 
 Mutation ProbeMutation() {
@@ -104,6 +107,13 @@ Stat ShardSessions::StatOf(const Meta& meta) const {
 }
 
 Future<void> ShardSessions::Open() {
+  // The shard of the member record comes first, which shut_out.cc relies on.
+  std::vector<Future<void>> first;
+  first.push_back(OpenOn(router_.shards()[router_.IndexOf(MemberPath(id_))]));
+  first.push_back(DetectFences());
+  const absl::Status started = co_await AllOf(std::move(first));
+  METASTORE_CO_CHECK(started);
+
   // A split meanwhile brings shards that have nothing to inherit.
   const auto lacking = [](const ShardPtr& shard) { return !shard->session; };
   while (std::ranges::any_of(router_.shards(), lacking)) {
@@ -114,14 +124,12 @@ Future<void> ShardSessions::Open() {
     const absl::Status status = co_await AllOf(std::move(opening));
     METASTORE_CO_CHECK(status);
   }
-  const absl::Status detected = co_await DetectFences();
-  METASTORE_CO_CHECK(detected);
   router_.ConfirmWith(std::bind_front(&ShardSessions::Confirm, this));
   co_return absl::OkStatus();
 }
 
 Future<void> ShardSessions::OpenOn(ShardPtr shard) {
-  // A session that only reads has no member record, and must not be shut out for that.
+  // A session that only reads need never be shut out.
   std::string label = router_.context().read_only ? label_ : writer_label();
   const auto id = co_await Create(shard, std::move(label));
   METASTORE_CO_CHECK(id);
@@ -150,28 +158,31 @@ Future<void> ShardSessions::DetectFences() {
   std::set<std::string> leaders;
   std::vector<Future<void>> probes;
   for (const ShardPtr& shard : router_.shards()) {
-    if (leaders.insert(shard->leader).second) probes.push_back(ProbeFence(shard));
+    if (leaders.insert(shard->leader).second) probes.push_back(ProbeOverrides(shard));
   }
   const absl::Status status = co_await AllOf(std::move(probes));
   if (status.ok()) keys_.EnableFences();
   co_return ErrorOf(status) == Error::kUnsupported ? absl::OkStatus() : status;
 }
 
-// As Probe, and kUnsupported if the shard's leader does not honour fenced writes.
-Future<void> ShardSessions::ProbeFence(ShardPtr shard) {
+// kUnsupported if the shard's leader does not keep the numbers that a fenced write gives it.
+Future<void> ShardSessions::ProbeOverrides(ShardPtr shard) {
   Mutation probe = ProbeMutation();
-  const auto own = std::make_shared<Fence>();
-  own->sessions[shard->id] = shard->session.value_or(kNoSession);
-  probe.fence = own;
+  probe.version = kPassingVersion;
+  probe.modifications = -1;
   const AskOptions options = {.confirming = true, .timeout = timeout_ / 2};
-  const auto written = co_await keys_.Scribble(shard, std::move(probe), 1, options);
-  co_return ErrorOf(written) == Error::kFenced ? SessionGone() : written.status();
+  const auto kept = co_await keys_.Scribble(shard, std::move(probe), 1, options);
+  METASTORE_CO_CHECK(kept);
+  co_return kept->version == kPassingVersion && kept->modifications == -1 ? absl::OkStatus()
+                                                                          : CannotFence();
 }
 
 // The probe commits, so the reads after it are not those of a deposed leader.
 Future<void> ShardSessions::Confirm(ShardPtr shard) {
-  Future<void> probe = keys_.fences() ? ProbeFence(shard) : Probe(shard);
-  absl::Status status = co_await probe;
+  std::vector<Future<void>> probes;
+  probes.push_back(Probe(shard));
+  if (keys_.fences()) probes.push_back(ProbeOverrides(shard));
+  absl::Status status = co_await AllOf(std::move(probes));
   if (ErrorOf(status) == Error::kUnsupported) {
     co_return router_.End(fmt::format("shard {} has moved to {}, which cannot fence writes",
                                       shard->id, Printable(shard->leader)));
@@ -291,7 +302,8 @@ Future<void> ShardSessions::CloseOn(ShardPtr shard, std::int64_t session) {
   absl::Status status;
   if (!ours) status = co_await CheckOwner(shard, session, options);
   if (status.ok()) {
-    const auto reply = co_await router_.Ask(shard, "CloseSession", SessionRef(*shard, session), options);
+    const auto reply =
+        co_await router_.Ask(shard, "CloseSession", SessionRef(*shard, session), options);
     status = reply.status();
   }
   if (!status.ok()) {

@@ -15,8 +15,16 @@ namespace metastore::internal::oxia {
 // The key of one of Oxia's sessions, and the request that names it.
 std::string SessionKey(std::int64_t session);
 std::string SessionRef(const Shard& shard, std::int64_t session);
-// Given the value of such a key: the session of ours that fences its writes by it, if any does.
-std::optional<SessionId> WriterIn(std::string_view opened);
+
+// What the label of one of Oxia's sessions says, if a session of ours fences its writes by it.
+struct WriterLabel {
+  SessionId owner = 0;
+  // It belongs to a fence, and is not the owner's own session on its shard.
+  bool is_fence = false;
+};
+// Takes the value of the session's key, which ends with the label.
+std::optional<WriterLabel> ParseWriterLabel(std::string_view opened);
+
 // A put for Keyspace::Scribble.
 Mutation ProbeMutation();
 
@@ -51,7 +59,7 @@ class ShardSessions {
   Future<void> OpenOn(ShardPtr shard);
   Future<void> Confirm(ShardPtr shard);
   Future<void> DetectFences();
-  Future<void> ProbeFence(ShardPtr shard);
+  Future<void> ProbeOverrides(ShardPtr shard);
   Future<void> CheckOwner(ShardPtr shard, std::int64_t session, AskOptions options);
   Future<void> CheckHistory(ShardPtr shard);
   Future<void> KeepAliveOn(ShardPtr shard);

@@ -174,7 +174,8 @@ void Tree::Remember(const std::string& path) {
   known_.insert(path);
 }
 
-Future<std::vector<std::int64_t>> Tree::Draw(std::string parent, std::size_t count, FencePtr fence) {
+Future<std::vector<std::int64_t>> Tree::Draw(std::string parent, std::size_t count,
+                                             FencePtr fence) {
   std::vector<std::int64_t> numbers;
   // A server older than 0.15.3 counts up by one, whatever we ask for.
   while (numbers.size() < count) {
@@ -206,7 +207,8 @@ Future<void> Tree::AdvanceSequence(std::string parent, std::int64_t next) {
 }
 
 // Writes the parent's value back with a higher count, unless someone has changed it since.
-Future<Tree::Span> Tree::Raise(std::string parent, std::int64_t by, std::int64_t at_least, FencePtr fence) {
+Future<Tree::Span> Tree::Raise(std::string parent, std::int64_t by, std::int64_t at_least,
+                               FencePtr fence) {
   Router& router = keys_.router();
   Backoff backoff(kConflictRetry);
   for (int attempt = 0; attempt < kMaxDrawAttempts; ++attempt) {

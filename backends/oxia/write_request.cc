@@ -70,7 +70,8 @@ void WriteRequest::Add(Mutation& mutation, bool in_session) {
     if (expected == kAbsent || (expected && mutation.remove)) put.set_override_modifications(-1);
     expected = kPassingVersion;
   }
-  operations.main = mutation.remove ? AddDelete(mutation.key, expected) : AddPut(mutation, expected);
+  operations.main =
+      mutation.remove ? AddDelete(mutation.key, expected) : AddPut(mutation, expected);
   // If the fence has outlived our session, only the first put applies. The record then goes, as it
   // would have gone with the session.
   if (mutation.fence && mutation.ephemeral) AddDelete(mutation.key, kPassingVersion);
@@ -138,9 +139,6 @@ Result<Meta> WriteRequest::ResultOf(const Operations& operations, pb::WriteReply
     const pb::PutResult& first = reply.puts(operations.fencing_put);
     if (first.outcome() == pb::OUTCOME_NO_SESSION && mutation.fence) return FenceClosed();
     if (first.outcome() != pb::OUTCOME_OK) return StatusOfOutcome(first.outcome(), mutation);
-    if (first.version().id() != kPassingVersion) {
-      return MakeError(Error::kUnsupported, "fenced writes need Oxia 0.15.3 or later");
-    }
     if (outcome == pb::OUTCOME_NO_SESSION && mutation.expected_version != kAbsent) {
       return MakeError(Error::kOutcomeUnknown,
                        fmt::format("the session ended as it wrote {}", Quote(mutation.key)));
