@@ -89,7 +89,8 @@ Background UsedCapabilities::UpdateMemberRecord() {
   if (!session || client_->options.read_only || !session->full().ok()) co_return;
   ++updates_;
   dispatcher_->HoldWrites(true);
-  // Not from inside the caller: a request can find that the session has ended.
+  // Yield first. Any request can find the local deadline passed and end the session, and callers
+  // such as StoreCore::Attach go on to use that session.
   (void)co_await Sleep(session->loop(), Duration::zero());
   Future<void> updating = session->UpdateMemberRecord("capabilities", Json::Array(NamesOf(used_)));
   const absl::Status updated = co_await updating;

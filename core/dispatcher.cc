@@ -146,7 +146,8 @@ void Dispatcher::Detach(std::string_view cause) {
   for (Lane* lane : {&gets_, &fresh_gets_, &children_, &writes_}) lane->in_flight = 0;
   awaiting_drain_.Complete();
   if (!tenure_ || !tenure_->ended()) return;
-  // Those who wait on the tenure's behalf need not wait for the next one to hear that it is over.
+  // A write that is tied to the ended tenure can never be sent. Fail it now, rather than when the
+  // next session opens.
   Batch orphans;
   for (const auto& [deadline, call] : deadlines_) {
     if (call->request.tenure) orphans.push_back(*call->position);
@@ -190,8 +191,8 @@ void Dispatcher::FailUnsent(const absl::Status& error, bool writes_only) {
   retry_timer_.Cancel();
 }
 
-// Sending. Nothing lingers: the pump runs after the tasks that are already posted, and packs what
-// they and earlier ones have queued.
+// Sending. No call waits for others to join its batch. Pump runs after the tasks that are already
+// posted, and packs whatever has queued by then.
 
 void Dispatcher::Wake() {
   if (std::exchange(pump_posted_, true)) return;
@@ -275,7 +276,9 @@ bool Dispatcher::Prepare(const std::shared_ptr<Call>& call, Time now) {
 Background Dispatcher::Translate(std::shared_ptr<Call> call) {
   const auto self = shared_from_this();
   const std::uint64_t generation = generation_;
-  // Not while a batch is being packed: a request can find that the session has ended.
+  // Yield first, because TakeBatch is still packing a batch further up the stack. Any request can
+  // find the local deadline passed and end the session. Detach would then clear the route and
+  // complete or requeue the calls that TakeBatch has packed.
   (void)co_await Sleep(*loop_, Duration::zero());
   if (generation != generation_) co_return;
   Write& write = call->request.write;
@@ -318,7 +321,9 @@ Background Dispatcher::SendGets(Lane& lane, Batch batch) {
   for (const auto& call : batch) paths.push_back(call->path());
   stats_.read_batch_sizes.Add(batch.size());
   ++lane.in_flight;
-  // A pause may end on a replica that lags behind the copy of this store's own writes.
+  // Every read is fresh while the gate is shut. After a commit, reads go to the target before the
+  // gate opens. The replica that serves them may not yet have all that the coordinator copied, so
+  // an ordinary read could miss a write that this client completed on the source.
   auto readings = co_await route_.session->Get(std::move(paths), fresh || shut_);
   if (generation == generation_ && readings.ok()) {
     const absl::Status current = co_await Confirm(fresh);
@@ -421,7 +426,8 @@ void Dispatcher::Conclude(const std::shared_ptr<Call>& call, Result<Written> out
   if (Retire(*call, outcome.status())) submit->promise.Set(std::move(outcome));
 }
 
-// Takes the call out of every queue. OK completes one that has no value.
+// Takes the call out of its queue, and completes it with `error`. That may be OK only for a call
+// whose result has no value, such as a delete.
 void Dispatcher::Finish(const std::shared_ptr<Call>& call, const absl::Status& error) {
   Move(call, nullptr);
   PassTurn(*call);
@@ -453,6 +459,8 @@ void Dispatcher::Expire() {
       Finish(call, error);
       continue;
     }
+    // A write in flight may still land. So its caller is told now, but it keeps its path's turn
+    // until Conclude, and the next write to that path cannot overtake it.
     written_.Notify(call->path());
     Retire(*call, error);
     std::visit([&](auto& kind) { kind.promise.Set(error); }, call->reply);

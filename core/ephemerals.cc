@@ -26,12 +26,15 @@ absl::Status EphemeralLedger::Reserve(const Write& write, const std::shared_ptr<
       bytes_ + reserved_bytes_ + PathBytes(write) + count * traits.ephemeral_overhead;
   const bool full = traits.max_ephemeral_bytes != 0 && bytes > traits.max_ephemeral_bytes &&
                     (write.sequential || !paths_.contains(write.path));
-  // Audit before the limit is near, so that records that others deleted cause no refusal.
+  // The ledger still counts records that other clients have deleted, until an audit (Collect) reads
+  // the server and drops them. Audit well before the limit, so that they cause no refusal.
   const bool crowded = traits.max_ephemeral_bytes != 0 && bytes > traits.max_ephemeral_bytes / 2;
   const bool grown = count > 2 * count_after_audit_ && (crowded || count > kFirstAudit);
   if ((full || grown) && session->loop().Now() >= next_audit_) {
     next_audit_ = Time::max();
-    // Not while a batch is being packed: a request can find that the session has ended.
+    // The audit runs in a later task, because the Dispatcher calls Reserve while it packs a batch.
+    // Any request can find the local deadline passed and end the session, which would take the
+    // route and the packed calls away from under the Dispatcher.
     session->loop().Post([self = shared_from_this(), session] {
       self->Collect(session).OnReady([self, session](const auto& /*owned*/) {
         self->next_audit_ = session->loop().Now() + std::chrono::seconds(1);

@@ -172,7 +172,9 @@ Background Session::KeepAlive() {
     const absl::Status status = co_await backend_->Heartbeat();
     EndIfLost(status);
     if (!CheckAlive()) break;
-    // One that was sent before a new timeout was granted says less than that grant did.
+    // Ignore a heartbeat that was sent before `renewed_`. That happens when a reconnection overtook
+    // it and was granted a shorter timeout (OnTimeoutChanged). The grant proves that the server
+    // heard from us later, so counting from this heartbeat could only bring the deadline forward.
     if (status.ok() && sent >= renewed_) {
       Renew(sent);
       changes_.Notify();
@@ -231,8 +233,8 @@ void Session::OnReconnected() {
   changes_.Notify();
 }
 
-// Only a shorter timeout counts. A server may store just the first one with the session, and then a
-// new leader goes back to that without telling anyone.
+// A longer timeout is ignored, because it may not last. A server may store only the session's first
+// timeout, and a new leader then goes back to that one without telling the client.
 void Session::OnTimeoutChanged(Duration timeout, Time sent) {
   if (!CheckAlive() || (info_.timeout != Duration::zero() && timeout >= info_.timeout)) return;
   client_->log.Info(fmt::format("{} now grants a session timeout of {}", url_.ToString(),

@@ -43,11 +43,12 @@ Future<Session::Outcomes> Session::Apply(std::vector<Write> writes) {
   if (!CheckAlive()) co_return Lost();
   const std::size_t count = writes.size();
   auto outcomes = co_await backend_->Apply(std::move(writes));
-  // Where the server lets a dead session write, a late reply may be for a write that came too late.
+  // A server without guarded writes (Oxia) also applies the writes of a session that has ended.
+  // Past the local deadline a migration may have gone on without this client, so even a success
+  // may be for a write that landed after the final copy.
   if (!CheckAlive() && !traits().guarded_writes) {
     co_return MakeError(Error::kOutcomeUnknown, MessageOf(Lost()));
   }
-  // In a task of its own, so that the caller first learns which writes were surely not applied.
   absl::Status lost = outcomes.status();
   if (outcomes.ok()) {
     if (outcomes->size() != count) co_return Miscounted();
@@ -56,6 +57,8 @@ Future<Session::Outcomes> Session::Apply(std::vector<Write> writes) {
       if (ErrorOf(outcome) == Error::kSessionLost) lost = outcome.status();
     }
   }
+  // If the reply says that the session is lost, end it only after the caller has seen the outcomes.
+  // Ending it now would give the whole batch kOutcomeUnknown, even writes that were surely refused.
   if (!lost.ok())
     loop().PostAt(loop().Now() + Duration(1), [self, lost] { self->EndIfLost(lost); });
   co_return outcomes;

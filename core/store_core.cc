@@ -241,7 +241,8 @@ bool StoreCore::IsEarlierSession(SessionId session) const {
 void StoreCore::ReportBreak(std::string_view evidence) {
   continuity_.CountBreak(evidence);
   log().Warn(continuity_.Explain());
-  // It may give the ids of our earlier sessions to other clients.
+  // A store that went back may give the ids of our earlier sessions to other clients, whose records
+  // IsEarlierSession would then take for ours.
   owners_.clear();
   if (const auto session = session_) session->End(SessionCause::kExpired, continuity_.cause());
 }

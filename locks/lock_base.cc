@@ -189,8 +189,9 @@ void LockBase::Count(StoreStats& stats) const {
   ++(acquiring() ? stats.locks_waiting : ValidToken() ? stats.locks_held : stats.locks_suspended);
 }
 
-// The record has a name that no one else ever uses, so a guard needs no version. A fence knows
-// nothing of the record, so there it is read.
+// This is for a queued lock; ResourceLockImpl overrides it. No one else ever uses the name of the
+// lock's record, so a guard that the record exists is enough, without a version. On a store without
+// guards the write goes under a fence, which checks no record, so the record is read here instead.
 Future<Guard> LockBase::GuardForWrite(Time deadline) {
   Guard guard{RecordPath(), std::nullopt};
   if (core().traits().guarded_writes) co_return guard;

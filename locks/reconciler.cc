@@ -9,7 +9,7 @@ namespace {
 
 // A conflict or a lost reply is nearly always settled by reading again.
 constexpr int kImmediateRetries = 2;
-// Whether a later try may succeed unaided.
+// Whether a later try may succeed without anyone mending the cause.
 bool IsSetback(Error kind) {
   switch (kind) {
     case Error::kBadVersion:

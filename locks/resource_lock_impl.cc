@@ -73,7 +73,7 @@ bool ResourceLockImpl::Accepts(std::string_view value) const {
   }
 }
 
-// The line.
+// The line: this store's locks at one path, oldest first. Only the first runs rounds.
 
 bool ResourceLockImpl::Prepare() {
   if (known_.tenure && known_.tenure->ended()) known_.unanswered = {};
@@ -288,8 +288,9 @@ absl::Status ResourceLockImpl::CheckReadIsRecent() {
   return freshness_.Admit(scheduler().gaps(), loop().Now()) ? absl::OkStatus() : Overtaken();
 }
 
-// Notes a state of the record in this session. If an update of a held lock had to create the record
-// anew, it has replaced that of a rival who took the lock over. The rival had a larger token.
+// Notes a state of the record in this session. An update of a held lock normally writes in place.
+// If it created the record anew instead, it hit the record of a rival who had taken the lock over,
+// at the same version. That rival's token is larger than ours, so this lock is lost.
 void ResourceLockImpl::Track(const Stat& stat) {
   const bool displaced = token() != 0 && IsRecreation(known_.stat, stat);
   known_.stat = stat;

@@ -58,7 +58,9 @@ std::optional<Service> FindService(const View& view, std::string_view id) {
 }  // namespace
 
 // One instance's presence: a ResourceLock on one of two paths. It only ever acquires and releases,
-// so that the lock stays the sole writer of its record. It belongs to the loop.
+// so that the lock stays the sole writer of its record. A flip changes its role between writable
+// and read-only: MoveTo acquires the new role's path, and then releases the old role's. It belongs
+// to the loop.
 class Registrant : public std::enable_shared_from_this<Registrant> {
  public:
   Registrant(std::shared_ptr<StoreCore> core, std::string_view root, std::string_view id,
@@ -77,7 +79,7 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
   Future<void> Register(RegisterOptions options) {
     const auto self = shared_from_this();
     const Time deadline = core_->DeadlineFor();
-    // An earlier run may have left its record in the other role. Take that over, and move it.
+    // An earlier run may have left its record in the other role. Take that over, and then flip.
     const std::string other = RecordPath(root_, id_, !options.read_only);
     const Result<std::optional<Record>> found = co_await core_->Get(other, {.fresh = true});
     METASTORE_CO_CHECK(found);
@@ -114,7 +116,7 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
     Silence();
     observer_.Cancel();
     listeners_.clear();
-    // Nothing heals or is created from now on, so a move in flight ends soon.
+    // Nothing heals or is created from now on, so a flip in flight ends soon.
     ReleaseAll().Detach();
     const absl::Status entered = co_await turns_.Enter();
     METASTORE_CO_CHECK(entered);
@@ -198,7 +200,8 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
     return stat.in_this_session || stat.created_by_self || core_->IsEarlierSession(stat.session);
   }
 
-  // A record of this store, in a role that this instance has asked for, comes from a move.
+  // A record of this store, in a role that this instance has asked for, is no rival's: it is left
+  // from one of this instance's own flips.
   bool IsRival(const Stat& stat, bool read_only) const {
     return stat.ephemeral && !(IsOfThisStore(stat) && asked_for_[read_only]);
   }
@@ -271,7 +274,7 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
   std::vector<std::shared_ptr<Relay<absl::Status>>> listeners_;
   std::atomic<bool> unregistered_ = false;
 
-  // Only the loop changes these. The lock that is not in use is kept, since a repeated move waits
+  // Only the loop changes these. The lock that is not in use is kept, since a repeated flip waits
   // for its release again.
   mutable ForkSafeMutex mutex_;
   std::array<std::shared_ptr<ResourceLockImpl>, 2> locks_;  // by `read_only`

@@ -1,9 +1,10 @@
 // DualStore takes a client through migrations. Each turn of its loop reads the store's control
 // records, asks NextAction what they call for, does that, and waits for a change.
 //
-// Why no write can land in a store that has moved: the write gate opens only on a session that has
+// Why no write is sent to a store that has moved: the write gate opens only on a session that has
 // made its member record and then read the flag. A coordinator sets the flag and then waits for
 // every member. So either the coordinator waits for this client, or this client sees the flag.
+// A session on a full store has no member record; unregistered.cc protects its deletes.
 //
 // Why no move can take away a capability unnoticed: the flag lists what the target lacks. A client
 // that uses one of those fails the attempt in the pause, even if it has acknowledged. If the commit
@@ -43,7 +44,8 @@ Future<void> ConfirmNotMoved(std::shared_ptr<Session> session) {
   co_return MakeError(Error::kUnavailable, "the store has moved to " + control->flag.target);
 }
 
-// Pulsar's coordinator waits for those that have an entry. The flag is read again afterwards.
+// Makes this session's entry among Pulsar's participants, which is whom Pulsar's coordinator waits
+// for. As with a member record, the flag must be read after that, and the next Serve does so.
 Future<void> JoinPulsar(std::shared_ptr<WatchedSession> store) {
   Write write = Write::Put(
       JoinPath(kPulsarParticipants, fmt::format("id-{:016x}", store->session->id())), "");
@@ -131,7 +133,8 @@ class DualStore final : public Reconnector {
     if (ErrorOf(control) == Error::kCorrupt) co_return co_await ServeReadsOnly(control.status());
     METASTORE_CO_CHECK(control);
     phase_ = control->flag.phase;
-    // A client without a member record does not activate the marker, so it may still find the old.
+    // A client without a member record did not activate the marker above, so it may have read the
+    // marker from before the commit. It then goes by the one that the commit implies.
     const bool outdated = committed_marker_ && control->marker.epoch < committed_marker_->epoch;
     const Marker marker = outdated ? *committed_marker_ : control->marker;
 
@@ -337,13 +340,13 @@ class DualStore final : public Reconnector {
     Attach(std::move(route));
   }
 
-  // OK accepts them again.
+  // Fails writes with `refusal`. An OK status accepts them again, unless the store is read-only.
   void RefuseWrites(absl::Status refusal) {
     if (read_only()) refusal = MakeError(Error::kReadOnly, "the store was opened read-only");
     core()->dispatcher().RefuseWrites(refusal);
   }
 
-  // Until something changes.
+  // Serves reads, and fails writes with `why`, until the control records or the session change.
   Future<void> ServeReadsOnly(const absl::Status& why) {
     // Having acknowledged, this client cannot tell whether its records live on here or there.
     if (participant_ && participant_->source() && core()->paused()) {
@@ -428,8 +431,9 @@ class DualStore final : public Reconnector {
   Signal wake_{loop()};
   // The present session, with its watches on the control records.
   std::shared_ptr<WatchedSession> current_;
-  // Every URL that led to the present one, and those passed since the last store in service.
+  // Every URL that led to the present one. The member record lists them, for `migrate retire`.
   std::vector<std::string> via_;
+  // The URLs passed since the last store that was in service, to notice forwarding in a circle.
   std::vector<Url> hops_;
   // The marker that the store must have, by a commit that this client has seen.
   std::optional<Marker> committed_marker_;
@@ -442,7 +446,9 @@ class DualStore final : public Reconnector {
   MigrationPhase phase_ = MigrationPhase::kNotStarted;
   std::shared_ptr<Participant> participant_;
   std::shared_ptr<SourceWatcher> source_watcher_;
-  // By attempt, since writes last ran.
+  // For each attempt (a migration's or a raise's) that has paused this client: the time at which
+  // the client stops waiting and ends that pause itself. It is set when the client first sees the
+  // pause, so a new session does not restart the clock. It is cleared when writes resume.
   std::map<std::string, Time> pause_ends_;
   const Subscription closing_;
   const Subscription first_uses_;

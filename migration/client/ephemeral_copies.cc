@@ -11,8 +11,9 @@ namespace {
 
 constexpr Duration kLongestWaitForPath = std::chrono::seconds(3);
 
-// Where versions repeat, a copy that replaced another may have hit the copy of a later owner. It
-// has not if the original is still ours.
+// `paths` are those at which our copy replaced another record, on condition of its version. Where
+// versions repeat, that write may instead have hit the copy of a client that has since taken the
+// original over from us. If the original in the source is still ours, there is no such client.
 Future<void> CheckStillOwned(SessionPtr source, std::vector<std::string> paths) {
   if (paths.empty()) co_return absl::OkStatus();
   const auto originals = co_await retrying::ReadAll(source, paths);
@@ -48,7 +49,8 @@ Future<void> CopyEphemerals(SessionPtr source, SessionPtr target, std::vector<En
       highest = std::max(highest, version);
     }
   }
-  // Pulsar's coordinator does not do this, and a later write of a copy must get a higher revision.
+  // Raise the target's versions above the imported ones, so that a later write of a copy gets a
+  // higher revision. Pulsar's coordinator does not do that for us.
   if (highest > 0) {
     const absl::Status raised = co_await retrying::Call(target, &Backend::RaiseVersions, highest);
     METASTORE_CO_CHECK(raised);
@@ -90,7 +92,8 @@ Future<void> CopyEphemerals(SessionPtr source, SessionPtr target, std::vector<En
     for (std::size_t i = 0; i < unsettled.size(); ++i) {
       const std::optional<Record>& record = (*found)[i];
       if (record && record->stat.in_this_session) continue;
-      // It could land once its record has been released, and only the session's end prevents that.
+      // An unanswered write that has not landed yet may land after its lock is released, and bring
+      // the record back. Only the end of the target session prevents that, and this error ends it.
       if (in_doubt[i]) {
         co_return MakeError(Error::kOutcomeUnknown,
                             "no answer to the write of " + Quote(unsettled[i].path));
@@ -100,7 +103,9 @@ Future<void> CopyEphemerals(SessionPtr source, SessionPtr target, std::vector<En
       write.if_absent = !record;
       write.if_version = record ? std::optional(record->stat.version) : std::nullopt;
       write.guard.reset();
-      // Versions may repeat. The other session's member record ends with its copy, and does not.
+      // The record in the way is another session's copy. That session may end before this write
+      // arrives, and a third may then create the record at the same version. So guard on the other
+      // session's member record, which is deleted along with its copy and never comes back.
       if (record && record->stat.ephemeral && target->traits().guarded_writes) {
         write.guard = Guard{MemberPath(record->stat.session), std::nullopt};
       }

@@ -10,7 +10,8 @@ Action NextAction(const Control& seen, const ClientState& self, Time now) {
   if (!self.member) return flag.pauses() ? Action::kPause : Action::kServe;
   if (MarkerBeforeRaise(seen)) return Action::kPauseForRaise;
   if (self.marker == Marker::State::kProposed) return Action::kAwaitCommit;
-  // Deleting that entry is how a client acknowledges, so it does not make a new one in the pause.
+  // On a store that Pulsar uses, a client keeps an entry among Pulsar's participants. It deletes
+  // that entry to acknowledge, so it makes no new one during a pause that it takes part in.
   if (seen.pulsar && !self.joined_pulsar && !(flag.pauses() && self.takes_part)) {
     return Action::kJoinPulsar;
   }

@@ -59,7 +59,9 @@ Background Participant::Run() {
     if (over()) break;
     if (session_) session_->Close().Detach();
     const bool hopeless = !reached && (!IsTransient(status) || tries == kTriesBeforeReport);
-    // Copies go with their session, and the coordinator may have counted them already.
+    // Once copying has begun, we cannot try again on another target session. The server deletes the
+    // ephemeral copies with the session that was just closed, and the coordinator may already have
+    // seen them, and so commit without them. Report the failure instead, and DualStore gives up.
     if (bound() || (hopeless && state_ == State::kPaused && flag_.ours())) {
       broken_ = Annotate(status, "cannot prepare " + flag_.target);
       changed_();
@@ -90,7 +92,8 @@ Future<void> Participant::OpenTarget() {
                       "from this client, the URL leads to another store than the coordinator's");
 }
 
-// Does what is asked for as long as the target's session lives.
+// While the target session lives: acknowledges once Prepare has been called, and watches the
+// target's marker for the commit.
 Future<void> Participant::FollowTarget() {
   if (state_ == State::kProbing) (void)co_await ReportProbe("");
   while (!over()) {
