@@ -256,6 +256,57 @@ TEST_P(LockSuite, AMutexAdmitsOneAtATimeWithRisingTokens) {
   EXPECT_THAT(Must(ListContenders(stores[0], "/mutex")), IsEmpty());
 }
 
+TEST_P(LockSuite, AnAcquireWaitsThroughALostSessionOrIsCancelled) {
+  const Store store = OpenStore();
+  const Store waiting = OpenStrandable();
+  const ResourceLock holder = Must(LockManager(store).Acquire("/lock", "holder"));
+  const Token before = holder.ValidToken().value();
+  const LockManager locks(waiting);
+  EXPECT_EQ(Outcome(locks.Acquire("/lock", "hasty", {.wait = 50ms})), Error::kLockBusy);
+
+  const std::stop_source stop;
+  Future<ResourceLock> waiter = locks.Acquire("/lock", "waiter", {.wait = kPatience});
+  Future<ResourceLock> quitter =
+      locks.Acquire("/lock", "quitter", {.wait = kPatience}, nullptr, stop.get_token());
+  stop.request_stop();
+  EXPECT_EQ(Outcome(std::move(quitter)), Error::kCancelled);
+  // A store's attempts at one path take turns, so by this refusal the waiter has had its own.
+  EXPECT_EQ(Outcome(locks.Acquire("/lock", "hasty")), Error::kLockBusy);
+  Strand();
+  Admit();
+  Must(waiting.Ready());
+  EXPECT_FALSE(waiter.ready());
+
+  Must(holder.Release());
+  const ResourceLock lock = Must(std::move(waiter));
+  EXPECT_THAT(lock.ValidToken(), Optional(Gt(before)));
+  EXPECT_EQ(ValueAt(store, "/lock"), "waiter");
+}
+
+TEST_P(LockSuite, AReentrantMutexCountsTheHoldsOfItsOwnerOnAnyThread) {
+  const Store other = OpenStore();
+  const ReentrantMutex mutex(OpenStore(), "/mutex");
+  const LockOwner owner;
+  std::vector<ReentrantHold> holds(4);
+  std::vector<std::jthread> threads;
+  threads.reserve(holds.size());
+  for (ReentrantHold& hold : holds) {
+    threads.emplace_back([&] { hold = Must(mutex.Lock(owner, {.wait = kPatience})); });
+  }
+  threads.clear();
+  EXPECT_EQ(holds.back().holds(), 4);
+  EXPECT_EQ(Outcome(mutex.Lock(LockOwner(), {.wait = 0s})), Error::kLockBusy);
+
+  const Token token = holds.back().lock().ValidToken().value();
+  for (ReentrantHold& hold : holds) {
+    EXPECT_EQ(hold.lock().ValidToken(), token);
+    EXPECT_EQ(Outcome(Mutex(other, "/mutex").Lock({.wait = 0s})), Error::kLockBusy);
+    Must(hold.Release());
+  }
+  const LockHandle next = Must(Mutex(other, "/mutex").Lock({.wait = kPatience}));
+  EXPECT_THAT(next.ValidToken(), Optional(Gt(token)));
+}
+
 TEST_P(LockSuite, ReadersShareAndPermitsRunOut) {
   const Store one = OpenStore();
   const Store other = OpenStore();

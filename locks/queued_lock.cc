@@ -21,6 +21,7 @@
 #include "core/text.h"
 #include "locks/lock_base.h"
 #include "locks/queue.h"
+#include "locks/queue_sweeper.h"
 
 namespace metastore {
 namespace internal {
@@ -194,6 +195,7 @@ Future<void> QueuedLockImpl::Enter(RoundStart start) {
   }
   const auto written = co_await Create(start, EntryPrefix(id, demand_), /*sequential=*/true);
   METASTORE_CO_CHECK(written);
+  scheduler().sweeper().NoteEntry(path(), written->stat);
 
   auto entry = ParseEntry(NameOf(written->path));
   if (!entry) {

@@ -57,6 +57,8 @@ Future<ResourceLock> WaitingAcquire::Persist(AcquireOptions options, TakeoverRul
         });
       }
       FollowLocalHolder();
+      // The caller's timeout was for the first answer, and may be too short for any later attempt.
+      options.timeout.reset();
     } else if (!first && (kind == Error::kUnavailable || kind == Error::kTimeout)) {
       // Once the caller is waiting, an outage only makes the wait longer.
       RetryLater();

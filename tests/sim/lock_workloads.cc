@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 #include <metastore/election.h>
 #include <metastore/queued_lock.h>
+#include <metastore/reentrant_mutex.h>
 #include <metastore/registry.h>
 #include <metastore/resource_lock.h>
 
@@ -167,7 +168,7 @@ class LockWorkload : public Workload {
   }
 
   // Once the faults stop, a suspended lock must be held again or lost.
-  Future<void> HoldAndRelease(Party& party, LockHandle& lock) {
+  Future<void> HoldAndRelease(Party& party, const LockHandle& lock) {
     (void)co_await Use(party, lock);
     while (party.actor.alive && !sim_.Busy(party.actor) && lock.state() == LockState::kSuspended &&
            sim_.shortage() < Shortage::kRevisions) {
@@ -184,6 +185,15 @@ class LockWorkload : public Workload {
   std::optional<Duration> AnyTimeout() {
     if (!sim_.faulty() || !sim_.OneIn(4)) return std::nullopt;
     return sim_.UpTo(milliseconds(100));
+  }
+
+  // Now and then, one that is requested soon.
+  std::stop_token AnyCancellation(const Actor& actor) {
+    if (!sim_.OneIn(6)) return {};
+    const std::stop_source cancel;
+    EventLoop& loop = *actor.client.loop();
+    loop.PostAt(loop.Now() + sim_.UpTo(milliseconds(200)), [cancel] { cancel.request_stop(); });
+    return cancel.get_token();
   }
 
   const std::string path_;
@@ -287,8 +297,12 @@ class ResourceLockWorkload final : public LockWorkload {
 
  private:
   Future<void> Contend(Party& party) override {
-    const AcquireOptions options{.takeover = with_takeovers_ && sim_.OneIn(5),
-                                 .timeout = AnyTimeout()};
+    AcquireOptions options{.takeover = with_takeovers_ && sim_.OneIn(5), .timeout = AnyTimeout()};
+    std::stop_token cancel;
+    if (!options.takeover && sim_.OneIn(3)) {
+      options.wait = sim_.OneIn(2) ? Duration::max() : sim_.UpTo(kSessionTimeout);
+      cancel = AnyCancellation(party.actor);
+    }
     party.undermined = takeovers_ > 0;
     if (options.takeover) {
       ++takeovers_;
@@ -298,13 +312,14 @@ class ResourceLockWorkload final : public LockWorkload {
       party.undermined = undermined || sim_.store().traits().scope == Scope::kSession;
     }
     sim_.Note(party.actor, (options.takeover ? "takes over as " : "acquires as ") + party.name);
-    auto acquiring = LockManager(party.actor.store()).Acquire(path_, party.name, options, [](auto) {
-      return true;
-    });
+    const TakeoverRule anyone = [](auto) { return true; };
+    auto acquiring =
+        LockManager(party.actor.store()).Acquire(path_, party.name, options, anyone, cancel);
     auto lock = co_await acquiring;
     // One that was given up may yet land.
     if (options.takeover && lock.ok()) --takeovers_;
-    if (!sim_.Succeeded(party.actor, "acquire", lock.status(), {Error::kLockBusy})) {
+    if (!sim_.Succeeded(party.actor, "acquire", lock.status(),
+                        {Error::kLockBusy, Error::kCancelled})) {
       co_return absl::OkStatus();
     }
     if (sim_.OneIn(4)) lock->UpdateValue(party.name + " anew").Detach();
@@ -326,19 +341,40 @@ class QueuedLockWorkload final : public LockWorkload {
   Future<void> Contend(Party& party) override {
     WaitOptions options{.timeout = AnyTimeout()};
     if (sim_.OneIn(3)) options.wait = sim_.OneIn(3) ? Duration() : sim_.UpTo(kSessionTimeout);
-    std::stop_source cancel;
-    if (sim_.OneIn(6)) {
-      EventLoop& loop = *party.actor.client.loop();
-      loop.PostAt(loop.Now() + sim_.UpTo(milliseconds(200)), [cancel] { cancel.request_stop(); });
-    }
+    const std::stop_token cancel = AnyCancellation(party.actor);
     sim_.Note(party.actor, "queues as " + party.name);
-    Future<LockHandle> queuing = Queue(party, options, cancel.get_token());
+    if (permits_ == 0 && sim_.OneIn(4)) co_return co_await Reenter(party, options, cancel);
+    Future<LockHandle> queuing = Queue(party, options, cancel);
     auto lock = co_await queuing;
     if (!sim_.Succeeded(party.actor, "lock", lock.status(),
                         {Error::kLockBusy, Error::kCancelled})) {
       co_return absl::OkStatus();
     }
     co_return co_await HoldAndRelease(party, *lock);
+  }
+
+  // Two calls of one owner, together or one after the other. The lock must outlast the first hold.
+  Future<void> Reenter(Party& party, WaitOptions options, std::stop_token cancel) {
+    const ReentrantMutex mutex(party.actor.store(), path_);
+    const LockOwner owner;
+    Future<ReentrantHold> first = mutex.Lock(owner, options, cancel);
+    std::optional<Future<ReentrantHold>> second;
+    if (sim_.OneIn(2)) second = mutex.Lock(owner, options);
+    auto outer = co_await first;
+    if (!second) second = mutex.Lock(owner, options);
+    Future<ReentrantHold>& locking = *second;
+    auto inner = co_await locking;
+    sim_.Succeeded(party.actor, "lock", outer.status(), {Error::kLockBusy, Error::kCancelled});
+    if (!sim_.Succeeded(party.actor, "lock again", inner.status(),
+                        {Error::kLockBusy, Error::kLockLost})) {
+      co_return absl::OkStatus();
+    }
+    if (outer.ok() && party.actor.alive) {
+      if (&outer->lock() != &inner->lock()) sim_.Fail(party.name + " has two grants");
+      (void)co_await outer->Release();
+      if (inner->holds() != 1) sim_.Fail(party.name + " miscounts its holds");
+    }
+    co_return co_await HoldAndRelease(party, inner->lock());
   }
 
   Future<LockHandle> Queue(Party& party, WaitOptions options, const std::stop_token& cancel) {

@@ -32,7 +32,7 @@ struct Offer {
 };
 
 // Those with the most to go wrong are here twice.
-constexpr std::array<Offer, 15> kOffers = {{
+constexpr std::array<Offer, 16> kOffers = {{
     {"registers", Registers},
     {"registers", Registers},
     {"sequences", Sequences},
@@ -41,6 +41,7 @@ constexpr std::array<Offer, 15> kOffers = {{
     {"resource locks", ResourceLocks},
     {"resource locks", ResourceLocks},
     {"queued locks", QueuedLocks},
+    {"swept locks", SweptLocks},
     {"elections", Elections},
     {"registry", Registry},
     {"journal", Journals},

@@ -208,6 +208,7 @@ std::unique_ptr<Workload> Counters(Simulation& sim);
 std::unique_ptr<Workload> Configuration(Simulation& sim);
 std::unique_ptr<Workload> ResourceLocks(Simulation& sim);
 std::unique_ptr<Workload> QueuedLocks(Simulation& sim);
+std::unique_ptr<Workload> SweptLocks(Simulation& sim);
 std::unique_ptr<Workload> Elections(Simulation& sim);
 std::unique_ptr<Workload> Registry(Simulation& sim);
 std::unique_ptr<Workload> Journals(Simulation& sim);
