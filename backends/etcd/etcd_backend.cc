@@ -131,6 +131,8 @@ class EtcdBackend : public Backend, public std::enable_shared_from_this<EtcdBack
     return etcd::CheckRoom(connection_, records, bytes);
   }
 
+  Future<std::string> ServerVersion() override { return etcd::ServerVersion(connection_); }
+
   Future<void> Watch(std::string path) override { return watches_->Watch(path); }
   void Unwatch(std::string path) override { watches_->Unwatch(path); }
 

@@ -138,4 +138,14 @@ Future<void> CheckRoom(std::shared_ptr<Connection> connection, std::uint64_t rec
                   FormatCount(needed)));
 }
 
+Future<std::string> ServerVersion(std::shared_ptr<Connection> connection) {
+  auto call = connection->Call("Maintenance/Status", "", Effect::kReads);
+  const auto bytes = co_await call;
+  METASTORE_CO_CHECK(bytes);
+  pb::StatusReply status;
+  const absl::Status parsed = Parse(*bytes, status, Effect::kReads);
+  METASTORE_CO_CHECK(parsed);
+  co_return status.version();
+}
+
 }  // namespace metastore::internal::etcd

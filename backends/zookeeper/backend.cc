@@ -13,6 +13,7 @@
 #include "backends/zookeeper/reader.h"
 #include "backends/zookeeper/scan.h"
 #include "backends/zookeeper/session.h"
+#include "backends/zookeeper/version.h"
 #include "backends/zookeeper/writer.h"
 #include "core/path.h"
 #include "core/text.h"
@@ -156,6 +157,12 @@ class ZooKeeperBackend final : public Backend,
         Error::kOverloaded,
         fmt::format("{} more records with up to {} bytes would exceed {}", FormatCount(records),
                     FormatCount(bytes), (*quota)->Describe()));
+  }
+
+  Future<std::string> ServerVersion() override {
+    const auto connection = session_->connection();
+    if (!connection.ok()) return Future<std::string>::Ready(connection.status());
+    return AskServerVersion(context_.loop, (*connection)->address());
   }
 
   Future<void> Close() override { return Shut(*session_, *reader_); }

@@ -16,7 +16,9 @@ NodeStat FromC(const ::Stat& stat) {
           .version = stat.version,
           .cversion = stat.cversion,
           .children = stat.numChildren,
-          .owner = static_cast<SessionId>(stat.ephemeralOwner)};
+          .owner = static_cast<SessionId>(stat.ephemeralOwner),
+          .ctime = stat.ctime,
+          .mtime = stat.mtime};
 }
 
 const char* DataOf(const Op& op) {
@@ -81,10 +83,16 @@ Verdict Multi::Conclude(Code code) {
     if (culprit != replies_.end()) verdict.culprit = culprit - replies_.begin();
     return verdict;
   }
+  // Only a set is answered with a stat, but all steps share one number and one time.
   std::int64_t zxid = 0;
-  for (const ::Stat& stat : stats_) zxid = std::max(zxid, stat.mzxid);
+  std::int64_t time = 0;
+  for (const ::Stat& stat : stats_) {
+    zxid = std::max(zxid, stat.mzxid);
+    time = std::max(time, stat.mtime);
+  }
   for (std::size_t i = 0; i < results_.size(); ++i) {
     OpResult& result = results_[i];
+    result.stat.ctime = result.stat.mtime = time;
     if (steps_[i].type == ZOO_SETDATA_OP) result.stat = FromC(stats_[i]);
     result.stat.mzxid = zxid;
     if (!result.numbered_path.empty()) result.numbered_path.erase(result.numbered_path.find('\0'));

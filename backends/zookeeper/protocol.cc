@@ -8,6 +8,17 @@
 #include "core/text.h"
 
 namespace metastore::internal::zk {
+namespace {
+
+std::optional<std::chrono::system_clock::time_point> ToTime(std::int64_t since_1970) {
+  using std::chrono::milliseconds;
+  using std::chrono::system_clock;
+  constexpr auto kLatest = std::chrono::floor<milliseconds>(system_clock::duration::max());
+  if (since_1970 <= 0 || since_1970 > kLatest.count()) return std::nullopt;
+  return system_clock::time_point(milliseconds(since_1970));
+}
+
+}  // namespace
 
 absl::Status ToStatus(Code code, std::string_view path) {
   const auto about = [path](Error kind, std::string_view what) {
@@ -89,6 +100,8 @@ Stat ToStat(const NodeStat& node, SessionId reader) {
       .created_by_self = node.owner == reader,
       .in_this_session = node.owner == reader,
       .null_value = node.null_value,
+      .created = ToTime(node.ctime),
+      .modified = ToTime(node.mtime),
   };
 }
 

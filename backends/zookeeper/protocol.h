@@ -74,6 +74,9 @@ struct NodeStat {
   std::int32_t children = 0;
   SessionId owner = 0;  // of an ephemeral node
   bool null_value = false;
+  // In milliseconds since 1970. The root has 0.
+  std::int64_t ctime = 0;
+  std::int64_t mtime = 0;
 
   friend bool operator==(const NodeStat&, const NodeStat&) = default;
 };
@@ -126,7 +129,8 @@ struct Op {
 
 struct OpResult {
   std::string numbered_path;  // of a sequential create
-  // Of a set, or a create. A create's `mzxid` is known only if it is alone or beside a set.
+  // Of a set, or a create. A create's `mzxid` and times are known only if it is alone or beside a
+  // set.
   NodeStat stat;
 };
 

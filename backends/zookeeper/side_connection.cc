@@ -33,7 +33,8 @@ absl::Status SystemError(int number) {
 absl::Status Malformed() { return Broken("sent a malformed reply"); }
 bool ShouldWait() { return errno == EAGAIN || errno == EINTR || errno == EINPROGRESS; }
 
-// A socket that has begun to connect.
+}  // namespace
+
 absl::StatusOr<int> Dial(const HostPort& address) {
   addrinfo hints = {};
   hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
@@ -53,8 +54,6 @@ absl::StatusOr<int> Dial(const HostPort& address) {
   close(fd);
   return error;
 }
-
-}  // namespace
 
 SideConnection::SideConnection(EventLoop& loop, Handlers handlers)
     : loop_(loop), handlers_(std::move(handlers)), timer_(loop) {}

@@ -12,6 +12,9 @@
 
 namespace metastore::internal::zk {
 
+// A socket that has begun to connect, and does not block. `address` is numeric.
+absl::StatusOr<int> Dial(const HostPort& address);
+
 // A connection for what the C client lacks: recursive watches, counts, and many reads in
 // one request. It has a session of its own, which owns nothing, changes nothing and ends with it.
 class SideConnection final : public Channel {

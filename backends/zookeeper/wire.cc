@@ -101,8 +101,8 @@ NodeStat DecodeStat(Decoder& in) {
   NodeStat stat;
   in.Long();  // czxid
   stat.mzxid = in.Long();
-  in.Long();  // ctime
-  in.Long();  // mtime
+  stat.ctime = in.Long();
+  stat.mtime = in.Long();
   stat.version = in.Int();
   stat.cversion = in.Int();
   in.Int();  // aversion

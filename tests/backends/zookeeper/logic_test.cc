@@ -12,6 +12,7 @@
 
 #include "backends/zookeeper/batch.h"
 #include "backends/zookeeper/syntax.h"
+#include "backends/zookeeper/version.h"
 #include "backends/zookeeper/wire.h"
 #include "core/path.h"
 
@@ -54,8 +55,8 @@ std::string EncodeResults(const std::vector<Node>& nodes) {
       const NodeStat& stat = node.stat;
       const std::pair<std::uint64_t, int> fields[] = {{1, 8},
                                                       {stat.mzxid, 8},
-                                                      {2, 8},
-                                                      {3, 8},
+                                                      {stat.ctime, 8},
+                                                      {stat.mtime, 8},
                                                       {stat.version, 4},
                                                       {stat.cversion, 4},
                                                       {4, 4},
@@ -91,9 +92,16 @@ std::vector<Node> RandomNodes(Random& random) {
       default:
         node.data = RandomBytes(random, 40);
         node.stat = {static_cast<std::int64_t>(random()), word(), word(), word(), random()};
+        node.stat.ctime = word();
+        node.stat.mtime = word();
     }
   }
   return nodes;
+}
+
+TEST(ServerVersion, IsTheNumberInTheReplyOrNothing) {
+  EXPECT_EQ(ParseServerVersion("Zookeeper version: 3.8.0-5a02a05, built on 2022\nMode:"), "3.8.0");
+  EXPECT_EQ(ParseServerVersion("srvr is not executed because it is not in the whitelist."), "");
 }
 
 TEST(Wire, ResultsDecodeToWhatWasEncodedAndNoPartOfThemDecodes) {
