@@ -48,6 +48,7 @@ std::vector<std::string> NamesOf(const Capabilities& capabilities) {
 absl::Status CheckRequired(const Options& options, const Session& session) {
   Capabilities missing = options.required_capabilities;
   for (const Capability offered : CapabilitiesOf(session.traits())) missing.erase(offered);
+  if (options.read_only) missing.erase(Capability::kGuardedWrites);
   if (missing.empty()) return absl::OkStatus();
   return MakeError(Error::kUnsupported,
                    fmt::format("this client requires {}, which {} lacks",
@@ -69,6 +70,17 @@ void UsedCapabilities::Add(Capability capability) {
   // No move can take away what the store does not have, so that is not worth a write.
   if (offered_.contains(capability)) UpdateMemberRecord();
   added_.Notify();
+}
+
+void UsedCapabilities::AddIfSequential(WriteCall& call) {
+  if (!call.write.sequential) return;
+  Add(Capability::kOrderedSequences);
+  // The write may wait at the gate of a move, so this is asked only as it is sent.
+  call.precondition = [weak = weak_from_this(), other = std::move(call.precondition)] {
+    const auto self = weak.lock();
+    absl::Status kept = self ? self->CheckKept(Capability::kOrderedSequences) : absl::OkStatus();
+    return kept.ok() && other ? other() : kept;
+  };
 }
 
 void UsedCapabilities::SetSession(const std::shared_ptr<Session>& session) {

@@ -15,7 +15,8 @@ namespace metastore::internal {
 Capabilities CapabilitiesOf(const Traits& traits);
 std::vector<std::string> NamesOf(const Capabilities& capabilities);
 
-// kUnsupported, naming them, if `session` lacks any that `options` require.
+// kUnsupported, naming them, if `session` lacks any that `options` require. A read-only store is
+// excused from guarded writes: it makes none, and a backend may need a write to find out.
 absl::Status CheckRequired(const Options& options, const Session& session);
 
 // Keeps the member record's list of the capabilities that the store uses or requires, which is what
@@ -26,6 +27,8 @@ class UsedCapabilities : public std::enable_shared_from_this<UsedCapabilities> {
 
   // Call it before the write that needs `capability` is queued. It is idempotent.
   void Add(Capability capability);
+  // For a user's write, before it is queued. The library's own sequential puts need no order.
+  void AddIfSequential(WriteCall& call);
   // Call it in the task that gives the dispatcher this session.
   void SetSession(const std::shared_ptr<Session>& session);
   // Completes when no update of the member record is under way.

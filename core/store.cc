@@ -65,15 +65,6 @@ Future<Subscription> StartWatch(std::shared_ptr<StoreCore> core, std::string pat
   co_return subscription;
 }
 
-// A user's sequential put counts as a use of their order. The library's own do not come this way.
-void NoteSequential(StoreCore& core, WriteCall& request) {
-  core.used_capabilities()->Add(Capability::kOrderedSequences);
-  request.precondition = [used = std::weak_ptr(core.used_capabilities())] {
-    const auto alive = used.lock();
-    return alive ? alive->CheckKept(Capability::kOrderedSequences) : internal::StoreClosed();
-  };
-}
-
 Future<bool> HasCapability(std::shared_ptr<StoreCore> core, Capability capability) {
   const absl::Status ready = co_await core->Ready();
   METASTORE_CO_CHECK(ready);
@@ -169,7 +160,7 @@ struct Store::Owner {
     call->fresh = fresh;
     call->charge = bytes;
     core->loop()->Post([core = core, call = std::move(call)] {
-      if (call->request.write.sequential) NoteSequential(*core, call->request);
+      core->used_capabilities()->AddIfSequential(call->request);
       core->dispatcher().Add(call);
     });
     return future;

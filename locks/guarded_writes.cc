@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/capabilities.h"
 #include "core/text.h"
 #include "locks/fence_note.h"
 #include "locks/lock_base.h"
@@ -158,6 +159,7 @@ Background GuardedWrites::Send(Turn turn, std::shared_ptr<Pending> write,
   call.precondition = [this, self, fence, token = write->token] {
     return CheckStillHeld(IsUpToDate(fence) ? token : std::nullopt);
   };
+  lock_.core().used_capabilities()->AddIfSequential(call);
 
   ++in_flight_;
   auto written = co_await lock_.core().Submit(std::move(call));
