@@ -18,6 +18,8 @@ def fill(url: str, records: int) -> None:
 def migrate(source: str, target: str, *options: str) -> dict[str, Any]:
     """The command's report, and its peak memory as `peak_mb`."""
     line = [servers.command(), "--store", source, "--json", "migrate", "start", "--to", target]
+    # The service draws sequence numbers, but does not mind in which order their records appear.
+    line += ["--drop-capability", "ordered_sequences"]
     with subprocess.Popen([*line, *options], stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout
         output = process.stdout.read()

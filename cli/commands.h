@@ -44,7 +44,7 @@ std::vector<const Option*> OptionsOf(const Command* command);
 // "metastore migrate plan --to URL [OPTIONS]".
 std::string Usage(const Command& command);
 
-Action Get, ShowStat, List, Tree, Put, Remove, Watch, Shell;
+Action Info, Get, ShowStat, List, Tree, Put, Remove, Watch, Shell;
 Action RunUnderLock, Hold, ListLocks, Elect, ConfigGet, ConfigSet, ConfigUnset, ConfigWatch;
 Action MigratePlan, MigrateStart, MigrateStatus, MigrateAbort, MigrateVerify, MigrateRetire;
 Action MigrateBridge;

@@ -35,6 +35,9 @@ MigrationOptions OptionsFrom(const Arguments& arguments, const ProgressScope& sc
   options.drop_placement = arguments.Has("drop-placement");
   options.large_counters = arguments.Has("large-counters");
   options.ignore_outer_roots = arguments.Has("ignore-outer-roots");
+  for (const std::string& name : arguments.Texts("drop-capability")) {
+    options.drop_capabilities.insert(Must(ParseCapability(name)));
+  }
   options.on_progress = [progress = scope.progress](const MigrationProgress& now) {
     progress->Update(now.step, now.done, now.total);
   };

@@ -1,4 +1,5 @@
 // The commands that read, write and watch records.
+#include <fmt/chrono.h>
 #include <fmt/core.h>
 #include <unistd.h>
 
@@ -30,6 +31,25 @@ Record ReadRecord(Context& context, const Arguments& arguments) {
 
 Json Describe(std::string_view path, const Stat& stat) {
   return Json::Object().Set("path", path).Set("version", stat.version.ToString());
+}
+
+// Such as "2026-01-31T12:00:00.250Z".
+std::string FormatTime(std::chrono::system_clock::time_point time) {
+  const auto second = std::chrono::floor<std::chrono::seconds>(time);
+  const auto rest = std::chrono::floor<std::chrono::milliseconds>(time - second);
+  return fmt::format("{:%FT%T}.{:03}Z", fmt::gmtime(second.time_since_epoch().count()),
+                     rest.count());
+}
+
+Json DescribeInFull(std::string_view path, const Record& record) {
+  Json object = Describe(path, record.stat)
+                    .Set("ephemeral", record.stat.ephemeral)
+                    .Set("created_by_self", record.stat.created_by_self)
+                    .Set("revision", record.stat.revision)
+                    .Set("size", record.value.size());
+  if (record.stat.created) object.Set("created", FormatTime(*record.stat.created));
+  if (record.stat.modified) object.Set("modified", FormatTime(*record.stat.modified));
+  return object;
 }
 
 std::string ValueOf(const Context& context, const Arguments& arguments) {
@@ -69,6 +89,49 @@ Json Listing(const std::vector<std::string>& children) {
   return Json::Object().Set("children", Json::Array(children));
 }
 
+std::string LongLine(const Json& record, std::string_view name) {
+  const auto cell = [&](std::string_view key) {
+    return record[key].is_null() ? "-" : record[key].AsString().value_or(record[key].Dump());
+  };
+  const std::optional<bool> ephemeral = record["ephemeral"].AsBool();
+  const char* const kind = !ephemeral ? "implied" : *ephemeral ? "ephemeral" : "persistent";
+  return fmt::format("{:<10} {:>7} {:>10} {:<24} {}\n", kind, cell("size"), cell("version"),
+                     cell("modified"), Printable(name));
+}
+
+// It keeps no value beyond its page.
+void ListInFull(Context& context, const std::string& root, const Arguments& arguments) {
+  const Store& store = context.Reader();
+  const bool recursive = arguments.Has("recursive");
+  std::vector<std::string> parents = {root};
+  if (recursive) {
+    for (const auto& [path, names] : ReadSubtree(store, root, ReadOptionsOf(arguments))) {
+      if (path != root && !names.empty()) parents.push_back(path);
+    }
+  }
+  std::map<std::string, Json> found;
+  for (const std::string& parent : parents) {
+    for (std::optional<ListCursor> at = ListCursor(parent); at;) {
+      const ListPage page = Await(store.List(*at, {.fresh = arguments.Has("fresh")}));
+      for (const Child& child : page.children) {
+        const std::string path = internal::JoinPath(parent, child.name);
+        found[recursive ? path : child.name] =
+            child.record ? DescribeInFull(path, *child.record) : Json::Object().Set("path", path);
+      }
+      at = page.next;
+    }
+  }
+  std::vector<std::string> children;
+  Json records = Json::Array();
+  std::string text;
+  for (auto& [name, record] : found) {
+    children.push_back(name);
+    text += LongLine(record, name);
+    records.Append(std::move(record));
+  }
+  context.Print(Listing(children).Set("records", std::move(records)), text);
+}
+
 }  // namespace
 
 void Get(Context& context, const Arguments& arguments) {
@@ -81,12 +144,7 @@ void Get(Context& context, const Arguments& arguments) {
 }
 
 void ShowStat(Context& context, const Arguments& arguments) {
-  const Record record = ReadRecord(context, arguments);
-  const Json object = Describe(arguments.operands[0], record.stat)
-                          .Set("ephemeral", record.stat.ephemeral)
-                          .Set("created_by_self", record.stat.created_by_self)
-                          .Set("revision", record.stat.revision)
-                          .Set("size", record.value.size());
+  const Json object = DescribeInFull(arguments.operands[0], ReadRecord(context, arguments));
   std::string text;
   for (const auto& [key, value] : object.members()) {
     text += fmt::format("{}: {}\n", key, value.AsString().value_or(value.Dump()));
@@ -96,6 +154,7 @@ void ShowStat(Context& context, const Arguments& arguments) {
 
 void List(Context& context, const Arguments& arguments) {
   const std::string root = RootOf(arguments);
+  if (arguments.Has("long")) return ListInFull(context, root, arguments);
   const ReadOptions options = ReadOptionsOf(arguments);
   const std::vector<std::string> children =
       arguments.Has("recursive") ? PathsBelow(ReadSubtree(context.Reader(), root, options), root)
