@@ -2,8 +2,10 @@
 
 import json
 import tempfile
+import time
 import unittest
 from pathlib import Path
+from unittest import mock
 
 from tests.chaos import rounds, workers
 
@@ -44,11 +46,45 @@ class ChaosTest(unittest.TestCase):
             self.assertEqual(self.legal(*swaps), legal)
 
     def test_holders_may_not_overlap_or_share_a_token(self):
-        first = call("1", "hold", 1, 2, value="a", token=7)
-        second = call("2", "hold", 3, 4, value="b", token=8)
+        first = call("1", "hold", 1, 2, holder="a", token=7)
+        second = call("2", "hold", 3, 4, holder="b", token=8)
         self.assertTrue(self.legal(first, second))
-        self.assertFalse(self.legal(first, second, call("3", "hold", 5, 6, value="a", token=7)))
+        self.assertFalse(self.legal(first, second, call("3", "hold", 5, 6, holder="a", token=7)))
         self.assertFalse(self.legal(first, second | {"token": 7}))
+
+    def test_a_guarded_write_may_not_apply_after_a_later_holders_grant_or_write(self):
+        write = call("old", "guarded", 3, 4, holder="a", token=7)
+        for later in "hold", "guarded":
+            self.assertTrue(self.legal(write, call("new", later, 5, 6, holder="b", token=8)))
+            first = call("new", later, 1, 2, holder="b", token=8)
+            self.assertFalse(self.legal(first, write))
+            self.assertFalse(self.legal(first, write | {"token": 8}))
+            self.assertTrue(self.legal(first, write | {"outcome": "fenced"}))
+            self.assertTrue(self.legal(first, write | {"healed": 9}))
+
+    def test_a_read_exposes_a_deposed_holders_write_whatever_its_caller_was_told(self):
+        grant = call("g", "hold", 3, 4, holder="b", token=8)
+        before, after = call("r1", "read", 5, 6, value=""), call("r2", "read", 7, 8, value="old")
+        for outcome in "ok", "outcome_unknown", "":
+            write = call("old", "guarded", 1, 9, outcome, holder="a", token=7)
+            self.assertTrue(self.legal(write, grant, after))
+            self.assertFalse(self.legal(write, grant, before, after))
+            self.assertEqual(self.legal(write, grant, before), outcome != "ok")
+        self.assertFalse(self.legal(write | {"outcome": "fenced"}, grant, after))
+
+    def test_a_round_fails_on_a_backend_where_no_guarded_write_succeeds(self):
+        def progress(outcome):
+            soon = time.monotonic_ns() + 10**12
+            lines = [call("w", "write", soon, soon)]
+            for key in rounds.LOCKS:
+                lines.append(call(f"h{key}", "hold", soon, soon) | {"key": key})
+                lines.append(call(f"before{key}", "guarded", 1, 2) | {"key": key})
+                lines.append(call(f"g{key}", "guarded", soon, soon, outcome) | {"key": key})
+            rounds.await_progress(mock.Mock(running=[mock.Mock()], lines=lambda _: lines), 0)
+
+        progress("ok")
+        with self.assertRaisesRegex(RuntimeError, "guarded /locks/mutex.*guarded /locks/resource"):
+            progress("unsupported")
 
     def test_a_diverged_replica_explains_only_reads_of_older_values_in_its_time(self):
         writes = call("a", "write", 1, 2), call("b", "write", 3, 4), call("c", "write", 8, 9)
@@ -60,7 +96,7 @@ class ChaosTest(unittest.TestCase):
             [*writes, old | {"value": "c"}],
             [*writes, old | {"value": "never written"}],
             [*writes, call("s", "swap", 5, 6, expected="a")],
-            [call("1", "hold", 1, 2, value="a", token=7), call("2", "hold", 3, 4, token=7)],
+            [call("1", "hold", 1, 2, holder="a", token=7), call("2", "hold", 3, 4, token=7)],
         ]:
             self.assertEqual(self.verdict(*history, diverged=(0, 9)), "Illegal")
 
@@ -68,7 +104,7 @@ class ChaosTest(unittest.TestCase):
         summary = rounds.run(source, target, seconds=30, seed=1, folder=self.folder)
         ours = {key: why for key, why in summary["violations"].items() if why != "Stale"}
         self.assertEqual(ours, {}, (self.folder / "faults.log").read_text())
-        for kind in "read ok", "write ok", "swap ok", "hold ok":
+        for kind in "read ok", "write ok", "swap ok", "hold ok", "guarded ok":
             self.assertGreater(summary["calls"][kind], 20)
         if summary["violations"]:
             self.skipTest("stale reads while ZooKeeper reports that its own replicas differ")

@@ -15,6 +15,7 @@ from .faults import Nemesis
 from .workers import PATIENCE, Workers, check, require_checker
 
 WORKERS = 3
+LOCKS = ("/locks/mutex", "/locks/resource")
 SESSION_SECONDS = 4
 # Long enough for a session to end, and for Oxia to replace a silent leader.
 LONGEST_FAULT_SECONDS = 16
@@ -42,21 +43,30 @@ def migrate(source: str, target: str, nemesis: Nemesis, calm: threading.Event) -
     raise RuntimeError(f"the migration failed {MOST_MIGRATION_TRIES} times")
 
 
-def await_progress(workers: Workers) -> None:
-    """Every worker must write and hold each lock again."""
+def lacking(lines: list[dict[str, Any]], since: int) -> set[str]:
+    """What a worker has not yet done with success after `since`, going by its history."""
+    succeeded = {line["id"] for line in lines if line.get("outcome") == "ok"}
+    done = {
+        "write" if line["kind"] == "write" else f"{line['kind']} {line['key']}"
+        for line in lines
+        if line.get("call", 0) > since and line.get("id") in succeeded
+    }
+    return {"write", *(f"{kind} {lock}" for kind in ("hold", "guarded") for lock in LOCKS)} - done
+
+
+def await_progress(workers: Workers, patience: float = PATIENCE) -> None:
+    """Every worker must write, hold each lock, and write under it.
+
+    A round asks this on its first backend and again on its second, so it cannot pass on one that
+    refuses every guarded write.
+    """
     since = time.monotonic_ns()
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + patience
     for worker in workers.running:
-        missing = {"a write", "/locks/mutex", "/locks/resource"}
-        while missing:
+        while missing := lacking(workers.lines(worker), since):
             if time.monotonic() > deadline or worker.poll() is not None:
-                raise RuntimeError(f"after the faults, worker {worker.args!r} never got {missing}")
+                raise RuntimeError(f"worker {worker.args!r} never got to: {sorted(missing)}")
             time.sleep(0.5)
-            lines = workers.lines(worker)
-            succeeded = {line["id"] for line in lines if line.get("outcome") == "ok"}
-            for line in lines:
-                if line.get("call", 0) > since and line.get("id") in succeeded:
-                    missing.discard("a write" if line["kind"] == "write" else line["key"])
 
 
 def keep_logs(system: servers.Server, stem: Path) -> None:

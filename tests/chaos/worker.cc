@@ -14,6 +14,7 @@
 #include <random>
 #include <sstream>
 #include <thread>
+#include <utility>
 
 namespace {
 
@@ -24,6 +25,11 @@ using Clock = std::chrono::steady_clock;
 // Writers move on to a new register this often, which keeps each one's history quick to check.
 constexpr auto kRegisterLife = 5s;
 constexpr auto kLongestRun = 24h;
+constexpr const char* kMutex = "/locks/mutex";
+constexpr const char* kResourceLock = "/locks/resource";
+
+// The record that a lock's holders write. Its calls are in the history of the lock's own key.
+std::string GuardedPath(std::string_view lock) { return "/guarded" + std::string(lock); }
 
 std::int64_t Now() { return Clock::now().time_since_epoch() / 1ns; }
 
@@ -66,7 +72,7 @@ class Worker {
 
   void UseMutex(const std::stop_token& stop) {
     for (; Running(stop); std::this_thread::sleep_for(20ms)) {
-      const auto grant = Mutex(store_, "/locks/mutex").Lock({.wait = 10s}, stop).Get();
+      const auto grant = Mutex(store_, kMutex).Lock({.wait = 10s}, stop).Get();
       if (grant.ok()) Hold(*grant);
     }
   }
@@ -74,7 +80,8 @@ class Worker {
   void UseResourceLock(const std::stop_token& stop) {
     const LockManager manager(store_);
     for (; Running(stop); std::this_thread::sleep_for(1ms * Random(400))) {
-      const auto lock = manager.Acquire("/locks/resource", name_).Get();
+      const AcquireOptions options{.wait = Random(2) * 2s};
+      const auto lock = manager.Acquire(kResourceLock, name_, options, nullptr, stop).Get();
       if (lock.ok()) Hold(*lock);
     }
   }
@@ -90,6 +97,9 @@ class Worker {
       oldest = std::min<std::int64_t>(oldest, std::stoll(name));
     for (std::int64_t number = oldest - 10; number <= newest; ++number) {
       if (!Persist([&] { return Read("/registers/" + std::to_string(number)); }).ok()) return false;
+    }
+    for (const char* lock : {kMutex, kResourceLock}) {
+      if (!Persist([&] { return Read(lock, GuardedPath(lock)); }).ok()) return false;
     }
     return true;
   }
@@ -119,9 +129,11 @@ class Worker {
           R"(","value":")", value, R"(","return":)", Now(), '}');
   }
 
-  absl::StatusOr<std::optional<Record>> Read(const std::string& key) {
+  absl::StatusOr<std::optional<Record>> Read(const std::string& key) { return Read(key, key); }
+
+  absl::StatusOr<std::optional<Record>> Read(std::string_view key, const std::string& path) {
     const std::string id = Begin("read", key);
-    auto found = store_.Get(key, {.fresh = true}).Get();
+    auto found = store_.Get(path, {.fresh = true}).Get();
     End(id, ErrorOf(found), found.value_or(std::nullopt).value_or(Record()).value);
     return found;
   }
@@ -132,18 +144,38 @@ class Worker {
     End(id, ErrorOf(store_.Put(key, id, options).Get()));
   }
 
+  // `token` is the latest that the handle was seen to have.
+  void WriteUnder(const LockHandle& lock, const std::string& holder, Token token) {
+    const std::string id = name_ + "-" + std::to_string(++calls_);
+    Print(R"({"id":")", id, R"(","kind":"guarded","key":")", lock.path(), R"(","holder":")", holder,
+          R"(","token":)", token, R"(,"call":)", Now(), '}');
+    Future<Written> write = lock.Put(GuardedPath(lock.path()), id);
+    if (const std::optional<Token> healed = lock.ValidToken(); healed > token) {
+      Print(R"({"id":")", id, R"(","healed":)", *healed, '}');
+    }
+    End(id, ErrorOf(write.Get()));
+  }
+
   // It looks right after each sleep, which is where a stopped process mostly wakes.
   void Hold(const LockHandle& lock) {
     const std::string holder = name_ + "-" + std::to_string(++calls_);
+    Token latest = 0;
     for (int looks = 1 + Random(30); looks > 0; --looks) {
       std::this_thread::sleep_for(50ms);
       const std::int64_t before = Now();
       const std::optional<Token> token = lock.ValidToken();
       const std::int64_t after = Now();
-      if (!token) continue;
-      Print(R"({"id":")", name_, '-', ++calls_, R"(","kind":"hold","key":")", lock.path(),
-            R"(","outcome":"ok","value":")", holder, R"(","token":)", *token, R"(,"call":)", before,
-            R"(,"return":)", after, '}');
+      if (token) {
+        Print(R"({"id":")", name_, '-', ++calls_, R"(","kind":"hold","key":")", lock.path(),
+              R"(","outcome":"ok","holder":")", holder, R"(","token":)", *token, R"(,"call":)",
+              before, R"(,"return":)", after, '}');
+      }
+      // A new holder reads first, so that an earlier one's write cannot land unseen after its
+      // grant.
+      const bool granted = token && std::exchange(latest, *token) != *token;
+      if (granted || Random(4) == 0) Read(lock.path(), GuardedPath(lock.path())).IgnoreError();
+      // It writes even if it has seen the lock go, as a careless program would.
+      if (latest != 0 && Random(3) == 0) WriteUnder(lock, holder, latest);
     }
   }
 

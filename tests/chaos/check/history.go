@@ -11,14 +11,16 @@ import (
 // A Call is one operation of a worker. A history has a JSON line when it begins, and another with
 // the same ID when it ends. Lines without an ID are notes for people.
 type Call struct {
-	ID   string // also the value that a write or a swap stores
-	Kind string // "read", "write", "swap", or "hold" for one look at a lock's ValidToken
-	Key  string
+	ID   string // also the value that any kind of write stores
+	Kind string // "read", "write", "swap", "guarded", or "hold" for one look at a lock's ValidToken
+	Key  string // a register, or a lock together with the record that its holders write
 	// What a swap's record held when its version was read. An absent record holds "".
 	Expected string
 	Outcome  string // "ok", the name of an error, or "" if the worker died first
-	Value    string // what a read found, or the handle that holds a lock
+	Value    string // what a read found
+	Holder   string // the handle of a hold or a guarded write
 	Token    int64
+	Healed   int64 // if set, a larger token that a guarded write may have been made under instead
 	Call     int64 // nanoseconds
 	Return   int64
 }

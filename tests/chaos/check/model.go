@@ -6,10 +6,17 @@ import (
 	"github.com/anishathalye/porcupine"
 )
 
-// The state of one key: a register's value, or the last holder of a lock and its token.
+// The state of one key: a record's value, and for a lock its last holder and that one's token.
 type state struct {
-	value string
-	token int64
+	value  string
+	holder string
+	token  int64
+}
+
+// admits says whether the call's handle may hold the lock now. Two holders at once would show as a
+// token that falls, or that two handles share.
+func (now state) admits(call *Call) bool {
+	return call.Token > now.token || call.Token == now.token && call.Holder == now.holder
 }
 
 var model = porcupine.Model{
@@ -32,15 +39,22 @@ func step(now state, call *Call) (bool, state) {
 		}
 		return call.Outcome != "ok", now
 	case "hold":
-		// Two holders at once would show as a token that falls, or that two handles share.
-		next := state{call.Value, call.Token}
-		return next == now || next.token > now.token, next
+		return now.admits(call), state{now.value, call.Holder, call.Token}
+	case "guarded":
+		if now.admits(call) {
+			return call.Outcome != "bad_version", state{call.ID, call.Holder, call.Token}
+		}
+		if call.Healed > now.token || call.Healed == now.token && call.Holder == now.holder {
+			return call.Outcome != "bad_version", state{call.ID, call.Holder, call.Healed}
+		}
+		// A later holder has been granted the lock or has written, so this must not apply.
+		return call.unknown(), now
 	}
 	return false, now
 }
 
 // withoutReads leaves out the reads in a span of time that found what the register may once have
-// held. A read of any other value stays, and so does every write, swap and hold.
+// held. A read of any other value stays, and so does every write and every hold.
 func withoutReads(history []porcupine.Operation, from, until int64) []porcupine.Operation {
 	writtenAt := map[string]int64{"": 0}
 	for _, operation := range history {
