@@ -1,6 +1,7 @@
 // Runs one storage node until its input ends. Each line "SHARD VALUE" is a write, and an empty line
 // shows what the node owns.
 //   storage_node URL NAME     such as: storage_node oxia://localhost:6648 node-1
+#include <chrono>
 #include <iostream>
 #include <sstream>
 #include <string>
@@ -36,7 +37,12 @@ int main(int argc, char** argv) {
     std::cerr << "usage: storage_node URL NAME\n";
     return 2;
   }
-  const auto store = metastore::Connect(argv[1]).Get();
+  metastore::Options options;
+  options.name = argv[2];
+  options.required_capabilities = {metastore::Capability::kGuardedWrites};
+  // The shards of a node that dies have no owner for this long.
+  options.session_timeout = std::chrono::seconds(6);
+  const auto store = metastore::Connect(argv[1], options).Get();
   if (!store.ok()) return Fail(store.status());
   const auto node = storage::Node::Start(*store, argv[2]);
   if (!node.ok()) return Fail(node.status());

@@ -29,17 +29,6 @@ metastore::ConfigOptions Settings() {
   return options;
 }
 
-// A write under a lock or a leadership. Oxia cannot check the lock in one step with the write, so
-// there it is checked just before, and a node that stalls in between could still write late.
-template <typename Holder>
-absl::Status GuardedPut(const Holder& holder, const metastore::Store& store,
-                        const std::string& path, const std::string& value) {
-  const auto written = holder.Put(path, value).Get();
-  if (metastore::ErrorOf(written) != Error::kUnsupported) return written.status();
-  if (!holder.ValidToken()) return metastore::MakeError(Error::kFenced, "the lock is not held");
-  return store.Put(path, value).Get().status();
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Node>> Node::Start(const metastore::Store& store,
@@ -77,7 +66,7 @@ Node::Node(metastore::Store store, std::string name, metastore::DynamicConfig co
 absl::Status Node::Write(const std::string& shard, const std::string& value) const {
   const auto lock = LockOf(shard);
   if (!lock) return metastore::MakeError(Error::kFenced, name_ + " does not own shard " + shard);
-  return GuardedPut(*lock, store_, "/storage/data/" + shard, value);
+  return lock->Put("/storage/data/" + shard, value).Get().status();
 }
 
 std::set<std::string> Node::Shards() const {
@@ -140,7 +129,7 @@ void Node::AssignShards() {
     const std::string& owner = writable[shard % writable.size()];
     const Table::Entry now = assigned_.Get(path);
     if (now && now->value == owner) continue;
-    if (!GuardedPut(candidate_, store_, path, owner).ok()) return;
+    if (!candidate_.Put(path, owner).Get().ok()) return;
   }
 }
 

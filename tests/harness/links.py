@@ -21,6 +21,8 @@ class Link:
     node: int
     purpose: str
     origin: int
+    # What its dialer sent last, for a rule that waits for one request.
+    latest: bytes = b""
     _dialers: dict[int, bool] = dataclasses.field(default_factory=dict)
 
     def dialed_by(self, pid: int) -> bool:
@@ -83,15 +85,17 @@ class Links:
         with near, contextlib.suppress(OSError):
             if self._passes(link):
                 with socket.create_connection(to) as far:
-                    back = _in_background(self._pump, link, far, near)
-                    self._pump(link, near, far)
+                    back = _in_background(self._pump, link, far, near, False)
+                    self._pump(link, near, far, True)
                     back.join()
 
-    def _pump(self, link: Link, source: socket.socket, sink: socket.socket) -> None:
+    def _pump(self, link: Link, source: socket.socket, sink: socket.socket, outbound: bool) -> None:
         with contextlib.suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while True:
                 data = source.recv(65536)
+                if outbound:
+                    link.latest = data
                 if not self._passes(link) or not data:
                     break
                 sink.sendall(data)
