@@ -1,4 +1,5 @@
-test('core', executable('core_test', 'input_test.cc', 'store_test.cc', 'threads_test.cc',
+test('core', executable('core_test',
+  'combinators_test.cc', 'input_test.cc', 'listing_test.cc', 'store_test.cc', 'threads_test.cc',
   dependencies: test_deps))
 
 test('check', executable('check_test', 'check_test.cc', dependencies: test_deps))
