@@ -80,7 +80,8 @@ class Worker {
   void UseResourceLock(const std::stop_token& stop) {
     const LockManager manager(store_);
     for (; Running(stop); std::this_thread::sleep_for(1ms * Random(400))) {
-      const AcquireOptions options{.wait = Random(2) * 2s};
+      // Waiters race, and if there always were some, the slowest worker would never hold the lock.
+      const AcquireOptions options{.wait = Random(5) == 0 ? 400ms : 0ms};
       const auto lock = manager.Acquire(kResourceLock, name_, options, nullptr, stop).Get();
       if (lock.ok()) Hold(*lock);
     }
