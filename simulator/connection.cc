@@ -234,12 +234,16 @@ void Connection::Receive(const BatchPtr& batch, std::size_t index) {
       Perform(request);
       return Reply(batch, index, Lost(request));
     case Fault::kHoldRequest:
-      rule->held.emplace_back([self, batch, index, compared = ComparedRevisions(request)] {
+      rule->held.emplace_back([self, batch, index, compared = ComparedRevisions(request),
+                               sent = process_.writes_by_path[request.write.path]] {
         const Request& held = batch->requests[index];
         // ZooKeeper takes nothing more from a connection that broke, and on other systems a
         // version never matches a record that was made anew.
         const bool broke = batch->epoch != self->epoch_ && self->caller_.scope == Scope::kSession;
         if (broke && compared != self->ComparedRevisions(held)) return;
+        // Nor can it overtake a later try, which would then compare a version that may repeat.
+        const bool retried = sent != self->process_.writes_by_path[held.write.path];
+        if (broke && retried && held.write.if_version && !IsPrivate(held.write.path)) return;
         self->Reply(batch, index, self->Perform(held));
       });
       return;

@@ -37,6 +37,24 @@ TEST_P(MigrationTest, APlanNamesWhatIsInTheWayAndChangesNothing) {
   EXPECT_THAT(migrator.CheckRetirement().Get(), FailsWith(kFailed, "still in service"));
 }
 
+TEST_P(MigrationTest, AClientBacksOffFromATargetThatOpensAndThenFailsIt) {
+  Client& app = AddReadyClient("app");
+  const Match reads = Match().From(app).To(target).Gets();
+  cluster.Intercept(reads, Fault::kFail,
+                    {.times = InterceptOptions::kAlways, .error = Error::kPermissionDenied});
+  const Interception connects =
+      cluster.Intercept(Match().From(app).To(target).Of(Operation::Kind::kConnect), Fault::kNone,
+                        {.times = InterceptOptions::kAlways});
+  migrator.Plan(target.url()).Detach();
+  ASSERT_TRUE(cluster.RunUntil([&] { return connects.count() > 0; }));
+  cluster.Pause(admin);
+
+  cluster.Advance(2s);
+
+  EXPECT_LT(connects.count(), 15);
+  cluster.Resume(admin);
+}
+
 TEST_P(MigrationTest, AClientThatCannotReachTheTargetIsFoundBeforeAnyonePauses) {
   Client& app = AddReadyClient("app");
   cluster.Partition(app, target, Outage::kReported);
