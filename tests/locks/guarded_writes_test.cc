@@ -232,6 +232,56 @@ TEST_P(FenceTest, ANoteOfALaterFormatStopsTheGrant) {
             Error::kCorrupt);
 }
 
+TEST_P(FenceTest, AContenderThatConnectedBeforeTheServerHadFencesStillClosesThem) {
+  server.traits().fences = false;
+  Client& dave = cluster.AddClient("dave");
+  Take(dave.store().Ready());
+  server.traits().fences = true;
+  const ResourceLock old = Acquire(alice);
+  cluster.HoldNotifications(alice);
+  Interception slow = Hold();
+  old.Put(kData, "late").Detach();
+  AwaitCatch(slow);
+
+  const ResourceLock successor = Acquire(dave);
+  slow.Release();
+
+  EXPECT_EQ(Data(), "");
+}
+
+TEST_P(FenceTest, AFenceThatOpensAfterItsWriteTimedOutServesTheNext) {
+  const ResourceLock lock = Acquire(alice);
+  const Match opens = Match().Of(Operation::Kind::kOpenFence);
+  const Interception all = cluster.Intercept(opens, Fault::kNone, {.times = kAlways});
+  Interception slow = cluster.Intercept(opens, Fault::kHoldReply);
+  EXPECT_EQ(Fate(lock.Put(kData, "1", {.timeout = 50ms})), Error::kTimeout);
+  slow.Release();
+
+  Take(lock.Put(kData, "2"));
+
+  EXPECT_EQ(all.count(), 1);
+}
+
+TEST_P(FenceTest, AWriteThatIsSentAgainKeepsItsOwnDeadline) {
+  const ResourceLock lost = Acquire(alice, "/lost");
+  const LockHandle kept = Take(Mutex(alice.store(), "/kept").Lock());
+  Take(lost.Put("/other", ""));
+  Interception slow = Hold();
+  Future<Written> patient = kept.Put(kData, "1");
+  AwaitCatch(slow);
+  const ResourceLock successor = Acquire(bob, "/lost");
+  const Interception confirming =
+      cluster.Intercept(Match().From(alice).Gets().Within("/kept"), Fault::kHoldReply);
+  Future<Written> hasty = kept.Put("/other", "", {.timeout = 50ms});
+  AwaitCatch(confirming);
+
+  slow.Release();
+
+  EXPECT_EQ(Fate(std::move(hasty)), Error::kTimeout);
+  Interception(confirming).Release();
+  EXPECT_EQ(Fate(std::move(patient)), Error::kNone);
+}
+
 TEST_P(FenceTest, AServerWithoutFencesRefusesEveryGuardedWrite) {
   server.traits().fences = false;
   const ResourceLock lock = Acquire(cluster.AddClient("dave"));
