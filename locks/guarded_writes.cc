@@ -54,13 +54,15 @@ Background GuardedWrites::Run() {
       entry_.reset();
       continue;
     }
+    // A write that comes back meanwhile has an earlier turn, and a deadline of its own.
+    const Turn first = waiting_.begin()->first;
     const Turn last = waiting_.rbegin()->first;
     absl::Status status = co_await SendWaiting();
     // A migration changes the session and keeps the lock, so the next try decides.
     if (ErrorOf(status) == Error::kSessionLost) {
       status = co_await lock_.core().Sleep(kConflictRetry.first);
     }
-    if (!status.ok()) Fail(last, status);
+    if (!status.ok()) Fail(first, last, status);
   }
   running_ = false;
   if (!busy()) awaiting_idle_.Complete();
@@ -123,6 +125,8 @@ Future<void> GuardedWrites::EnterNote(Token token, Time deadline) {
   StoreFence& fences = lock_.scheduler().fence();
   absl::Status status = co_await fences.CheckAllMembersCloseFences(deadline);
   METASTORE_CO_CHECK(status);
+  // A migration may have led to a store that has no fences. Then the caller starts over.
+  if (!core.traits().fences) co_return MakeError(Error::kSessionLost, "the session ended");
   if (entry_ && entry_->token == token && fences.IsOpen(entry_->fence)) co_return status;
 
   const auto fence = co_await fences.Open(deadline);
@@ -199,11 +203,11 @@ Future<void> GuardedWrites::Outwait(std::string path, std::shared_ptr<const Tenu
   co_return absl::OkStatus();
 }
 
-void GuardedWrites::Fail(Turn last, const absl::Status& error) {
-  while (!waiting_.empty() && waiting_.begin()->first <= last) {
-    const std::shared_ptr<Pending> write = std::move(waiting_.extract(waiting_.begin()).mapped());
-    const absl::Status held = CheckStillHeld(write->token);
-    write->promise.Set(held.ok() ? error : held);
+void GuardedWrites::Fail(Turn first, Turn last, const absl::Status& error) {
+  for (auto next = waiting_.lower_bound(first); next != waiting_.end() && next->first <= last;) {
+    const absl::Status held = CheckStillHeld(next->second->token);
+    next->second->promise.Set(held.ok() ? error : held);
+    next = waiting_.erase(next);
   }
 }
 

@@ -70,7 +70,7 @@ class GuardedWrites {
   Future<void> LeaveNote();
   Background Send(Turn turn, std::shared_ptr<Pending> write, std::optional<Guard> guard);
   Future<void> Outwait(std::string path, std::shared_ptr<const Tenure> tenure);
-  void Fail(Turn last, const absl::Status& error);
+  void Fail(Turn first, Turn last, const absl::Status& error);
   absl::Status CheckStillHeld(std::optional<Token> token) const;
   bool IsUpToDate(const FenceName& fence) const;
 

@@ -205,7 +205,8 @@ Future<Guard> LockBase::GuardForWrite(Time deadline) {
 }
 
 Future<void> LockBase::ShutOutEarlierHolders() {
-  if (!core().traits().fences) co_return absl::OkStatus();
+  // A session without `fences` must look too: others may have connected after the server's upgrade.
+  if (core().traits().guarded_writes) co_return absl::OkStatus();
   FenceNote note(core(), scheduler().fence(), path(), RecordPath(), core().DeadlineFor(timeout()));
   co_return co_await note.ShutOutEarlierHolders();
 }

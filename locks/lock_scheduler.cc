@@ -223,7 +223,7 @@ void LockScheduler::OnClose() {
   for (const auto& reconciler : reconcilers) reconciler->OnStoreClosed();
   sweeper_->Stop();
   watches_.clear();
-  fence_.OnStoreClosed();
+  fence_->OnStoreClosed();
   recheck_timer_.Cancel();
   tenure_timer_.Cancel();
   subscriptions_.clear();

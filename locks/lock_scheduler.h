@@ -33,7 +33,7 @@ class LockScheduler : public std::enable_shared_from_this<LockScheduler> {
   bool connected() const { return obstacle_.empty() && core_->tenure() != nullptr; }
 
   QueueSweeper& sweeper() { return *sweeper_; }
-  StoreFence& fence() { return fence_; }
+  StoreFence& fence() { return *fence_; }
 
   // The error for a call about `path` whose deadline has passed.
   absl::Status Overdue(std::string_view path) const;
@@ -81,7 +81,7 @@ class LockScheduler : public std::enable_shared_from_this<LockScheduler> {
 
   const std::shared_ptr<StoreCore> core_;
   std::vector<Subscription> subscriptions_;
-  StoreFence fence_{*core_};
+  const std::shared_ptr<StoreFence> fence_ = std::make_shared<StoreFence>(*core_);
   std::map<std::string, PathEntry, std::less<>> paths_;
   std::map<std::string, std::size_t, std::less<>> paths_per_parent_;
   std::map<std::string, Watch, std::less<>> watches_;

@@ -43,25 +43,22 @@ void StoreFence::GiveUp(const FenceName& fence) {
 }
 
 Future<FenceName> StoreFence::Open(Time deadline) {
-  (void)co_await turn_.Enter();
-  absl::Status status;
-  if (!IsOpen(fence_)) status = co_await Reopen(deadline);
-  turn_.Leave();
-  METASTORE_CO_CHECK(status);
-  co_return fence_;
+  if (IsOpen(fence_)) return Future<FenceName>::Ready(fence_);
+  Future<FenceName> opened = awaiting_open_.Add();
+  if (awaiting_open_.size() == 1) Reopen();
+  return Within(deadline, core_, std::move(opened));
 }
 
-Future<void> StoreFence::Reopen(Time deadline) {
+// It runs on when its callers time out. A fence whose name was dropped would stay open for nothing.
+Background StoreFence::Reopen() {
+  const auto self = shared_from_this();
   const std::shared_ptr<Session> session = core_.dispatcher().route().session;
-  if (!session || !session->traits().fences) {
-    co_return MakeError(Error::kSessionLost, "the session ended");
-  }
-  auto opening = Within(deadline, core_, retrying::Call(session, &Backend::OpenFence));
-  auto opened = co_await opening;
-  METASTORE_CO_CHECK(opened);
+  Result<std::string> opened = MakeError(Error::kSessionLost, "the session ended");
+  if (session) opened = co_await retrying::Call(session, &Backend::OpenFence);
+  if (!opened.ok()) co_return awaiting_open_.Complete(opened.status());
   fence_ = std::make_shared<const std::string>(*std::move(opened));
   session_ = session;
-  co_return absl::OkStatus();
+  awaiting_open_.Complete(fence_);
 }
 
 Future<void> StoreFence::Close(std::shared_ptr<Session> session, std::string fence, Time deadline) {

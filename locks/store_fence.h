@@ -15,7 +15,7 @@ using FenceName = std::shared_ptr<const std::string>;
 // The fence under which a store sends the guarded writes of all its locks, on a backend that has
 // Traits::fences. It is opened at the first such write, and again whenever it has been closed or
 // the session has changed. Belongs to the loop.
-class StoreFence {
+class StoreFence : public std::enable_shared_from_this<StoreFence> {
  public:
   explicit StoreFence(StoreCore& core) : core_(core) {}
 
@@ -35,16 +35,17 @@ class StoreFence {
   void OnStoreClosed() { members_watch_.Cancel(); }
 
  private:
-  Future<void> Reopen(Time deadline);
+  Background Reopen();
   Future<void> ReadNewMembers(Time deadline);
 
   StoreCore& core_;
-  // One coroutine at a time opens the fence or reads the members, and those behind use its result.
-  Slots turn_;
 
   FenceName fence_;
   std::weak_ptr<Session> session_;
+  WaitList<FenceName> awaiting_open_;
 
+  // One coroutine at a time reads the members, and those behind use its result.
+  Slots turn_;
   Subscription members_watch_;
   bool watching_members_ = false;
   // A member may have come that is not among the known ones.
