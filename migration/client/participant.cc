@@ -68,7 +68,11 @@ Background Participant::Run() {
       break;
     }
     if (hopeless) (void)co_await ReportProbe(MessageOf(status));
-    (void)co_await wake_.Wait(core_->loop()->Now() + backoff.Next(*core_->loop()));
+    // The end of the session just closed wakes this too. Only a new state cuts the wait short.
+    const Time until = core_->loop()->Now() + backoff.Next(*core_->loop());
+    const State state = state_;
+    absl::Status woken;
+    while (woken.ok() && state_ == state && !over()) woken = co_await wake_.Wait(until);
   }
 }
 
