@@ -74,7 +74,12 @@ Future<StoreFacts> KnownStore::Inspect(std::shared_ptr<Session> session) const {
 
 void KnownStore::Compare(const std::shared_ptr<Session>& session, StoreFacts found) {
   const std::string evidence = EvidenceOfBreak(known_, found);
-  const bool raised = found.epoch > known_.epoch;
+  // A session without a member record has no revision to compare. It can therefore see the raise
+  // that follows a restore, and only the next session see the restore.
+  const bool fell = found.revision != 0 && found.revision <= known_.revision;
+  const bool raised = found.epoch > known_.epoch ||
+                      (fell && found.epoch == known_.epoch && found.epoch > epoch_of_revision_);
+  if (found.revision != 0 || !evidence.empty()) epoch_of_revision_ = found.epoch;
   // A snapshot that is restored into a new cluster brings its identity along.
   const bool related = HasIdentity(known_) && found.identity == known_.identity;
   if (!own_ && InOtherCluster(known_, found) && !related) own_ = known_;
@@ -95,7 +100,9 @@ void KnownStore::Compare(const std::shared_ptr<Session>& session, StoreFacts fou
 
 void KnownStore::Leave(const std::shared_ptr<Session>& session) {
   if (session != session_.lock() || !HasOneRevisionCounter(session->traits())) return;
-  known_.revision = std::max(known_.revision, session->highest_revision());
+  if (session->highest_revision() <= known_.revision) return;
+  known_.revision = session->highest_revision();
+  epoch_of_revision_ = known_.epoch;
 }
 
 absl::Status KnownStore::CheckWritable(const Url& url) const {

@@ -47,6 +47,8 @@ class KnownStore {
  private:
   std::shared_ptr<StoreCore> core_;
   StoreFacts known_;
+  // The epoch that the store had when `known_.revision` was seen.
+  std::uint32_t epoch_of_revision_ = 0;
   // The session that was compared last.
   std::weak_ptr<Session> session_;
   // The store that this client had, while its URL leads to an unrelated one.

@@ -65,6 +65,23 @@ TEST_P(RewindTest, ARaiseIsNotTakenForTheLandingOfAnUnansweredCreate) {
   EXPECT_EQ(cluster.Read("/l"), std::nullopt);
 }
 
+TEST_P(RewindTest, OneRaiseIsEnoughForAClientThatCouldNotRegisterUntilAfterIt) {
+  server.Backup();
+  WriteMuch();
+  const Token before = Take(Mutex(alice.store(), "/m").Lock()).ValidToken().value();
+  Interception full =
+      cluster.Intercept(Match().From(alice).Puts().Within("/.metastore/members"), Fault::kFail,
+                        {.times = kAlways, .error = Error::kOverloaded});
+  Restore();
+  Take(RaiseTokens(bob.store(), before));
+  Settle();
+
+  full.Release();
+  Settle();
+
+  EXPECT_THAT(Take(Mutex(alice.store(), "/m").Lock()).ValidToken(), Optional(Gt(before)));
+}
+
 TEST_P(RewindTest, AMutexGivesNoSmallerTokenToALaterHandle) {
   server.Backup();
   WriteMuch();
