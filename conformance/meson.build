@@ -8,7 +8,7 @@ fixture_lib = static_library('fixture', 'fixture.cc',
   include_directories: includes, dependencies: common_deps + suites_gtest_deps)
 
 suites_lib = static_library('metastore-suites',
-  'backend.cc', 'bare_session.cc', 'fences.cc',
+  'backend.cc', 'bare_session.cc', 'coordination.cc', 'fences.cc',
   'locks.cc', 'recipes.cc', 'records.cc', 'sessions.cc',
   'lock_paths.cc',
   link_whole: fixture_lib,
