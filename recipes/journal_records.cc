@@ -97,14 +97,16 @@ absl::Status JournalRecords::Missing(std::uint64_t number) const {
                                Quote(EntryPath(number))));
 }
 
+absl::Status JournalRecords::CheckHistory() const {
+  return breaks_ ? CheckSameHistory(*core_, *breaks_, path_) : absl::OkStatus();
+}
+
 // The start.
 
 // `known` must have been read before the read of `found` began.
 absl::Status JournalRecords::CheckFollows(const JournalStart& known,
                                           const JournalStart& found) const {
-  if (breaks_) {
-    if (absl::Status same = CheckSameHistory(*core_, *breaks_, path_); !same.ok()) return same;
-  }
+  if (absl::Status same = CheckHistory(); !same.ok()) return same;
   const bool follows = found.journal == known.journal && found.generation >= known.generation;
   if (known.journal == 0 || follows) return absl::OkStatus();
   return MakeError(Error::kCorrupt,

@@ -65,6 +65,8 @@ class JournalRecords {
   std::string EntryPath(std::uint64_t number) const;
   // The latest that has been read.
   const JournalStart& start() const { return start_; }
+  // kCorrupt if the store was wiped or restored since the first read.
+  absl::Status CheckHistory() const;
   // kCorrupt, for an entry that should be there.
   absl::Status Missing(std::uint64_t number) const;
 

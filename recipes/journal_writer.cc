@@ -181,7 +181,11 @@ Future<Written> JournalWriter::Create(const Batch& batch) const {
         fmt::format("the append was refused: the lock {} is not held", Quote(lock->path()))));
   }
   absl::StatusOr<WriteCall> call = MakePut(path, batch.entry.Encode(), options);
-  return call.ok() ? core().Submit(*std::move(call)) : Future<Written>::Ready(call.status());
+  if (!call.ok()) return Future<Written>::Ready(call.status());
+  // In a restored store this entry could come after a gap. A lock is lost by then, and so needs no
+  // such check.
+  call->precondition = [records = records_] { return records->CheckHistory(); };
+  return core().Submit(*std::move(call));
 }
 
 }  // namespace metastore::internal

@@ -268,8 +268,11 @@ TEST_P(JournalTest, StopsOnceItIsDeletedOrItsStoreIsRestored) {
   Must(other.Append("b"));
   cluster.server().SetCluster("a copy");
   cluster.server().Restore();
-  Settle();
+  cluster.RunUntilIdle();
+  // Such a server takes the writes of a session that it has forgotten, until a heartbeat fails.
+  if (GetParam() == Scope::kIdentity) Settle();
   EXPECT_EQ(Outcome(other.Append("c")), Error::kCorrupt);
+  EXPECT_EQ(cluster.server().Children("/other/entries").size(), 1U);
 }
 
 UNDER_BOTH_SCOPES(JournalTest);
