@@ -302,6 +302,7 @@ class ResourceLockWorkload final : public LockWorkload {
     if (!options.takeover && sim_.OneIn(3)) {
       options.wait = sim_.OneIn(2) ? Duration::max() : sim_.UpTo(kSessionTimeout);
       cancel = AnyCancellation(party.actor);
+      if (!cancel.stop_possible()) cancel = CancellationIfRuined(party.actor);
     }
     party.undermined = takeovers_ > 0;
     if (options.takeover) {
@@ -324,6 +325,17 @@ class ResourceLockWorkload final : public LockWorkload {
     }
     if (sim_.OneIn(4)) lock->UpdateValue(party.name + " anew").Detach();
     co_return co_await HoldAndRelease(party, *lock);
+  }
+
+  // In a store that has used up its revisions, a record may never be released. This ends the wait
+  // for one, well after the last fault.
+  std::stop_token CancellationIfRuined(const Actor& actor) {
+    const std::stop_source cancel;
+    EventLoop& loop = *actor.client.loop();
+    loop.PostAt(loop.Now() + 5 * kSessionTimeout, [cancel, &sim = sim_] {
+      if (sim.shortage() >= Shortage::kRevisions) cancel.request_stop();
+    });
+    return cancel.get_token();
   }
 
   const bool with_takeovers_ = sim_.OneIn(4);
