@@ -108,21 +108,24 @@ Future<void> JournalWriter::WriteBatch(Batch& batch) {
 }
 
 // The start is read beside the search and not after it. That saves a round trip, in which a busy
-// rival would take the next number.
+// rival would take the next number. The search begins at the known tail, since a store can be
+// restored unnoticed, and an entry after a tail that is gone would follow a gap.
 Future<void> JournalWriter::FindTail(Time deadline) {
   constexpr std::uint64_t kAnyPosition = std::numeric_limits<std::uint64_t>::max();
   while (true) {
     const std::uint64_t kept = records_->start().entry;
     Future<JournalStart> reading = records_->ReadStart(deadline);
-    auto last = co_await records_->Search(std::max(tail_.number, kept - 1), kAnyPosition, deadline);
+    auto last = co_await records_->Search(std::max(tail_.number, kept) - 1, kAnyPosition, deadline);
     const auto start = co_await reading;
     METASTORE_CO_CHECK(start);
     METASTORE_CO_CHECK(last);
     if (*last) tail_ = **std::move(last);
-    if (start->first == 0 || tail_.number >= start->entry) co_return absl::OkStatus();
+    const bool empty = tail_.number == 0 && start->first == 0;
+    if (empty || (*last && tail_.number >= start->entry)) co_return absl::OkStatus();
     // This fails if no trim explains why the search fell short.
-    const auto first = co_await records_->ReadKept(0, deadline);
+    const auto first = co_await records_->ReadKept(tail_.number, deadline);
     METASTORE_CO_CHECK(first);
+    if (!*first) co_return records_->Missing(tail_.number);
     tail_ = **first;
   }
 }
