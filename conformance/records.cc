@@ -347,6 +347,85 @@ TEST_P(RecordSuite, RacingSequentialPutsNeverShareANumber) {
   EXPECT_EQ(Must(stores[0].Children("/new/q", {.fresh = true})).size(), 150U);
 }
 
+std::vector<std::string> NamesIn(const ListPage& page) {
+  std::vector<std::string> names;
+  for (const Child& child : page.children) names.push_back(child.name);
+  return names;
+}
+
+TEST_P(RecordSuite, AListingGivesChildrenWithTheirRecordsInSortedPages) {
+  const Store store = OpenStore();
+  for (const char* name : {"d", "b", "a-z", "a/below", "c"}) {
+    Must(store.Put(std::string("/p/") + name, name));
+  }
+
+  const ListPage first = Must(store.List("/p", {.limit = 3}));
+  ASSERT_THAT(NamesIn(first), ElementsAre("a", "a-z", "b"));
+  EXPECT_EQ(first.children[0].record.value_or(Record()).value, "");
+  EXPECT_EQ(first.children[2].record.value().value, "b");
+  EXPECT_EQ(first.children[2].record->stat.version, Must(store.Get("/p/b"))->stat.version);
+  const ListPage last = Must(store.List(first.next.value(), {.limit = 2}));
+  EXPECT_THAT(NamesIn(last), ElementsAre("c", "d"));
+  EXPECT_FALSE(last.next);
+
+  EXPECT_THAT(NamesIn(Must(store.List(ListCursor("/p", "bb")))), ElementsAre("c", "d"));
+  EXPECT_THAT(NamesIn(Must(store.List("/p", {.max_bytes = 7}))), ElementsAre("a", "a-z"));
+  EXPECT_THAT(NamesIn(Must(store.List("/"))), ElementsAre("p"));
+  EXPECT_THAT(NamesIn(Must(store.List("/absent"))), IsEmpty());
+}
+
+TEST_P(RecordSuite, DeletesBetweenPagesSkipNoOtherChild) {
+  const Store store = OpenStore();
+  for (const char* name : {"a", "b", "c", "d", "e", "f", "g"}) {
+    Must(store.Put(std::string("/p/") + name, ""));
+  }
+  const ListCursor rest = Must(store.List("/p", {.limit = 2})).next.value();
+  const Store other = OpenStore();
+  for (const char* path : {"/p/a", "/p/b", "/p/c", "/p/e", "/p/g"}) Must(other.Delete(path));
+
+  const ListPage page = Must(store.List(rest, {.limit = 2, .fresh = true}));
+
+  EXPECT_THAT(NamesIn(page), ElementsAre("d", "f"));
+  const ListPage last = Must(store.List(page.next.value(), {.fresh = true}));
+  EXPECT_THAT(NamesIn(last), IsEmpty());
+  EXPECT_FALSE(last.next);
+}
+
+// A backend need not keep times, but one that does gives them from every call.
+TEST_P(RecordSuite, TimesAreAbsentOrAgreeBetweenPutsAndReads) {
+  const Store store = OpenStore();
+  const auto start = std::chrono::system_clock::now();
+  std::vector<Future<Written>> puts;
+  for (const char* path : {"/t/a", "/t/b", "/t/c"}) puts.push_back(store.Put(path, "1"));
+  for (Future<Written>& put : puts) {
+    const Written created = Must(std::move(put));
+    const Stat first = Must(store.Get(created.path))->stat;
+    const Stat changed = Must(store.Put(created.path, "2")).stat;
+    const Stat second = Must(store.Get(created.path))->stat;
+
+    EXPECT_EQ(first.modified, first.created);
+    EXPECT_EQ(std::pair(created.stat.created, created.stat.modified),
+              std::pair(first.created, first.modified));
+    EXPECT_EQ(std::pair(changed.created, changed.modified),
+              std::pair(first.created, second.modified));
+    EXPECT_EQ(second.created, first.created);
+    EXPECT_LT(std::chrono::abs(second.modified.value_or(start) - start), std::chrono::hours(1));
+  }
+}
+
+TEST_P(RecordSuite, AStoreOpensExactlyWithTheCapabilitiesThatItReports) {
+  const Store store = OpenStore();
+  const StoreInfo info = Must(store.Info());
+  for (const Capability capability : kAllCapabilities) {
+    const bool has = info.capabilities.contains(capability);
+    Options options = LongSession();
+    options.required_capabilities = {capability};
+
+    EXPECT_EQ(Must(store.Supports(capability)), has);
+    EXPECT_EQ(Outcome(Connect(url(), options)), has ? Error::kNone : Error::kUnsupported);
+  }
+}
+
 METASTORE_RUN_ON_EVERY_SUBJECT(RecordSuite);
 
 }  // namespace
