@@ -9,7 +9,7 @@ constexpr Option kFresh = {"fresh", "", "see every completed write, past replica
 constexpr Option kIfVersion = {"if-version", "V", "only if the record is at this version"};
 constexpr Option kTo = {.name = "to", .value = "URL", .help = "the target", .required = true};
 constexpr Option kReuseTarget = {"reuse-target", "",
-                                 "use a target left by an unclean stop, whose process is dead"};
+                                 "use a target whose dead coordinator cannot be shut out"};
 constexpr Option kDropAcls = {"drop-acls", "", "copy records although their ACLs are lost"};
 constexpr Option kMaxPause = {"max-pause", "DURATION",
                               "fail if writes pause for this long (default 10s)"};

@@ -132,12 +132,14 @@ absl::StatusOr<Marker> Marker::Parse(std::string_view text) {
   marker.attempt = Text(*json, "attempt");
   marker.epoch = (*json)["epoch"].AsInteger().value_or(0);
   marker.source_epoch = (*json)["sourceEpoch"].AsInteger().value_or(0);
+  marker.writer = ParseNumber<SessionId>(Text(*json, "writer"), 16).value_or(0);
   return marker;
 }
 
 std::string Marker::Serialize() const {
   Json json = Json::Object().Set("format", kFormat);
   json.Set("state", kStateNames.at(static_cast<int>(state))).Set("epoch", epoch);
+  if (writer != 0) json.Set("writer", fmt::format("{:016x}", writer));
   return json.Set("source", source).Set("sourceEpoch", source_epoch).Set("attempt", attempt).Dump();
 }
 
@@ -215,6 +217,7 @@ Future<void> Activate(std::shared_ptr<Session> target, Marker committed) {
     // Everyone writes the same bytes for one proposal, so that no one meets a conflict.
     Marker active = proposed ? *present : committed;
     active.state = Marker::State::kActive;
+    active.writer = 0;
     if (proposed) active.epoch = committed.epoch;
     Write write = Write::Put(kMarkerPath, active.Serialize());
     const auto written = co_await Swap(target, *record, std::move(write));

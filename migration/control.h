@@ -72,6 +72,9 @@ struct Marker {
   // How many migrations and restores the data has been through. A proposal does not raise it.
   std::uint32_t epoch = 0;
   std::uint32_t source_epoch = 0;
+  // In a proposal to a store with Traits::fences, the session that may fill or empty it. 0 if the
+  // proposal is that of release 0.1.0, which does not fence its writes.
+  SessionId writer = 0;
 };
 
 // One store's control records, read fresh.

@@ -55,6 +55,7 @@ Connection::Connection(Process& process, Host& host, const BackendContext& conte
       world_(process.world),
       caller_{host.traits().scope, 0, context.identity},
       session_timeout_(context.session_timeout),
+      read_only_(context.read_only),
       listener_(context.listener),
       broken_(process.OutageTo(host) == Outage::kReported) {}
 
@@ -240,6 +241,7 @@ void Connection::Receive(const BatchPtr& batch, std::size_t index) {
         // ZooKeeper takes nothing more from a connection that broke, and on other systems a
         // version never matches a record that was made anew.
         const bool broke = batch->epoch != self->epoch_ && self->caller_.scope == Scope::kSession;
+        if (held.contained && batch->epoch != self->epoch_) return;
         if (broke && compared != self->ComparedRevisions(held)) return;
         // Nor can it overtake a later try, which would then compare a version that may repeat.
         const bool retried = sent != self->process_.writes_by_path[held.write.path];
@@ -255,7 +257,7 @@ void Connection::Receive(const BatchPtr& batch, std::size_t index) {
       return;
     }
     case Fault::kLandLate:
-      rule->held.emplace_back([self, request] { self->Perform(request); });
+      if (!request.contained) rule->held.emplace_back([self, request] { self->Perform(request); });
       return Reply(batch, index, Lost(request));
   }
 }
@@ -298,8 +300,12 @@ bool Connection::IsRefusedAsExpired(const Request& request) const {
   if (request.kind == Kind::kConnect || host_.IsAlive(caller_.session)) return false;
   if (disowned_ || caller_.scope == Scope::kSession) return true;
   if (request.kind == Kind::kHeartbeat || request.kind == Kind::kOpenFence) return true;
-  if (!IsWrite(request.kind)) return false;
-  return request.write.ephemeral || (host_.traits().fences && !request.write.fence);
+  const bool counts = request.kind == Kind::kDraw || request.kind == Kind::kAdvanceSequence;
+  if (!IsWrite(request.kind) && !counts) return false;
+  if (request.write.ephemeral && !counts) return true;
+  if (!host_.traits().fences || (request.write.fence && !counts)) return false;
+  const bool exempt = request.in_large_batch && !request.contained && !request.write.fence;
+  return !exempt && !host_.MayStillWrite(caller_.session);
 }
 
 absl::Status Connection::NoRoom() const {
@@ -324,6 +330,9 @@ Answer Connection::Perform(const Request& request) {
   }
   Answer answer;
   answer.status = CheckLimits(request);
+  if (!answer.status.ok() && request.write.path == MemberPath(caller_.session)) {
+    host_.NoteUnregistered(caller_.session);
+  }
   if (answer.status.ok()) answer.status = Execute(request, answer);
   host_.Publish(process_.name);
   const bool may_lag =
@@ -344,6 +353,7 @@ absl::Status Connection::Execute(const Request& request, Answer& answer) {
       session_info_.cluster = host_.cluster;
       if (host_.room == testing::Room::kNoSessions) session_info_.full = NoRoom();
       caller_.session = session_info_.id;
+      if (!session_info_.full.ok() && !read_only_) host_.NoteUnregistered(caller_.session);
       break;
     case Kind::kHeartbeat:
       host_.Extend(caller_.session);
@@ -388,8 +398,7 @@ absl::Status Connection::Execute(const Request& request, Answer& answer) {
       tree.table().RaiseNextVersion(request.number.value_or(0) + 1);
       break;
     case Kind::kClose:
-      host_.CloseSession(caller_.session);
-      tree.CloseFencesOf(caller_.session);
+      host_.ShutOut(caller_.session);
       break;
     case Kind::kOpenFence:
       answer.fence = tree.OpenFence(caller_.session);
@@ -398,7 +407,11 @@ absl::Status Connection::Execute(const Request& request, Answer& answer) {
       tree.CloseFence(path);
       break;
     case Kind::kShutOutFormerMembers:
-      host_.ShutOutFormerMembers();
+      if (request.session == 0) {
+        host_.ShutOutFormerMembers();
+      } else {
+        host_.ShutOut(request.session);
+      }
       break;
   }
   return absl::OkStatus();

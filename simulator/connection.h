@@ -23,6 +23,11 @@ struct Request {
   bool fresh = false;
   // The number drawn for a put, the next of a sequence, or the floor of versions.
   std::optional<std::int64_t> number;
+  // The one to shut out; 0 for all former members.
+  SessionId session = 0;
+  // As Backend::ContainWrites and Backend::ShutOutFormerMembers have it.
+  bool contained = false;
+  bool in_large_batch = false;
 };
 
 // Only the field that suits the request is set.
@@ -118,6 +123,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   World& world_;
   Caller caller_;
   const Duration session_timeout_;
+  const bool read_only_;
   SessionInfo session_info_;
   std::weak_ptr<BackendListener> listener_;
 

@@ -13,6 +13,8 @@ using Kind = testing::Operation::Kind;
 using Answers = Result<std::vector<Answer>>;
 
 constexpr Duration kCloseTimeout = std::chrono::seconds(2);
+// As on an Oxia whose shards are never split.
+constexpr std::size_t kMostWritesFencedBySession = 8;
 
 class SimulatedBackend final : public Backend,
                                public std::enable_shared_from_this<SimulatedBackend> {
@@ -136,6 +138,17 @@ class SimulatedBackend final : public Backend,
     return Do(Request(Kind::kShutOutFormerMembers, ""));
   }
 
+  Future<void> ShutOutSession(SessionId session) override {
+    Request request(Kind::kShutOutFormerMembers, "");
+    request.session = session;
+    return Do(std::move(request));
+  }
+
+  Future<void> ContainWrites(bool contain) override {
+    contains_writes_ = contain;
+    return Succeeded();
+  }
+
   Future<void> Close() override {
     const auto self = shared_from_this();
     if (!connection_ || closed_) co_return absl::OkStatus();
@@ -161,6 +174,14 @@ class SimulatedBackend final : public Backend,
   }
 
   Future<std::vector<Answer>> Call(std::vector<Request> requests) {
+    for (Request& request : requests) {
+      const Kind kind = request.kind;
+      const bool writes = kind == Kind::kPut || kind == Kind::kDelete || kind == Kind::kDraw ||
+                          kind == Kind::kAdvanceSequence;
+      const bool ephemeral = kind == Kind::kPut && request.write.ephemeral;
+      request.contained = contains_writes_ && writes && !ephemeral && !request.write.fence;
+      request.in_large_batch = requests.size() > kMostWritesFencedBySession;
+    }
     if (connection_ && !closed_) return connection_->Call(std::move(requests));
     return Future<std::vector<Answer>>::Ready(
         closed_ ? MakeError(Error::kSessionLost, "the session is closed")
@@ -189,6 +210,7 @@ class SimulatedBackend final : public Backend,
   const BackendContext context_;
   Host* const host_;
   std::shared_ptr<Connection> connection_;
+  bool contains_writes_ = false;
   bool closed_ = false;
 };
 

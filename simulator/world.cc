@@ -149,10 +149,23 @@ void Host::Sweep() {
   Publish("");
 }
 
+void Host::NoteUnregistered(SessionId session) {
+  if (IsAlive(session)) sessions_.at(session).unregistered = true;
+}
+
 void Host::ShutOutFormerMembers() {
-  for (const SessionId session : former_sessions_) {
-    if (!tree_.table().Find(MemberPath(session))) tree_.CloseFencesOf(session);
+  std::vector<SessionId> suspects =
+      SessionsWhere([](const SimulatedSession& s) { return s.unregistered; });
+  suspects.insert(suspects.end(), former_sessions_.begin(), former_sessions_.end());
+  for (const SessionId session : suspects) {
+    if (!tree_.table().Find(MemberPath(session))) ShutOut(session);
   }
+}
+
+void Host::ShutOut(SessionId session) {
+  CloseSession(session);
+  former_sessions_.erase(session);
+  tree_.CloseFencesOf(session);
 }
 
 std::string Host::OwnerOf(SessionId session) const {

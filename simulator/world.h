@@ -83,7 +83,12 @@ class Host {
   void CloseSession(SessionId session);
   void Expire(const Process& process, testing::ExpireOptions options);
   void Sweep();
+  // With fences: it has ended, but as on Oxia other shards may not know that yet.
+  bool MayStillWrite(SessionId session) const { return former_sessions_.contains(session); }
+  // It may write, and there was no room for its member record.
+  void NoteUnregistered(SessionId session);
   void ShutOutFormerMembers();
+  void ShutOut(SessionId session);
   std::string OwnerOf(SessionId session) const;
 
   void Stop(testing::Outage outage);
@@ -107,6 +112,7 @@ class Host {
     Duration timeout{};
     EventLoop::TimerId expiry = 0;
     bool alive = true;
+    bool unregistered = false;
   };
 
   void Expire(SessionId session, testing::ExpireOptions options);
@@ -121,7 +127,7 @@ class Host {
   Tree tree_;
   Tree backup_;
   std::map<SessionId, SimulatedSession> sessions_;
-  // Sessions that have ended, and whose fences may still be open.
+  // Sessions that have ended, and whose writes and fences may still be honoured.
   std::set<SessionId> former_sessions_;
   std::optional<testing::Outage> outage_;
 };

@@ -314,7 +314,7 @@ class Backend {
 
   // Once this has succeeded, no write applies that was sent by a session whose member record had
   // ended with it before the call, or for which the store had no room. It ends no other session.
-  // A backend may exempt large batches, unless they were under a fence or contained.
+  // A backend may exempt writes that were neither under a fence nor contained, if it says which.
   virtual Future<void> ShutOutFormerMembers();
 
   // The same for one session, which this ends even if it is alive and believes so.

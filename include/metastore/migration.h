@@ -46,8 +46,8 @@ struct MigrationOptions {
   bool rehearse = false;
   // Copy everything during the pause. `max_pause` must allow for that.
   bool offline = false;
-  // Use a target that an unclean stop left behind, where it cannot fence the old coordinator.
-  // Make sure first that that process is dead.
+  // Use a target whose last coordinator stopped uncleanly and cannot be shut out: on Oxia before
+  // 0.15.3, or one of release 0.1.0 on any Oxia. Make sure first that that process is dead.
   bool reuse_target = false;
   // Copy records although their access lists are lost.
   bool drop_acls = false;

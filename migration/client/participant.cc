@@ -21,6 +21,14 @@ void Participant::Become(State next) {
   state_ = next;
 }
 
+// A source with fences may let a large batch apply after its session has ended, and any unanswered
+// write while its session lives. Neither may happen once the coordinator has copied for the last
+// time. Preventing it is slow, so we do that only while an attempt is under way.
+void Participant::ContainWrites(bool contain) {
+  if (!source_ || !source_->session->traits().fences) return;
+  source_->session->Call(&Backend::ContainWrites, contain).Detach();
+}
+
 void Participant::Prepare() {
   METASTORE_CHECK(source_ && core_->paused());
   if (state_ != State::kProbing) return;
@@ -33,6 +41,7 @@ void Participant::Withdraw() {
   const bool was_bound = bound();
   Become(State::kOver);
   wake_.Notify();
+  ContainWrites(false);
   if (was_bound) core_->BindTenure(nullptr);
   if (session_) session_->Close().Detach();
 }
@@ -51,6 +60,7 @@ std::shared_ptr<WatchedSession> Participant::HandOver() {
 
 Background Participant::Run() {
   const auto self = shared_from_this();
+  ContainWrites(true);
   Backoff backoff(kConnectRetry);
   for (int tries = 1; !over() && !core_->closed(); ++tries) {
     absl::Status status = co_await OpenTarget();

@@ -50,6 +50,7 @@ class Participant : public std::enable_shared_from_this<Participant> {
   bool over() const { return state_ == State::kOver; }
   bool bound() const { return state_ == State::kCopying || state_ == State::kPrepared; }
   void Become(State next);
+  void ContainWrites(bool contain);
   Future<void> OpenTarget();
   Future<void> FollowTarget();
   Future<void> Acknowledge();

@@ -1,7 +1,8 @@
 // No coordinator waits for a session without a member record, so its deletes must themselves keep
 // out of a migration. One that lands before the pause is copied like any other change. So each is
-// guarded on the flag as it was just read. Where the backend cannot check that, a second read of
-// the flag still keeps a delete that may have come too late from being reported as done.
+// guarded on the flag as it was just read. In a store with fences the coordinator ends such
+// sessions instead, once the pause has begun. Wherever there is no guard, a second read of the flag
+// keeps a delete that may have come too late from being reported as done.
 #include "migration/client/unregistered.h"
 
 #include <algorithm>

@@ -121,6 +121,11 @@ Future<std::vector<std::string>> Attempt::AwaitAnswers(Time deadline) {
 }
 
 Future<void> Attempt::SetFlag(Flag flag) {
+  // An earlier coordinator may have a write of the flag on its way.
+  if (stage_ == Stage::kExamining) {
+    const absl::Status shut_out = co_await ShutOutFormerMembers(source_);
+    METASTORE_CO_CHECK(shut_out);
+  }
   Write write = Write::Put(control_.flag_path, flag.Serialize());
   const std::optional<Record> seen = flag_record_ ? flag_record_ : control_.flag_record;
   auto written = co_await Swap(source_, seen, write);

@@ -9,6 +9,7 @@
 #include "core/dispatcher.h"
 #include "core/path.h"
 #include "core/text.h"
+#include "migration/coordinator/recovery.h"
 #include "migration/operator/operator.h"
 
 namespace metastore::internal {
@@ -145,7 +146,7 @@ Future<std::vector<std::string>> TargetBlockers(Prospect prospect, Control found
           fmt::format("the target is claimed by a migration from {}; finish or "
                       "abort that one, or choose another target",
                       marker.source));
-    } else if (!traits.guarded_writes && !prospect.options.reuse_target) {
+    } else if (!CanDepose(traits, marker) && !prospect.options.reuse_target) {
       blockers.emplace_back(
           "an earlier attempt stopped uncleanly in the target, which cannot shut out its "
           "coordinator; make sure that that process is dead, then pass --reuse-target");

@@ -116,7 +116,7 @@ absl::Status Copier::CheckCopyOutcome(const absl::Status& outcome, const std::st
   if (!NeedsAnotherLook(outcome)) return CannotCopy(outcome, path);
   if (ErrorOf(outcome) == Error::kOutcomeUnknown) {
     unanswered_ = CannotCopy(outcome, path);
-    if (creates) may_land_late_.insert(path);
+    if (creates && !setup_.target->traits().fences) may_land_late_.insert(path);
   }
   placed_.erase(KeyOf(path));
   MarkDirty(path);

@@ -122,7 +122,8 @@ class Copier {
   absl::Status unanswered_;
   int unanswered_rounds_ = 0;
   // The create of each of these was never answered. It may land until the marker is made active,
-  // and in a target that cannot guard, even later.
+  // and in a target that cannot guard, even later. A target with fences has none, since TakeOver
+  // has contained our writes.
   std::set<std::string> may_land_late_;
 
   // The next number that each sequence has been given in the target.

@@ -77,13 +77,12 @@ Future<void> Attempt::Propose() {
   Marker marker = MarkerFor(flag_, op_->source(), control_.marker.epoch);
   marker.state = Marker::State::kProposed;
   marker.epoch = target_control_.marker.epoch;
-  Write write = Write::Put(kMarkerPath, marker.Serialize());
-  const auto proposed = co_await Swap(target_, target_control_.marker_record, write);
+  const auto proposed = co_await TakeOver(target_, target_control_, marker);
   METASTORE_CO_CHECK(proposed);
   if (target_control_.marker.state != Marker::State::kProposed) {
     const absl::Status empty = co_await ConfirmEmpty();
     if (!empty.ok()) {
-      write.value = target_control_.marker.Serialize();
+      Write write = Write::Put(kMarkerPath, target_control_.marker.Serialize());
       (void)co_await Swap(target_, *proposed, write);
       co_return empty;
     }
@@ -125,6 +124,8 @@ Future<void> Attempt::ConfirmEmpty() {
     ExpectProgress();
     (void)co_await wake_.Wait(Now() + milliseconds(50));
   }
+  const absl::Status shut_out = co_await ShutOutFormerMembers(target_);
+  METASTORE_CO_CHECK(shut_out);
   const auto occupied = co_await OccupancyBlocker(target_, target_control_.marker);
   METASTORE_CO_CHECK(occupied);
   if (!occupied->empty()) co_return Failed(*occupied);
@@ -160,8 +161,12 @@ Future<void> Attempt::PauseWriters() {
   METASTORE_CO_CHECK(flagged);
   const auto waiting = co_await AwaitAnswers(paused_at_ + 2 * options_.max_pause);
   METASTORE_CO_CHECK(waiting);
-  if (waiting->empty()) co_return absl::OkStatus();
-  co_return Failed("no answer from " + Enumerate(*waiting, waiting->size()));
+  if (!waiting->empty()) co_return Failed("no answer from " + Enumerate(*waiting, waiting->size()));
+  // We did not wait for clients whose sessions have ended, and their writes may be on their way.
+  std::vector<Future<void>> stores;
+  stores.push_back(ShutOutFormerMembers(source_));
+  stores.push_back(ShutOutFormerMembers(target_));
+  co_return co_await AllOf(std::move(stores));
 }
 
 // Ends with a round that finds the stores equal.

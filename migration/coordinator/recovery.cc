@@ -76,6 +76,31 @@ std::optional<Guard> GuardOn(const Session& target, const Record& marker) {
   return Guard{kMarkerPath, marker.stat.version};
 }
 
+bool CanDepose(const Traits& target, const Marker& proposal) {
+  return target.guarded_writes || (target.fences && proposal.writer != 0);
+}
+
+// Where writes are guarded on the marker, the swap alone deposes its last writer. With fences we
+// end that writer's session first, so that it is still named if we die in between.
+Future<Record> TakeOver(std::shared_ptr<Session> target, Control found, Marker proposal) {
+  proposal.writer = 0;
+  if (target->traits().fences) {
+    proposal.writer = target->id();
+    absl::Status status = co_await retrying::Call(target, &Backend::ContainWrites, true);
+    if (status.ok() && found.marker.writer != 0) {
+      status = co_await retrying::Call(target, &Backend::ShutOutSession, found.marker.writer);
+    }
+    METASTORE_CO_CHECK(status);
+  }
+  Write write = Write::Put(kMarkerPath, proposal.Serialize());
+  co_return co_await Swap(target, found.marker_record, write);
+}
+
+Future<void> ShutOutFormerMembers(const std::shared_ptr<Session>& store) {
+  if (!store->traits().fences) return Succeeded();
+  return retrying::Call(store, &Backend::ShutOutFormerMembers);
+}
+
 Future<void> Vacate(std::shared_ptr<Session> target, Record proposal, Checkpoint checkpoint) {
   const std::optional<Guard> guard = GuardOn(*target, proposal);
   const absl::Status wiped = co_await Wipe(target, guard, checkpoint);
@@ -104,13 +129,12 @@ Future<bool> FinishLeftoverAttempt(std::shared_ptr<Operator> op, Control control
   if (control.flag.phase == MigrationPhase::kCompleted) {
     status =
         co_await Activate(*target, MarkerFor(control.flag, op->source(), control.marker.epoch));
-  } else if ((*target)->traits().guarded_writes) {
+  } else if (CanDepose((*target)->traits(), marker)) {
     marker.attempt += " undone";
-    Write fence = Write::Put(kMarkerPath, marker.Serialize());
-    const auto fenced = co_await Swap(*target, found->marker_record, fence);
-    METASTORE_CO_CHECK(fenced);
+    const auto taken = co_await TakeOver(*target, *found, marker);
+    METASTORE_CO_CHECK(taken);
     const Checkpoint unwatched = [](auto, auto) { return absl::OkStatus(); };
-    status = co_await Vacate(*target, *fenced, unwatched);
+    status = co_await Vacate(*target, *taken, unwatched);
   }
   METASTORE_CO_CHECK(status);
   co_return true;

@@ -16,6 +16,17 @@ absl::Status Failed(std::string_view reason);
 // What keeps a coordinator's writes out of `target` once its `marker` has been replaced.
 std::optional<Guard> GuardOn(const Session& target, const Record& marker);
 
+// Whether a coordinator can keep the one that wrote `proposal` from writing in its target again.
+bool CanDepose(const Traits& target, const Marker& proposal);
+
+// Writes `proposal` over the marker that was `found` in `target`, and so becomes the only
+// coordinator that can write there, if CanDepose. In a store with fences, the session's writes are
+// contained from here on.
+Future<Record> TakeOver(std::shared_ptr<Session> target, Control found, Marker proposal);
+
+// Backend::ShutOutFormerMembers. Without fences there is nothing to do, or nothing can be done.
+Future<void> ShutOutFormerMembers(const std::shared_ptr<Session>& store);
+
 // Deletes all data in the target of an attempt that did not commit, guarded by `guard` if given.
 Future<void> Wipe(std::shared_ptr<Session> target, std::optional<Guard> guard,
                   Checkpoint checkpoint);
@@ -24,7 +35,7 @@ Future<void> Wipe(std::shared_ptr<Session> target, std::optional<Guard> guard,
 Future<void> Vacate(std::shared_ptr<Session> target, Record proposal, Checkpoint checkpoint);
 
 // Does what the dead coordinator of a settled attempt left undone in its target, and gives whether
-// there was anything. A target that cannot shut that coordinator out is left for --reuse-target.
+// there was anything. Unless CanDepose, the target is left for --reuse-target.
 Future<bool> FinishLeftoverAttempt(std::shared_ptr<Operator> op, Control control);
 
 }  // namespace metastore::internal

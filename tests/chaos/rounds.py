@@ -30,7 +30,7 @@ def migrate(source: str, target: str, nemesis: Nemesis, calm: threading.Event) -
     for tries in range(1, MOST_MIGRATION_TRIES + 1):
         # Until the calm, the first coordinators are killed somewhere along their way.
         patience = random.uniform(0.2, 3) if tries < 4 and not calm.is_set() else PATIENCE
-        start = [*line, "migrate", "start", "--to", target, "--reuse-target"]
+        start = [*line, "migrate", "start", "--to", target]
         try:
             done = subprocess.run(start, capture_output=True, text=True, timeout=patience)
             nemesis.note(f"migrate: {done.returncode} {done.stderr.splitlines()[-1:]}")

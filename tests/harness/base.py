@@ -109,6 +109,16 @@ class Server(abc.ABC):
             return self.address(node, purpose)
         return self.links.front(node, purpose, HOST, self.port(node, purpose))
 
+    def hold(self) -> None:
+        """Holds back all that goes through `links`, until `release`."""
+        assert self.links
+        self.links.cut(lambda _: True)
+
+    def release(self, reset: int = 0) -> None:
+        """Delivers what was held back, or with `reset` closes its connections."""
+        assert self.links
+        self.links.heal(bool(reset))
+
     def addresses(self) -> str:
         """Where clients reach each node, joined by commas."""
         return ",".join(self.front(node) for node in range(self.nodes))

@@ -143,6 +143,7 @@ TEST_P(MigrationTest, ATargetThatNeverAnswersAWriteEndsTheMoveBeforeThePause) {
 
 TEST_P(MigrationTest, ACopyThatLandsLateDoesNotBringADeletedRecordBack) {
   ASSERT_OK(source.Put("/a", "1"));
+  target.traits().fences = false;
   cluster.Intercept(Match().To(target).Puts().At("/a"), Fault::kLandLate);
   auto halted = StartAndHaltBefore(MigrationPhase::kPreparation);
   ASSERT_OK(source.Delete("/a"));

@@ -101,11 +101,7 @@ TEST_P(MigrationTest, ARetryWaitsAgainAndKeepsDeletedRecordsDeleted) {
   cluster.Advance(20s);
 
   const Migrator successor = MigratorOn(cluster.AddProcess("successor"));
-  const bool guards = std::get<1>(GetParam()) == Scope::kSession;
-  if (!guards) {
-    EXPECT_THAT(successor.Start(target.url()).Get(), FailsWith(kFailed, "--reuse-target"));
-  }
-  ASSERT_OK(successor.Start(target.url(), Reusing()).Get());
+  ASSERT_OK(successor.Start(target.url()).Get());
   EXPECT_EQ(target.Read("/doomed"), std::nullopt);
   EXPECT_EQ(target.OwnerOf("/lock"), "app");
 }

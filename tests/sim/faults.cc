@@ -249,8 +249,6 @@ class Nemesis : public std::enable_shared_from_this<Nemesis> {
     sim_.Note(server.name() + " is full");
     sim_.RunShort(Shortage::kPassing);
     server.SetRoom(sim_.OneIn(2) ? Room::kNoPuts : Room::kNoSessions);
-    // Only a guard keeps the delete of such a session out of a store that has moved.
-    for (Actor& any : sim_.actors()) any.straggles |= !server.traits().guarded_writes;
     if (sim_.OneIn(2)) Restart(actor);
   }
 

@@ -92,7 +92,6 @@ int main(int argc, char** argv) {
   std::uint64_t runs = 0;
   std::uint64_t steps = 0;
   int migrations = 0;
-  int waived = 0;
   int failed = 0;
   for (; runs < wanted && failed < kMostFailures; ++runs) {
     const std::uint64_t seed = first + runs;
@@ -100,13 +99,12 @@ int main(int argc, char** argv) {
     const auto verdict = metastore::simulation::RunSeed(seed, trace);
     steps += verdict.steps;
     migrations += verdict.migrations;
-    waived += verdict.waiver.empty() ? 0 : 1;
     if (verdict.violation.empty()) continue;
     ++failed;
     fmt::print("seed {} failed: {}\n", seed, verdict.violation);
   }
-  fmt::print("{} runs from seed {}, with {} steps and {} migrations: {} failed, {} cut short\n",
-             runs, first, steps, migrations, failed, waived);
+  fmt::print("{} runs from seed {}, with {} steps and {} migrations: {} failed\n", runs, first,
+             steps, migrations, failed);
   if (failed != 0 && !trace) fmt::print("replay one with: ./dev sim --seed S --trace\n");
   return failed == 0 ? 0 : 1;
 }

@@ -9,6 +9,7 @@
 #include <map>
 
 #include "core/async.h"
+#include "core/path.h"
 #include "core/store_core.h"
 #include "migration/control.h"
 
@@ -72,7 +73,12 @@ std::string Describe(Server& server) {
   return fmt::format("{} has the {} scope", server.name(), by_session ? "session" : "identity");
 }
 
-bool IsGuarded(Server& server) { return server.traits().guarded_writes; }
+// No session that had ended by the pause can. One that paused for the move lives on for a moment
+// after the commit, and a request that it had given up may still arrive, as on etcd.
+bool MayWriteAfterMove(const Actor& actor, const Server& source) {
+  const auto flag = internal::Flag::Parse(source.Read(internal::kFlagPath)->value);
+  return actor.straggles && actor.acknowledged.contains(flag->attempt);
+}
 
 // Plans, rehearses, aborts and runs migrations, each from where the last one led.
 class MigrationWorkload final : public Workload {
@@ -108,7 +114,6 @@ class MigrationWorkload final : public Workload {
     options.offline = sim_.OneIn(5);
     options.rehearse = sim_.OneIn(6);
     options.drop_capabilities = {Capability::kOrderedSequences};  // no workload needs the order
-    options.reuse_target = attempts_.empty();
     const bool alone = attempts_.empty() && sim_.FindActor("other-coordinator") == nullptr;
 
     if (sim_.OneIn(8)) {
@@ -314,12 +319,6 @@ void Simulation::Fail(std::string_view violation) {
   verdict_.violation = violation;
 }
 
-void Simulation::Waive(std::string_view exception) {
-  if (stopped() || over_) return;
-  Note(fmt::format("the checks stop: {}", exception));
-  verdict_.waiver = exception;
-}
-
 bool Simulation::Succeeded(const Actor& actor, std::string_view call, const absl::Status& status,
                            std::initializer_list<Error> expected) {
   if (trace_) Note(actor, fmt::format("{}: {}", call, status.ok() ? "ok" : MessageOf(status)));
@@ -345,26 +344,23 @@ void Simulation::OnWrite(const AppliedWrite& write) {
     const std::uint32_t epoch = internal::Marker::Parse(write.record->value)->epoch;
     history_.ceiling = std::max(history_.ceiling, internal::LastTokenOf(epoch));
   }
+  Actor* actor = FindActor(write.client);
+  if (actor != nullptr && write.record && internal::IsWithin(write.path, internal::kMembersPath)) {
+    const auto member = internal::Json::Parse(write.record->value).value_or(internal::Json());
+    if (const auto attempt = member["acknowledged"].AsString())
+      actor->acknowledged.insert(*attempt);
+  }
   if (!internal::IsData(write.path)) return;
   const auto home = std::ranges::find(chain_, write.server, &Server::name);
   if (home == chain_.end()) return;
-  const Actor* actor = FindActor(write.client);
-  // Only a request that was already on its way can be too late.
-  const bool excused = actor == nullptr || actor->straggles;
   const auto complain = [&](std::string_view where) {
     Fail(fmt::format("{} wrote {} in {}, {}", write.client, write.path, write.server, where));
   };
 
   if (*home != &store()) {
-    if (actor != nullptr && cluster_.Now() < actor->deceived_until && !IsGuarded(**home)) {
-      Waive("a store that cannot guard ended a session early, and took its write after a move");
-    } else if (!excused) {
-      complain("which had moved");
-    }
+    if (actor != nullptr && !MayWriteAfterMove(*actor, **home)) complain("which had moved");
   } else if (actor == nullptr || actor->job != Job::kCoordinator) {
     for (const auto& workload : workloads_) workload->OnWrite(write);
-  } else if (excused && !IsGuarded(store())) {
-    Waive("a coordinator's late write reached a live store that cannot guard");
   } else {
     complain("which is live");
   }

@@ -10,6 +10,7 @@
 #include <functional>
 #include <initializer_list>
 #include <memory>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,8 +22,6 @@ using TraceSink = std::function<void(std::string_view line)>;
 struct Verdict {
   // The first promise that was broken; empty if there was none.
   std::string violation;
-  // Why checking stopped early: the run met a case that the design does not protect against.
-  std::string waiver;
   std::uint64_t steps = 0;
   int migrations = 0;
 };
@@ -47,6 +46,8 @@ struct Actor {
   bool alive = true;
   // A request of its may reach a server after it has stopped waiting for the answer.
   bool straggles = false;
+  // The attempts that it has paused for.
+  std::set<std::string> acknowledged = {};
   // A server ended its session before the timeout, so until then it may trust a lease that is gone.
   Time deceived_until = Time::min();
   Subscription session_events = {};
@@ -153,7 +154,6 @@ class Simulation {
   void Note(const Actor& actor, std::string_view what);
   void Note(std::string_view what);
   void Fail(std::string_view violation);
-  void Waive(std::string_view exception);
   // Gives whether `call` succeeded. Its error must be one that faults explain, or `expected`.
   bool Succeeded(const Actor& actor, std::string_view call, const absl::Status& status,
                  std::initializer_list<Error> expected = {});
@@ -163,7 +163,7 @@ class Simulation {
   void Launch(Actor& actor, std::string_view task, std::function<Future<void>()> work);
   void OnWrite(const testing::AppliedWrite& write);
   void OnFlag(const testing::AppliedWrite& write);
-  bool stopped() const { return !verdict_.violation.empty() || !verdict_.waiver.empty(); }
+  bool stopped() const { return !verdict_.violation.empty(); }
   bool Step();
   bool Await(const std::function<std::string()>& missing);
   std::string Unfinished(bool of_the_dead) const;

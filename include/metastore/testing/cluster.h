@@ -86,10 +86,10 @@ class Client {
 //   versions                         start at 0 for each record    come from one counter
 //   an ephemeral put, over another   deletes and creates           binds the record anew
 //   a plain put, over an ephemeral   leaves it ephemeral           makes it persistent
-//   a session that has expired       can do nothing                can read, and use its fences
+//   a session that has expired       can do nothing                can read, and write for a while
 //
-// It expires a session that has sent no heartbeat for its timeout. The fences of that session stay
-// open for another timeout, as each has a session of its own on Oxia.
+// It expires a session that has sent no heartbeat for its timeout. With fences, that session's
+// persistent writes apply for another timeout unless it is shut out, as on Oxia's other shards.
 class Server {
  public:
   const std::string& name() const;

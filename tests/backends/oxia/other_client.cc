@@ -103,4 +103,29 @@ std::vector<std::string> OtherClient::Listed(const std::string& index, const std
   return records;
 }
 
+pb::Version OtherClient::VersionOf(const std::string& key) {
+  pb::ReadRequest request;
+  request.add_gets()->set_key(key);
+  return Ask<pb::ReadReply>(ShardOf(key), "Read", request).results(0).version();
+}
+
+void OtherClient::EndSessionOf(const std::string& key) {
+  pb::SessionRef request;
+  request.set_session(VersionOf(key).session());
+  Ask<pb::WriteReply>(ShardOf(key), "CloseSession", request);  // an empty message
+}
+
+std::vector<std::string> OtherClient::Sessions() {
+  pb::RangeRequest request;
+  request.set_start("__oxia/session/");
+  request.set_end("__oxia/session//");
+  request.set_with_internal_keys(true);
+  std::vector<std::string> sessions;
+  for (int shard = 0; shard < std::ssize(shards_); ++shard) {
+    const auto reply = Ask<pb::ListReply>(shard, "List", request);
+    for (const std::string& key : reply.keys()) sessions.push_back(std::to_string(shard) + key);
+  }
+  return sessions;
+}
+
 }  // namespace metastore::testing

@@ -32,6 +32,12 @@ class OtherClient {
   // The records that `index` has under `key`, on all shards.
   std::vector<std::string> Listed(const std::string& index, const std::string& key);
 
+  // Ends the session of an ephemeral record, as its expiry would: on that record's shard alone.
+  void EndSessionOf(const std::string& key);
+  // The keys of all sessions, each after its shard's number.
+  std::vector<std::string> Sessions();
+  wire::oxia::Version VersionOf(const std::string& key);
+
  private:
   template <typename Reply, typename Request>
   Reply Ask(int shard, const std::string& method, Request request);
