@@ -12,6 +12,11 @@ if meson.get_compiler('cpp').get_id() == 'gcc'
   endif
 endif
 
+if get_option('unity') == 'on'
+  # A unit names its sources by absolute paths, which would keep checkouts from sharing a cache.
+  add_project_arguments('-fmacro-prefix-map=' + meson.project_build_root() + '/=', language: 'cpp')
+endif
+
 # The root is for internal headers, named as "core/path.h".
 public_includes = include_directories('include')
 includes = [public_includes, include_directories('.')]

@@ -60,7 +60,7 @@ void Dispatcher::Add(const std::shared_ptr<Call>& call) {
   Enqueue(call);
 }
 
-void Dispatcher::Move(const std::shared_ptr<Call>& call, Call::Queue* queue, bool front) {
+void Dispatcher::PutIn(const std::shared_ptr<Call>& call, Call::Queue* queue, bool front) {
   Call& moved = *call;
   Call::Queue* from = std::exchange(moved.queue, queue);
   if (queue == nullptr) {
@@ -82,13 +82,13 @@ void Dispatcher::Enqueue(const std::shared_ptr<Call>& call) {
   Lane& lane = LaneOf(*call);
   if (&lane == &writes_ && !call->request.write.sequential) {
     const auto [turn, free] = turns_.try_emplace(call->path());
-    if (!free) return Move(call, &turn->second);
+    if (!free) return PutIn(call, &turn->second);
     call->has_turn = true;
   } else if (&lane == &fresh_gets_) {
     const auto turn = turns_.find(call->path());
-    if (turn != turns_.end()) return Move(call, &turn->second);
+    if (turn != turns_.end()) return PutIn(call, &turn->second);
   }
-  Move(call, &lane.queue);
+  PutIn(call, &lane.queue);
   Wake();
 }
 
@@ -98,7 +98,7 @@ void Dispatcher::PassTurn(Call& call) {
   METASTORE_CHECK(turn != turns_.end());
   while (!turn->second.empty()) {
     const std::shared_ptr<Call> next = turn->second.front();
-    Move(next, &LaneOf(*next).queue);
+    PutIn(next, &LaneOf(*next).queue);
     Wake();
     next->has_turn = next->writes();
     if (next->has_turn) return;
@@ -111,13 +111,13 @@ void Dispatcher::Retry(const std::shared_ptr<Call>& call, const absl::Status& ca
   call->sent = false;
   if (call->done) return Finish(call, cause);
   last_setback_ = MessageOf(cause);
-  Move(call, &resting_);
+  PutIn(call, &resting_);
   if (retry_timer_.armed()) return;
   retry_timer_.After(retry_delays_.Next(*loop_), [this] { Requeue(resting_); });
 }
 
 void Dispatcher::Requeue(Call::Queue& calls) {
-  while (!calls.empty()) Move(calls.back(), &LaneOf(*calls.back()).queue, /*front=*/true);
+  while (!calls.empty()) PutIn(calls.back(), &LaneOf(*calls.back()).queue, /*front=*/true);
   Wake();
 }
 
@@ -233,7 +233,7 @@ Dispatcher::Batch Dispatcher::TakeBatch(Lane& lane) {
     bytes += size;
     batch.push_back(call);
     call->sent = true;
-    Move(call, &in_flight_);
+    PutIn(call, &in_flight_);
   }
   return batch;
 }
@@ -264,7 +264,7 @@ bool Dispatcher::Prepare(const std::shared_ptr<Call>& call, Time now) {
   if (status.ok() && route_.admit) status = route_.admit(write.path);
   if (status.ok() && (IsStale(write.if_version, route_.epoch) ||
                       (write.guard && IsStale(write.guard->version, route_.epoch)))) {
-    Move(call, &in_flight_);
+    PutIn(call, &in_flight_);
     Translate(call);
     return false;
   }
@@ -291,7 +291,7 @@ Background Dispatcher::Translate(std::shared_ptr<Call> call) {
   const Error kind = ErrorOf(translated);
   if (translated.ok()) {
     version = *translated;
-    Move(call, &writes_.queue, /*front=*/true);
+    PutIn(call, &writes_.queue, /*front=*/true);
     Wake();
   } else if (IsTransient(translated.status())) {
     Retry(call, translated.status());
@@ -340,7 +340,7 @@ Background Dispatcher::SendGets(Lane& lane, Batch batch) {
       Retry(call, status);
     } else if (!status.ok()) {
       Finish(call, status);
-    } else if (Move(call, nullptr); Retire(*call, status)) {
+    } else if (PutIn(call, nullptr); Retire(*call, status)) {
       std::get<Call::Get>(call->reply).promise.Set(*std::move((*readings)[i]));
     }
   }
@@ -351,7 +351,7 @@ Background Dispatcher::SendChildren(std::shared_ptr<Call> call) {
   const auto self = shared_from_this();
   const std::uint64_t generation = generation_;
   call->sent = true;
-  Move(call, &in_flight_);
+  PutIn(call, &in_flight_);
   ++children_.in_flight;
   auto names = co_await route_.session->Children(call->path(), call->fresh || shut_);
   if (generation == generation_ && names.ok()) {
@@ -363,7 +363,7 @@ Background Dispatcher::SendChildren(std::shared_ptr<Call> call) {
 
   if (IsTransient(names.status())) {
     Retry(call, names.status());
-  } else if (Move(call, nullptr); Retire(*call, names.status())) {
+  } else if (PutIn(call, nullptr); Retire(*call, names.status())) {
     std::get<Call::Children>(call->reply).promise.Set(std::move(names));
   }
   if (!children_.queue.empty()) Wake();
@@ -421,7 +421,7 @@ void Dispatcher::Conclude(const std::shared_ptr<Call>& call, Result<Written> out
   if (const absl::Status stamped = Stamp(outcome->stat); !stamped.ok()) {
     return Finish(call, Unknown(*call, MessageOf(stamped)));
   }
-  Move(call, nullptr);
+  PutIn(call, nullptr);
   PassTurn(*call);
   if (Retire(*call, outcome.status())) submit->promise.Set(std::move(outcome));
 }
@@ -429,7 +429,7 @@ void Dispatcher::Conclude(const std::shared_ptr<Call>& call, Result<Written> out
 // Takes the call out of its queue, and completes it with `error`. That may be OK only for a call
 // whose result has no value, such as a delete.
 void Dispatcher::Finish(const std::shared_ptr<Call>& call, const absl::Status& error) {
-  Move(call, nullptr);
+  PutIn(call, nullptr);
   PassTurn(*call);
   if (Retire(*call, error)) std::visit([&](auto& kind) { kind.promise.Set(error); }, call->reply);
 }

@@ -22,7 +22,7 @@ struct Route {
   Route() = default;
 
   std::shared_ptr<Session> session;
-  // How many migrations and restores the data has been through.
+  // How many migrations, restores and raises the data has been through.
   std::uint32_t epoch = 0;
   // Gives today's version of a record that is unchanged since it had a version of another epoch;
   // otherwise kBadVersion or kNotFound.
@@ -46,7 +46,7 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   void Attach(Route route, std::shared_ptr<const Tenure> tenure);
   // Stops sending. Reads in flight queue again; writes in flight get kOutcomeUnknown.
   void Detach(std::string_view cause);
-  // Call when the session's connection is back.
+  // Posts a Pump. Call it whenever sending may have become possible, as after a reconnection.
   void Wake();
 
   // The write gate. It is checked in the same task that counts a batch as sent, so once the future
@@ -79,7 +79,7 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
     std::size_t in_flight = 0;
   };
 
-  static void Move(const std::shared_ptr<Call>& call, Call::Queue* queue, bool front = false);
+  static void PutIn(const std::shared_ptr<Call>& call, Call::Queue* queue, bool front = false);
   Lane& LaneOf(const Call& call);
   void Enqueue(const std::shared_ptr<Call>& call);
   void PassTurn(Call& call);

@@ -136,7 +136,7 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
   State state_ = State::kOpening;
   bool linked_ = true;   // the backend reports a connection
   bool silent_ = false;  // heartbeats go unanswered
-  // When the last answered heartbeat was sent.
+  // When the last answered heartbeat was sent, or the request that was granted a shorter timeout.
   Time renewed_;
   Time deadline_ = Time::max();
   SessionCause cause_ = SessionCause::kNetwork;

@@ -190,8 +190,8 @@ void StoreCore::OnSessionChange() {
     return TellListeners(SessionEventType::kSessionLost, session->cause(), session->detail());
   }
 
-  tenure_->Extend(target_session_ ? std::min(session->deadline(), target_session_->deadline())
-                                  : session->deadline());
+  tenure_->SetDeadline(target_session_ ? std::min(session->deadline(), target_session_->deadline())
+                                       : session->deadline());
   if (session->connected()) dispatcher_->Wake();
   if (session->connected() == told_disconnected_) {
     TellListeners(

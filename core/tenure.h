@@ -17,7 +17,7 @@ class Tenure {
   bool ValidAt(Time now) const { return now < deadline_.load() && !process_.inherited(); }
   bool ended() const { return deadline_.load() == Time::min(); }
 
-  void Extend(Time deadline) { deadline_.store(deadline); }
+  void SetDeadline(Time deadline) { deadline_.store(deadline); }
   void End() { deadline_.store(Time::min()); }
 
  private:

@@ -187,7 +187,7 @@ void LockScheduler::OnSessionEvent(const SessionEvent& event) {
   const bool bad = event.type == SessionEventType::kConnectionLost ||
                    event.type == SessionEventType::kSessionLost;
   if (event.cause == SessionCause::kMigration) {
-    ++migrations_;
+    ++pause_changes_;
     if (bad) return FollowTenure(/*was_valid=*/true);
   }
   obstacle_.clear();

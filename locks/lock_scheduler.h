@@ -27,7 +27,7 @@ class LockScheduler : public std::enable_shared_from_this<LockScheduler> {
   explicit LockScheduler(std::shared_ptr<StoreCore> core);
 
   // Rises when a migration's pause begins, and when it ends.
-  std::uint64_t migrations() const { return migrations_; }
+  std::uint64_t pause_changes() const { return pause_changes_; }
   // Rises whenever events may be missed: with each change of the connection, and each resync.
   std::uint64_t gaps() const { return gaps_; }
   bool connected() const { return obstacle_.empty() && core_->tenure() != nullptr; }
@@ -89,7 +89,7 @@ class LockScheduler : public std::enable_shared_from_this<LockScheduler> {
   std::array<LatestGrant, 256> latest_grants_;
   Slots round_slots_;
   std::size_t failing_ = 0;
-  std::uint64_t migrations_ = 0;
+  std::uint64_t pause_changes_ = 0;
   std::uint64_t gaps_ = 0;
   // Why the store is out of reach; empty while it is not known to be.
   std::string obstacle_;

@@ -241,7 +241,7 @@ Future<void> QueuedLockImpl::CheckQueue(RoundStart start) {
   // one. That does not hold for entries that a migration copied, nor for a put that was not
   // answered.
   const bool fresh = !place_ || !place_->atomic || !unanswered_.empty() ||
-                     place_->start.migrations != start.migrations;
+                     place_->start.pause_changes != start.pause_changes;
   deleted_.emplace();
   const auto children = co_await core().Children(path(), {.fresh = fresh, .timeout = timeout()});
   const std::vector<std::string> deleted = *std::exchange(deleted_, std::nullopt);

@@ -62,7 +62,7 @@ absl::Status Reconciler::Overtaken() {
 absl::Status Reconciler::Unchanged(const RoundStart& start) const {
   if (!active()) return StoreClosed();
   if (start.tenure->ended()) return MakeError(Error::kSessionLost, "the session ended");
-  if (core_->paused() || start.migrations != scheduler_->migrations()) return Overtaken();
+  if (core_->paused() || start.pause_changes != scheduler_->pause_changes()) return Overtaken();
   return absl::OkStatus();
 }
 
@@ -102,7 +102,7 @@ Background Reconciler::RunRounds() {
 Future<void> Reconciler::RunRound() {
   RoundStart start;
   start.tenure = core_->tenure();
-  start.migrations = scheduler_->migrations();
+  start.pause_changes = scheduler_->pause_changes();
   if (start.tenure) co_return co_await Round(start);
   if (!timeout()) co_return MakeError(Error::kSessionLost, "there is no session");
   // A read waits for a session, and its error tells the caller why none came.

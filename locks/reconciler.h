@@ -18,7 +18,8 @@ struct RoundStart {
   RoundStart() = default;
 
   std::shared_ptr<const Tenure> tenure;
-  std::uint64_t migrations = 0;
+  // As LockScheduler::pause_changes.
+  std::uint64_t pause_changes = 0;
 };
 
 // Rounds never overlap, and none starts during a migration's pause. One that fails is tried again,

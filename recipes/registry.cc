@@ -59,7 +59,7 @@ std::optional<Service> FindService(const View& view, std::string_view id) {
 
 // One instance's presence: a ResourceLock on one of two paths. It only ever acquires and releases,
 // so that the lock stays the sole writer of its record. A flip changes its role between writable
-// and read-only: MoveTo acquires the new role's path, and then releases the old role's. It belongs
+// and read-only: FlipTo acquires the new role's path, and then releases the old role's. It belongs
 // to the loop.
 class Registrant : public std::enable_shared_from_this<Registrant> {
  public:
@@ -84,10 +84,10 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
     const Result<std::optional<Record>> found = co_await core_->Get(other, {.fresh = true});
     METASTORE_CO_CHECK(found);
     if (*found) {
-      const absl::Status taken = co_await MoveTo(!options.read_only, options.takeover, deadline);
+      const absl::Status taken = co_await FlipTo(!options.read_only, options.takeover, deadline);
       METASTORE_CO_CHECK(taken);
     }
-    const absl::Status moved = co_await MoveTo(options.read_only, options.takeover, deadline);
+    const absl::Status moved = co_await FlipTo(options.read_only, options.takeover, deadline);
     METASTORE_CO_CHECK(moved);
     const Result<bool> beaten = co_await MustYield(deadline);
     METASTORE_CO_CHECK(beaten);
@@ -105,7 +105,7 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
     METASTORE_CO_CHECK(entered);
     // No takeover: whoever has the other record now came after this instance.
     const std::uint64_t grants = grants_;
-    const absl::Status moved = co_await MoveTo(read_only, false, deadline);
+    const absl::Status moved = co_await FlipTo(read_only, false, deadline);
     if (grants != grants_) YieldToRival();
     turns_.Leave();
     co_return moved;
@@ -131,7 +131,7 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
   }
 
  private:
-  Future<void> MoveTo(bool read_only, bool takeover, Time deadline) {
+  Future<void> FlipTo(bool read_only, bool takeover, Time deadline) {
     if (ended()) co_return Ended();
     if (read_only != read_only_ || !locks_[read_only]) {
       const std::string path = RecordPath(root_, id_, read_only);

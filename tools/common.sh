@@ -19,7 +19,7 @@ venv=${XDG_CACHE_HOME:-$HOME/.cache}/metastore/venv
 python=${PYTHON:-/usr/bin/python3}
 
 # Lets checkouts in different folders share compiled objects.
-export CCACHE_NOHASHDIR=1
+export CCACHE_NOHASHDIR=1 CCACHE_BASEDIR=$PWD
 
 need_packages() {
   if ! command -v apt-get >/dev/null; then

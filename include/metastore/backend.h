@@ -309,7 +309,8 @@ class Backend {
   virtual Future<std::string> OpenFence();
 
   // Closes a fence of any session. Once this has succeeded, no write under that fence applies, even
-  // one that was sent before. It is idempotent.
+  // one that was sent before. It is idempotent. A session that has neither guards nor `fences` is
+  // asked too, if it finds the fence of one that connected to a later release of the server.
   virtual Future<void> CloseFence(std::string fence);
 
   // Once this has succeeded, no write applies that was sent by a session whose member record had

@@ -49,11 +49,11 @@ class Registration {
   bool listed() const;
   bool read_only() const;
 
-  // Moves the instance between the writable and the read-only ones. The new record is made before
+  // Flips the instance between the writable and the read-only role. The new record is made before
   // the old one goes. Calls apply in order, and do not disturb the expiry listener.
   //   kLockBusy:       someone else has the other record; nothing changed.
   //   kLockLost:       the registration has ended.
-  //   kOutcomeUnknown: it has moved, and the store is still trying to delete the old record.
+  //   kOutcomeUnknown: it has flipped, and the store is still trying to delete the old record.
   Future<void> SetReadOnly(bool read_only) const;
 
   // Calls `listener` once, on the callback executor, if someone else takes the record, or the id

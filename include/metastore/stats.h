@@ -42,7 +42,7 @@ struct StoreStats {
   std::uint64_t sessions_lost = 0;
   // As the flag of the store in use has it, such as "NOT_STARTED" or "COPYING".
   std::string migration_phase;
-  // How many migrations and restores the data has been through.
+  // How many migrations, restores and raises the data has been through.
   std::uint32_t migrations = 0;
 
   std::uint64_t locks_held = 0;
