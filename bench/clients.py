@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from tests import servers
+from tests import harness as servers
 from tests.harness.java import recent_java
 
 RECORDS = 10_000

@@ -7,7 +7,7 @@ import argparse
 import time
 from typing import Any
 
-from tests import servers
+from tests import harness as servers
 
 from . import service
 

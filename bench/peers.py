@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from tests import servers
+from tests import harness as servers
 from tests.harness.java import recent_java
 from tests.harness.zookeeper import CURATOR_CLASS_PATH
 

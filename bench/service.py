@@ -5,7 +5,7 @@ import os
 import subprocess
 from typing import Any, Self
 
-from tests import servers
+from tests import harness as servers
 
 PATIENCE = 1200
 

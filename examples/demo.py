@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from tests import servers
+from tests import harness as servers
 
 NAMES = ("ada", "bo", "cy")
 STARTED = time.monotonic()

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from examples.demo import main, metastore, say
-from tests import servers
+from tests import harness as servers
 from tests.harness import pulsar
 
 from .tally import Tally

@@ -7,7 +7,7 @@ import random
 import shutil
 import sys
 
-from tests import servers
+from tests import harness as servers
 from tests.harness.base import ROOT
 
 from . import rounds

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import TextIO
 
-from tests import servers
+from tests import harness as servers
 from tests.harness.links import Link, Rule
 
 from .workers import Workers

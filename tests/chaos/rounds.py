@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tests import servers
+from tests import harness as servers
 
 from .faults import Nemesis
 from .workers import PATIENCE, Workers, check, require_checker

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from tests import servers
+from tests import harness as servers
 
 from .workers import Workers
 

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 from typing import Any, Self
 
-from tests import servers
+from tests import harness as servers
 from tests.harness.base import ROOT
 
 CHECKER = ROOT / "build/chaos-check"

@@ -2,7 +2,7 @@
 
 import datetime
 
-from tests import servers
+from tests import harness as servers
 from tests.cli.harness import CommandTest
 
 

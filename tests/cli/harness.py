@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tests import servers
+from tests import harness as servers
 
 PATIENCE = 60
 

@@ -1,6 +1,6 @@
 """The command under load on each real server. CI also runs this on the optimised build."""
 
-from tests import servers
+from tests import harness as servers
 from tests.cli.harness import CommandTest
 
 

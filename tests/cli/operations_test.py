@@ -3,7 +3,7 @@
 import os
 import signal
 
-from tests import servers
+from tests import harness as servers
 from tests.cli.harness import CommandTest, wait_for
 
 

@@ -8,7 +8,7 @@ import threading
 import unittest
 from concurrent.futures import ThreadPoolExecutor
 
-from tests import servers
+from tests import harness as servers
 from tests.cli.harness import PATIENCE, Running, wait_for
 
 SHARDS = "0123"

@@ -11,7 +11,7 @@ from pathlib import Path
 from kazoo.client import KazooClient
 from kazoo.recipe.lock import Lock
 
-from tests import servers
+from tests import harness as servers
 from tests.cli.harness import PATIENCE, wait_for
 from tests.harness.zookeeper import CURATOR_CLASS_PATH
 

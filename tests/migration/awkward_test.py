@@ -14,7 +14,7 @@ import unittest
 from kazoo.client import KazooClient
 from kazoo.security import make_acl, make_digest_acl
 
-from tests import servers
+from tests import harness as servers
 from tests.cli.harness import PATIENCE, CommandTest, wait_for
 
 SEED = int(os.environ.get("METASTORE_SEED", "1"))

@@ -1,6 +1,6 @@
 """An operator who logs in as someone else than the service does not lock it out."""
 
-from tests import servers
+from tests import harness as servers
 from tests.cli.harness import CommandTest
 
 

@@ -9,7 +9,7 @@ import unittest
 from pathlib import Path
 
 from bench import service
-from tests import servers
+from tests import harness as servers
 from tests.cli.harness import CommandTest, Running, wait_for
 from tests.harness.java import recent_java
 

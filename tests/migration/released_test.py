@@ -9,7 +9,7 @@ import unittest
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests import servers
+from tests import harness as servers
 from tests.cli.harness import PATIENCE, Running, wait_for
 from tests.harness.base import ROOT
 

@@ -2,7 +2,7 @@
 
 import json
 
-from tests import servers
+from tests import harness as servers
 from tests.cli.harness import CommandTest, wait_for
 
 

@@ -7,7 +7,7 @@ import tempfile
 import unittest
 
 from bench import service
-from tests import servers
+from tests import harness as servers
 
 LOCKS = 50
 

@@ -6,7 +6,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
-from tests import servers
+from tests import harness as servers
 
 PATIENCE = 90
 

@@ -4,7 +4,7 @@ import importlib.util
 import subprocess
 import unittest
 
-from tests import servers
+from tests import harness as servers
 
 # One that is installed but cannot be imported fails the tests. Release 0.2.1 needs
 # betterproto2 < 0.10 and xxhash < 4, and does not say so.

@@ -4,7 +4,7 @@ import json
 import subprocess
 import unittest
 
-from tests import servers
+from tests import harness as servers
 from tests.harness import etcd
 
 EVERY_BYTE = bytes(range(256))

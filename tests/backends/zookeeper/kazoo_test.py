@@ -9,7 +9,7 @@ from kazoo.client import KazooClient
 from kazoo.exceptions import NoAuthError
 from kazoo.security import make_digest_acl
 
-from tests import servers
+from tests import harness as servers
 
 PATIENCE = 60
 
