@@ -192,9 +192,12 @@ Future<QueueSweeper::Jobs> QueueSweeper::DeleteRecords(Jobs jobs) {
     call.write.if_version = job.stat.version;
     call.write.if_next_sequence = job.tally.share.draws;
     call.precondition = unchanged;
-    deletes.push_back(job.tally.share.made
-                          ? core_->Submit(std::move(call))
-                          : Future<Written>::Ready(MakeError(Error::kBadVersion, "not ours")));
+    // Where children draw numbers, a record that was made for a child has drawn one. A delete that
+    // expects none could only match a record that a user has made in its place.
+    const Share& share = job.tally.share;
+    const bool ours = share.made && (share.draws > 0 || !core_->traits().children_draw_numbers);
+    deletes.push_back(ours ? core_->Submit(std::move(call))
+                           : Future<Written>::Ready(MakeError(Error::kBadVersion, "not ours")));
   }
   Jobs refused;
   for (Job& job : jobs) {

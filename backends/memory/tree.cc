@@ -238,7 +238,9 @@ Result<Written> Tree::Delete(const Write& write, const Caller& caller) {
   if (!row) return Refusal(Error::kNotFound, write.path, "does not exist");
   if (absl::Status met = CheckExpectation(write, row, caller.scope); !met.ok()) return met;
   if (HasChildren(write.path)) return Refusal(Error::kNotEmpty, write.path, "has children");
-  if (write.if_next_sequence && *write.if_next_sequence != row->next_sequence) {
+  // Versions repeat here, so a record with a value may be a successor of the one that was meant.
+  if (write.if_next_sequence &&
+      (*write.if_next_sequence != row->next_sequence || !row->value.empty())) {
     return Refusal(Error::kBadVersion, write.path, "is not at the expected sequence number");
   }
   table_.Erase(write.path);

@@ -46,6 +46,20 @@ TEST_P(SweepTest, AStoreSweepsAsItClosesAndTakesNoMoreCalls) {
   EXPECT_THAT(server.Paths("/locks"), IsEmpty());
 }
 
+TEST_P(SweepTest, ADelayedSweepSparesARecordThatAUserMadeInItsPlace) {
+  Cycle(alice);
+  Interception sweep =
+      cluster.Intercept(Match().From(alice).Deletes().At("/locks"), Fault::kHoldRequest);
+  ASSERT_TRUE(cluster.RunUntil([&] { return sweep.count() == 1; }));
+  Take(bob.store().DeleteTree("/locks"));
+  Take(bob.store().Put("/locks", "mine"));
+
+  sweep.Release();
+  Idle();
+
+  EXPECT_EQ(server.Read("/locks").value_or(Record()).value, "mine");
+}
+
 TEST_P(SweepTest, StoresThatSharedALockPoolTheirCounts) {
   for (Client* client : {&alice, &bob, &carol, &bob, &alice}) Cycle(*client);
   Take(bob.store().Close());
