@@ -151,8 +151,11 @@ Future<bool> JournalWriter::Compete(Batch& batch) {
     if (!batch.in_doubt && taken) co_return false;
     if (!batch.in_doubt) co_return written.status();
     if (written.ok()) {
+      Future<void> checking = CheckFollowsNoGap(batch);
       const auto start = co_await records_->ReadStart(batch.deadline);
+      const absl::Status follows = co_await checking;
       METASTORE_CO_CHECK(start);
+      METASTORE_CO_CHECK(follows);
       if (start->entry <= number) co_return true;
     }
 
@@ -172,6 +175,21 @@ Future<bool> JournalWriter::Compete(Batch& batch) {
     const absl::Status slept = co_await core().Sleep(backoff.Next(loop()));
     METASTORE_CO_CHECK(slept);
   }
+}
+
+// A store can be restored unnoticed, and then the tail that this writer knows is gone. No reader
+// would get past that gap, so the entry just written is taken back and not acknowledged.
+Future<void> JournalWriter::CheckFollowsNoGap(Batch& batch) {
+  const std::uint64_t number = batch.entry.number;
+  if (number == 1) co_return absl::OkStatus();
+  const auto before = co_await records_->ReadEntries(number - 1, 1, 1, batch.deadline);
+  if (!before.ok() || before->front()) co_return before.status();
+  const auto start = co_await records_->ReadStart(batch.deadline);
+  if (!start.ok() || start->entry >= number) co_return start.status();
+  WriteCall undo(Write::Delete(records_->EntryPath(number)));
+  const auto undone = co_await core().Submit(std::move(undo));
+  batch.in_doubt = !undone.ok();
+  co_return records_->Missing(number - 1);
 }
 
 Future<Written> JournalWriter::Create(const Batch& batch) const {

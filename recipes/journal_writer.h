@@ -54,6 +54,7 @@ class JournalWriter : public std::enable_shared_from_this<JournalWriter> {
   Future<void> FindTail(Time deadline);
   void PlaceAfterTail(JournalEntry& entry) const;
   Future<bool> Compete(Batch& batch);
+  Future<void> CheckFollowsNoGap(Batch& batch);
   Future<Written> Create(const Batch& batch) const;
 
   const std::shared_ptr<JournalRecords> records_;

@@ -275,6 +275,16 @@ TEST_P(JournalTest, StopsOnceItIsDeletedOrItsStoreIsRestored) {
   EXPECT_EQ(cluster.server().Children("/other/entries").size(), 1U);
 }
 
+TEST_P(JournalTest, ABusyWriterAcknowledgesNothingAfterATailThatHasGone) {
+  Must(mine.Append("a"));
+  Must(mine.Append("b"));
+  const std::vector<std::string> entries = cluster.server().Children("/log/entries");
+  ASSERT_TRUE(cluster.server().Delete("/log/entries/" + entries.at(1)).ok());
+
+  EXPECT_EQ(Outcome(mine.Append("c")), Error::kCorrupt);
+  EXPECT_EQ(cluster.server().Children("/log/entries").size(), 1U);
+}
+
 UNDER_BOTH_SCOPES(JournalTest);
 
 }  // namespace
