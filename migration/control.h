@@ -69,7 +69,7 @@ struct Marker {
   // Empty after a restore. A source without an attempt means that Pulsar did the copy.
   std::string source;
   std::string attempt;
-  // How many migrations and restores the data has been through. A proposal does not raise it.
+  // How many migrations, restores and raises the data has been through. A proposal keeps it.
   std::uint32_t epoch = 0;
   std::uint32_t source_epoch = 0;
   // In a proposal to a store with Traits::fences, the session that may fill or empty it. 0 if the

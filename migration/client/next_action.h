@@ -11,8 +11,9 @@ struct ClientState {
   bool member = false;
   // It has an entry among Pulsar's participants.
   bool joined_pulsar = false;
-  // It has a Participant for the attempt of the flag, and that has failed.
+  // It has a Participant for the attempt of the flag.
   bool takes_part = false;
+  // That Participant has failed, or the client uses a capability that the target lacks.
   bool cannot_prepare = false;
   // The store's marker. For a client that has seen a commit, it is the one that the commit implies.
   Marker::State marker = Marker::State::kActive;
