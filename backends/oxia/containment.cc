@@ -1,6 +1,7 @@
 #include "backends/oxia/containment.h"
 
 #include <functional>
+#include <set>
 #include <utility>
 
 namespace metastore::internal::oxia {
@@ -18,21 +19,29 @@ Future<std::vector<Result<Meta>>> Containment::Write(std::vector<Mutation> mutat
   for (std::size_t i = 0; i < mutations.size(); ++i) {
     if (!mutations[i].fence && !mutations[i].ephemeral) contained.push_back(i);
   }
-  if (contained.empty()) co_return co_await keys_.Send(std::move(mutations));
-  const auto fence = co_await CurrentFence();
-  if (!fence.ok()) co_return std::vector<Result<Meta>>(mutations.size(), fence.status());
-  for (const std::size_t i : contained) mutations[i].fence = *fence;
+  if (!contained.empty()) {
+    const auto fence = co_await CurrentFence();
+    if (!fence.ok()) co_return std::vector<Result<Meta>>(mutations.size(), fence.status());
+    for (const std::size_t i : contained) mutations[i].fence = *fence;
+  }
+  std::vector<FencePtr> fences;
+  fences.reserve(mutations.size());
+  for (const Mutation& mutation : mutations) fences.push_back(mutation.fence);
 
   auto results = co_await keys_.Send(std::move(mutations));
-  bool spent = false;
-  for (const std::size_t i : contained) {
-    Result<Meta>& result = (*results)[i];
-    const Error error = ErrorOf(result);
-    spent |= error == Error::kOutcomeUnknown || error == Error::kFenced;
-    // The caller knows of no fence. It tries again, under the next.
-    if (error == Error::kFenced) result = MakeError(Error::kUnavailable, "a fence was replaced");
+  // A lock's fence is closed like ours if its write went unanswered. The lock then opens another.
+  std::set<std::string> spent;
+  for (std::size_t i = 0; i < fences.size(); ++i) {
+    if (fences[i] && ErrorOf((*results)[i]) == Error::kOutcomeUnknown)
+      spent.insert(fences[i]->name);
   }
-  if (spent) (co_await CloseSurely((*fence)->name)).IgnoreError();
+  for (const std::size_t i : contained) {
+    if (ErrorOf((*results)[i]) != Error::kFenced) continue;
+    // The caller knows of no fence. It tries again, under the next.
+    (*results)[i] = MakeError(Error::kUnavailable, "a fence was replaced");
+    spent.insert(fences[i]->name);
+  }
+  for (const std::string& name : spent) (co_await CloseSurely(name)).IgnoreError();
   co_return std::move(results);
 }
 

@@ -294,6 +294,7 @@ Future<std::string> Router::Ask(ShardPtr shard, std::string_view method, std::st
     }
     const Failure failure = Learn(*shard, address, reply->status);
     if (shard->leader == address || redirects == kMaxRedirects) co_return failure.error;
+    if (options.once && !failure.refused) co_return failure.error;
   }
 }
 

@@ -56,6 +56,8 @@ struct AskOptions {
   // Go ahead unconfirmed: this call is part of the confirmation.
   bool confirming = false;
   std::optional<Duration> timeout = std::nullopt;
+  // Send it to a new leader only if the old one surely refused it.
+  bool once = false;
 };
 
 // Calls follow leader hints, but do not wait out an election: they fail with kUnavailable. After

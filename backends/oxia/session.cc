@@ -143,8 +143,10 @@ Future<std::int64_t> ShardSessions::Create(ShardPtr shard, std::string label) {
   request.set_shard(shard->id);
   request.set_timeout_ms(static_cast<std::uint32_t>(timeout_ / 1ms));
   request.set_identity(std::move(label));
+  // A second session with this label would outlive the first, and pass for a live member.
+  const AskOptions once = {.once = true};
   const auto bytes =
-      co_await router_.Ask(shard, "CreateSession", request.SerializeAsString(), AskOptions());
+      co_await router_.Ask(shard, "CreateSession", request.SerializeAsString(), once);
   METASTORE_CO_CHECK(bytes);
   pb::CreateSessionReply reply;
   if (!reply.ParseFromString(*bytes)) co_return MalformedReply("CreateSession");

@@ -323,7 +323,7 @@ class Backend {
 
   // Whether the writes from this call on are contained, which may slow them. Then a request that
   // went unanswered cannot apply after the call that sent it has completed, unless the session has
-  // ended by then. Ephemeral puts and writes under a fence of their own are exempt.
+  // ended by then. Ephemeral puts are exempt. A write's own fence may be closed to that end.
   virtual Future<void> ContainWrites(bool contain);
 
   // Ends the session, on the server too if that can be done within about two seconds. It may be

@@ -85,6 +85,11 @@ Future<void> Attempt::Claim() {
     if (target_) target_->Close().Detach();
     Stop("lost the source: " + source_->detail());
   }));
+  // So that no write of the flag can land once the next coordinator has shut this one out.
+  if (source_->traits().fences) {
+    const absl::Status contained = co_await retrying::Call(source_, &Backend::ContainWrites, true);
+    METASTORE_CO_CHECK(contained);
+  }
   flag_.attempt = fmt::format("{:016x}", op_->loop().Random());
   Write claim =
       Write::Put(kClaimPath, Json(source_->member()).Set("attempt", flag_.attempt).Dump());

@@ -115,7 +115,8 @@ Future<void> Vacate(std::shared_ptr<Session> target, Record proposal, Checkpoint
 
 Future<bool> FinishLeftoverAttempt(std::shared_ptr<Operator> op, Control control) {
   const absl::StatusOr<Url> url = Url::Parse(control.flag.target);
-  if (!control.flag.ours() || !url.ok()) co_return false;
+  // An attempt that is still pending can commit, even after its coordinator has lost its claim.
+  if (!control.flag.ours() || control.flag.pending() || !url.ok()) co_return false;
   const auto target = co_await op->Dial(*url, /*read_only=*/false, /*tries=*/1);
   METASTORE_CO_CHECK(target);
   const SessionScope scope(*target);

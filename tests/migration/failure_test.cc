@@ -122,6 +122,27 @@ TEST_P(MigrationTest, AnAbortedMoveCanGoToAnotherTarget) {
   EXPECT_THAT(migrator.Abort().Get(), FailsWith(kFailed, "too late"));
 }
 
+TEST_P(MigrationTest, ASlowAbortSparesTheTargetOfALaterAttemptThatCanStillCommit) {
+  ASSERT_OK(source.Put("/a", "1"));
+  Client& second = cluster.AddProcess("second");
+  const Migrator aborter = MigratorOn(second);
+  Interception slow = cluster.Intercept(Match().From(second).Gets().At(internal::kFlagPath),
+                                        Fault::kHoldRequest, {.skip = 1});
+  auto aborted = aborter.Abort();
+  ASSERT_TRUE(cluster.RunUntil([&] { return slow.count() == 1; }));
+  auto halted = StartAndHaltBefore(Phases::kCompleted);
+  cluster.Pause(admin);
+  ASSERT_OK(source.Delete(internal::kClaimPath));
+
+  slow.Release();
+  (void)aborted.Get();
+  halted.hold.Release();
+
+  EXPECT_EQ(Phase(), Phases::kCompleted);
+  EXPECT_EQ(ValueIn(target, "/a"), "1");
+  cluster.Resume(admin);
+}
+
 TEST_P(MigrationTest, ASecondMigrationIsRefusedHarmlessly) {
   Server& other = cluster.AddServer("other", Scope::kSession);
   Writer writer(cluster, AddReadyClient("app"));
