@@ -17,6 +17,8 @@ constexpr Duration kOutwaitPause = milliseconds(100);
 }  // namespace
 
 Future<Written> GuardedWrites::Add(WriteCall call, std::optional<Token> token) {
+  // Now, and not only when it is sent: it may wait out the whole pause of a move.
+  if (call.write.sequential) lock_.core().used_capabilities()->Add(Capability::kOrderedSequences);
   auto write = std::make_shared<Pending>(lock_.loop(), std::move(call));
   write->token = token;
   write->deadline = lock_.core().DeadlineFor(write->call.timeout);

@@ -7,6 +7,7 @@
 //   DoubleBarrier    members gather        members are inside; the round is half the count
 #include <fmt/core.h>
 #include <metastore/barrier.h>
+#include <algorithm>
 
 #include "core/path.h"
 #include "core/text.h"
@@ -37,12 +38,14 @@ class BarrierCount {
   // Raises the count by one if `should` says so of it, and gives the count as it is then.
   Future<std::uint64_t> RaiseIf(std::function<bool(std::uint64_t)> should, InDoubt in_doubt) {
     std::uint64_t count = 0;
+    // Only what was seen before this call began: the replies of overlapping calls have no order.
+    const std::uint64_t known = seen_;
     auto edit = [&](const Erased& decoded) -> absl::StatusOr<std::optional<Json>> {
       if (!breaks_) breaks_ = core_->continuity().breaks();
       if (absl::Status same = CheckSameHistory(*core_, *breaks_, path_); !same.ok()) return same;
       count = StateOf<BarrierState>(decoded).generation;
-      if (count < seen_) return MakeError(Error::kCorrupt, "it was deleted or set back");
-      seen_ = count;
+      if (count < known) return MakeError(Error::kCorrupt, "it was deleted or set back");
+      seen_ = std::max(seen_, count);
       if (!should(count)) return std::nullopt;
       return NextDocument(count++);
     };
@@ -147,6 +150,16 @@ struct BarrierMember {
     co_return numbers;
   }
 
+  absl::Status CheckParties(const std::vector<int>& given) const {
+    for (const int theirs : given) {
+      if (theirs == parties) continue;
+      return MakeError(Error::kInvalidArgument,
+                       fmt::format("the barrier {} has a member that counts on {} parties, not {}",
+                                   Quote(path), theirs, parties));
+    }
+    return absl::OkStatus();
+  }
+
   Future<void> Join(LockHandle& place) {
     std::vector<int> others;
     auto count = co_await phase.Read();
@@ -160,13 +173,10 @@ struct BarrierMember {
       // The members of the last round have died, or left without waiting, so no one has ended it.
       count = co_await phase.RaiseFrom(*count);
     }
-    for (const int theirs : others) {
-      if (theirs == parties) continue;
-      co_return MakeError(
-          Error::kInvalidArgument,
-          fmt::format("the barrier {} has a member that counts on {} parties, not {}", Quote(path),
-                      theirs, parties));
-    }
+    const absl::Status agreed = CheckParties(others);
+    METASTORE_CO_CHECK(agreed);
+    if (abandoned) co_return MakeError(Error::kCancelled, "the wait is over");
+    joined_in = core->tenure();
     const auto lock = std::make_shared<ResourceLockImpl>(core, PlacePath(round), name);
     Future<void> acquiring = lock->Acquire({}, nullptr);
     const absl::Status granted = co_await acquiring;
@@ -175,9 +185,17 @@ struct BarrierMember {
   }
 
   Future<bool> HasStarted(LockHandle& place) {
-    if (place.path().empty()) {
-      const absl::Status joined = co_await Join(place);
-      METASTORE_CO_CHECK(joined);
+    while (true) {
+      if (place.path().empty()) {
+        const absl::Status joined = co_await Join(place);
+        METASTORE_CO_CHECK(joined);
+      }
+      const auto count = co_await phase.Read();
+      METASTORE_CO_CHECK(count);
+      // A round cannot end while a place that it counted is there. So if it has ended, and our
+      // place has stayed all along, then that came too late and we join the next round.
+      if (*count <= 2 * round + 1 || !joined_in || joined_in != core->tenure()) break;
+      place = LockHandle();
     }
     co_return co_await HasPassed(2 * round);
   }
@@ -189,6 +207,11 @@ struct BarrierMember {
     if (*count > from) co_return true;
     const auto present = co_await ListRound();
     METASTORE_CO_CHECK(present);
+    if (abandoned) co_return false;
+    if (!IsOdd(from)) {
+      const absl::Status agreed = CheckParties(*present);
+      METASTORE_CO_CHECK(agreed);
+    }
     if (IsOdd(from) ? !present->empty() : std::ssize(*present) < parties) co_return false;
     count = co_await phase.RaiseFrom(from);
     METASTORE_CO_CHECK(count);
@@ -205,6 +228,7 @@ struct BarrierMember {
         AwaitOpening(member->core, member->path, std::move(look), options, std::move(cancel));
     const absl::Status started = co_await waiting;
     if (started.ok()) co_return std::move(*pass);
+    member->abandoned = true;
     pass->place_.Release().Detach();
     co_return started;
   }
@@ -217,6 +241,9 @@ struct BarrierMember {
   BarrierCount phase;
   // The one that it has joined, or is about to.
   std::uint64_t round = 0;
+  std::shared_ptr<const Tenure> joined_in;
+  // Enter has failed. A look that is still running must then neither join nor start the round.
+  bool abandoned = false;
 };
 
 }  // namespace internal

@@ -195,14 +195,10 @@ Future<void> JournalWriter::CheckFollowsNoGap(Batch& batch) {
 Future<Written> JournalWriter::Create(const Batch& batch) const {
   const std::string path = records_->EntryPath(batch.entry.number);
   const PutOptions options{.if_absent = true, .timeout = batch.deadline - loop().Now()};
-  if (const auto& [lock, token] = batch.guard; lock) {
-    if (lock->ValidToken() == token) return GuardedPut(lock, path, batch.entry.Encode(), options);
-    return Future<Written>::Ready(MakeError(
-        Error::kFenced,
-        fmt::format("the append was refused: the lock {} is not held", Quote(lock->path()))));
-  }
   absl::StatusOr<WriteCall> call = MakePut(path, batch.entry.Encode(), options);
   if (!call.ok()) return Future<Written>::Ready(call.status());
+  if (const auto& [lock, token] = batch.guard; lock)
+    return lock->writes().Add(*std::move(call), token);
   // In a restored store this entry could come after a gap. A lock is lost by then, and so needs no
   // such check.
   call->precondition = [records = records_] { return records->CheckHistory(); };

@@ -181,6 +181,15 @@ TEST_F(CapabilitiesTest, AClientThatOpensInThePauseWithARequirementFailsTheMove)
   EXPECT_THAT(halted.Finish(), FailsWith(Error::kMigrationFailed, "ordered_sequences"));
 }
 
+TEST_F(CapabilitiesTest, AFirstUseThroughALockInThePauseFailsTheMove) {
+  auto lock = LockManager(AddReadyClient("app").store()).Acquire("/lock", "app").Get();
+  Halted halted = StartAndHaltBefore(MigrationPhase::kCompleted);
+  auto appended = lock->Put("/log/e-", "", {.sequential = true});
+  cluster.RunUntilIdle();
+  EXPECT_THAT(halted.Finish(), FailsWith(Error::kMigrationFailed, "ordered_sequences"));
+  ASSERT_OK(appended.Get());
+}
+
 TEST_F(CapabilitiesTest, AFirstUseThatLosesTheRaceWithTheCommitIsRefused) {
   Client& app = AddReadyClient("app");
   Halted halted = StartAndHaltBefore(MigrationPhase::kCompleted);

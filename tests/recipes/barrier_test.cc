@@ -172,6 +172,50 @@ TEST_P(DoubleBarrierTest, OneWhoGaveUpDoesNotCount) {
   EXPECT_EQ(Outcome(Enter(bob, {.wait = 1s})), Error::kTimeout);
 }
 
+TEST_P(DoubleBarrierTest, OneWhoGaveUpBeforeItHadJoinedStartsNoRound) {
+  auto waiting = Enter(bob);
+  cluster.RunUntilIdle();
+  Interception slow =
+      cluster.Intercept(Match().From(alice).Of(Operation::Kind::kChildren), Fault::kHoldReply);
+  std::stop_source cancel;
+  auto entering = DoubleBarrier(alice.store(), "/step", 2).Enter("alice", {}, cancel.get_token());
+  ASSERT_TRUE(cluster.RunUntil([&] { return slow.count() == 1; }));
+  cancel.request_stop();
+  EXPECT_EQ(Outcome(std::move(entering)), Error::kCancelled);
+
+  slow.Release();
+
+  EXPECT_TRUE(Waits(waiting));
+}
+
+TEST_P(DoubleBarrierTest, OneWhosePlaceComesAfterTheRoundHasEndedWaitsForTheNext) {
+  auto entering = Enter(alice);
+  const BarrierPass second = Must(Enter(bob));
+  const BarrierPass first = Must(std::move(entering));
+  Client& carol = cluster.AddClient("carol");
+  Interception slow =
+      cluster.Intercept(Match().From(carol).Puts().Within("/step/members"), Fault::kHoldRequest);
+  auto late = Enter(carol);
+  ASSERT_TRUE(cluster.RunUntil([&] { return slow.count() == 1; }));
+  auto leaving = first.Leave();
+  Must(second.Leave());
+  Must(std::move(leaving));
+
+  slow.Release();
+
+  EXPECT_TRUE(Waits(late));
+  const BarrierPass again = Must(Enter(alice));
+  Must(std::move(late));
+}
+
+TEST_P(DoubleBarrierTest, MembersThatJoinTogetherMustAgreeOnTheNumberOfParties) {
+  auto two = Enter(alice);
+  auto three = DoubleBarrier(bob.store(), "/step", 3).Enter("bob", {.wait = 1s});
+
+  EXPECT_EQ(Outcome(std::move(three)), Error::kInvalidArgument);
+  EXPECT_EQ(cluster.Read("/step/phase"), std::nullopt);
+}
+
 TEST_P(DoubleBarrierTest, ALatecomerJoinsTheRoundAndIsWaitedForUntilItDies) {
   auto entering = Enter(alice);
   const BarrierPass second = Must(Enter(bob));
