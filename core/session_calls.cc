@@ -43,7 +43,7 @@ Future<Session::Outcomes> Session::Apply(std::vector<Write> writes) {
   if (!CheckAlive()) co_return Lost();
   const std::size_t count = writes.size();
   auto outcomes = co_await backend_->Apply(std::move(writes));
-  // A server without guarded writes (Oxia) also applies the writes of a session that has ended.
+  // A server without guards (Oxia) may apply an unfenced write of a session that has ended.
   // Past the local deadline a migration may have gone on without this client, so even a success
   // may be for a write that landed after the final copy.
   if (!CheckAlive() && !traits().guarded_writes) {

@@ -70,8 +70,8 @@ Background GuardedWrites::Run() {
   if (!busy()) awaiting_idle_.Complete();
 }
 
-// Sends those who wait now, unless things change first. Those who come meanwhile wait for the next
-// call, since the lock must be confirmed after a write is asked for.
+// Sends the writes that are waiting now, unless the lock or its fence changes first. Later ones
+// wait for the next call, since the lock must be confirmed after a write is asked for.
 Future<void> GuardedWrites::SendWaiting() {
   Time deadline = Time::min();
   std::erase_if(waiting_, [&](const auto& entry) {

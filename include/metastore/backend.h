@@ -23,7 +23,7 @@ namespace metastore {
 // What the layers above may rely on.
 struct Traits {
   Scope scope = Scope::kSession;
-  // Write::guard is checked atomically with the write.
+  // Write::guard is checked atomically with the write. Locks can make do with `fences` instead.
   bool guarded_writes = true;
   // A sequential put draws and creates in one step, so a higher number has no lower revision.
   bool atomic_sequences = true;

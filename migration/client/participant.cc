@@ -21,9 +21,9 @@ void Participant::Become(State next) {
   state_ = next;
 }
 
-// A source with fences may let a large batch apply after its session has ended, and any unanswered
-// write while its session lives. Neither may happen once the coordinator has copied for the last
-// time. Preventing it is slow, so we do that only while an attempt is under way.
+// On a source with fences, an unfenced write can land after its session has ended, and any write
+// can land after its caller gave it up. Neither may happen after the final check. Containing writes
+// prevents both but is slow, so we do it only while an attempt is under way.
 void Participant::ContainWrites(bool contain) {
   if (!source_ || !source_->session->traits().fences) return;
   source_->session->Call(&Backend::ContainWrites, contain).Detach();

@@ -267,7 +267,7 @@ Future<void> Copier::Survey() {
   co_return absl::OkStatus();
 }
 
-// Its page is written while the next is read.
+// Starts writing the page's new records, which goes on while the next page is read.
 Future<void> Copier::TakeSourcePage(std::vector<Entry> page) {
   std::vector<Write> writes;
   std::vector<Stat> originals;

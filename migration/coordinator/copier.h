@@ -17,12 +17,12 @@
 
 namespace metastore::internal {
 
-// Whether another look at its path will tell what to do about a write that failed so.
+// Whether a write that failed with `status` can be settled by reading its path again.
 bool NeedsAnotherLook(const absl::Status& status);
 
 // Makes a target equal to a source that keeps changing. It watches both, and a path that either
 // reports is dirty until both have been read and found equal, so every write is verified. All its
-// writes are conditional, so one that lands late does no harm.
+// writes are conditional, so a late one overwrites nothing. For a late create, see may_land_late_.
 //
 // It belongs to the loop. One call at a time, and it must outlive the call.
 class Copier {
