@@ -1,5 +1,6 @@
 #include "core/client_profile.h"
 
+#include <metastore/error.h>
 #include "core/credentials.h"
 #include "core/fork.h"
 #include "core/retry.h"

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/continuity.h"
 #include "core/dispatcher.h"
 #include "core/json.h"
 #include "core/path.h"

@@ -5,6 +5,7 @@
 
 #include <istream>
 
+#include "core/continuity.h"
 #include "core/dispatcher.h"
 #include "core/json.h"
 #include "core/text.h"

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/capabilities.h"
+#include "core/continuity.h"
 #include "core/dispatcher.h"
 #include "core/path.h"
 #include "core/text.h"

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "core/continuity.h"
 #include "core/dispatcher.h"
 #include "core/path.h"
 #include "core/text.h"
