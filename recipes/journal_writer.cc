@@ -119,9 +119,10 @@ Future<void> JournalWriter::FindTail(Time deadline) {
     const auto start = co_await reading;
     METASTORE_CO_CHECK(start);
     METASTORE_CO_CHECK(last);
-    if (*last) tail_ = **std::move(last);
+    const bool found = last->has_value();
+    if (found) tail_ = **std::move(last);
     const bool empty = tail_.number == 0 && start->first == 0;
-    if (empty || (*last && tail_.number >= start->entry)) co_return absl::OkStatus();
+    if (empty || (found && tail_.number >= start->entry)) co_return absl::OkStatus();
     // This fails if no trim explains why the search fell short.
     const auto first = co_await records_->ReadKept(tail_.number, deadline);
     METASTORE_CO_CHECK(first);

@@ -209,10 +209,12 @@ TEST_P(DoubleBarrierTest, OneWhosePlaceComesAfterTheRoundHasEndedWaitsForTheNext
 }
 
 TEST_P(DoubleBarrierTest, MembersThatJoinTogetherMustAgreeOnTheNumberOfParties) {
-  auto two = Enter(alice);
+  auto two = Enter(alice, {.wait = 1s});
   auto three = DoubleBarrier(bob.store(), "/step", 3).Enter("bob", {.wait = 1s});
 
-  EXPECT_EQ(Outcome(std::move(three)), Error::kInvalidArgument);
+  // Whoever notices first withdraws, and then the other waits alone.
+  const std::vector outcomes = {Outcome(std::move(two)), Outcome(std::move(three))};
+  EXPECT_THAT(outcomes, ::testing::Contains(Error::kInvalidArgument));
   EXPECT_EQ(cluster.Read("/step/phase"), std::nullopt);
 }
 
