@@ -21,9 +21,11 @@ std::string_view Name(Capability capability) {
 }
 
 absl::StatusOr<Capability> ParseCapability(std::string_view name) {
+  std::string typed = internal::ToLower(internal::Trim(name));
+  std::ranges::replace(typed, '-', '_');
   std::vector<std::string_view> names;
   for (const Capability capability : kAllCapabilities) {
-    if (names.emplace_back(Name(capability)) == name) return capability;
+    if (names.emplace_back(Name(capability)) == typed) return capability;
   }
   return MakeError(Error::kInvalidArgument,
                    fmt::format("{} is no capability; choose from {}", internal::Quote(name),

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "core/delete_tree.h"
+#include "core/path.h"
 #include "core/text.h"
 #include "locks/fence_note.h"
 
@@ -236,6 +237,12 @@ Future<void> GuardedDelete(const std::shared_ptr<LockBase>& impl, std::string_vi
 
 Future<void> GuardedDeleteTree(const std::shared_ptr<LockBase>& impl, std::string_view path) {
   if (!impl) return Future<void>::Ready(NoLock());
+  if (IsWithin(impl->path(), path)) {
+    return impl->core().Refuse<void>(
+        MakeError(Error::kInvalidArgument,
+                  fmt::format("cannot delete {} under the lock {}, which is inside it", Quote(path),
+                              Quote(impl->path()))));
+  }
   const auto remove = [impl, token = impl->ValidToken()](const std::string& record) {
     return impl->writes().Add(WriteCall(Write::Delete(record)), token);
   };

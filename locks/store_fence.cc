@@ -23,11 +23,12 @@ absl::Status CheckClosesFences(const Record& record) {
   const Json member = Json::Parse(record.value).value_or(Json());
   if (!record.stat.ephemeral || !member["capabilities"].is_null()) return absl::OkStatus();
   if (member["role"].AsString() == "operator") return absl::OkStatus();
-  return MakeError(Error::kUnsupported,
-                   fmt::format("this store cannot guard writes while a client of release 0.1.0 "
-                               "uses it; upgrade or stop pid {} on {}",
-                               member["pid"].AsInteger().value_or(0),
-                               Quote(member["host"].AsString().value_or(""))));
+  return MakeError(
+      Error::kUnsupported,
+      fmt::format("this store cannot guard writes while a client of release 0.1.0 "
+                  "uses it; they work again once the session of pid {} on {} has ended",
+                  member["pid"].AsInteger().value_or(0),
+                  Quote(member["host"].AsString().value_or(""))));
 }
 
 }  // namespace

@@ -36,21 +36,25 @@ std::string Clients(const std::vector<Member>& members, Predicate matches) {
 
 void CompareCapabilities(const Prospect& prospect, const std::vector<Member>& members,
                          Attendance& found) {
-  const Capabilities lost = LostInMove(prospect);
-  for (const Capability capability : lost) {
+  const auto report_users = [&](Capability capability, std::string_view lack,
+                                std::string_view remedy) {
     const std::string users = Clients(members, [&](const Member& member) {
       return member.capabilities && std::ranges::count(*member.capabilities, Name(capability)) != 0;
     });
-    if (users.empty()) continue;
+    if (users.empty()) return;
     const std::string fact =
-        fmt::format("the target lacks {}, which is used by {}", Name(capability), users);
+        fmt::format("{} {}, which is used by {}", lack, Name(capability), users);
     if (prospect.options.drop_capabilities.contains(capability)) {
       found.notes.push_back(fact + "; a client that requires it will stop working");
     } else {
-      found.blockers.push_back(fmt::format(
-          "{}; choose another target, or if they can do without, pass --drop-capability {}", fact,
-          Name(capability)));
+      found.blockers.push_back(
+          fmt::format("{}; {}, or if they can do without, pass --drop-capability {}", fact, remedy,
+                      Name(capability)));
     }
+  };
+  const Capabilities lost = LostInMove(prospect);
+  for (const Capability capability : lost) {
+    report_users(capability, "the target lacks", "choose another target");
   }
 
   const std::string old = Clients(members, [](const Member& each) { return !each.capabilities; });
@@ -67,6 +71,8 @@ void CompareCapabilities(const Prospect& prospect, const std::vector<Member>& me
         fmt::format("clients of release 0.1.0 cannot make guarded_writes in the target, nor can "
                     "any other client while one of them is connected; upgrade {}",
                     old));
+    report_users(Capability::kGuardedWrites, "beside a client of release 0.1.0 the target lacks",
+                 "upgrade " + old);
   }
 }
 

@@ -148,7 +148,9 @@ TEST_P(GuardedWritesTest, DeleteTreeStopsWhenTheLockGoes) {
   Take(lock.DeleteTree("/a"));
   EXPECT_EQ(cluster.Read("/a"), std::nullopt);
   EXPECT_EQ(Fate(lock.DeleteTree("/a")), Error::kNotFound);
-  EXPECT_EQ(Fate(lock.DeleteTree("/.metastore")), Error::kInvalidArgument);
+  for (const char* path : {"/.metastore", "/mutex", "/", "", "a/"}) {
+    EXPECT_EQ(Fate(lock.DeleteTree(path)), Error::kInvalidArgument) << path;
+  }
 
   cluster.HoldNotifications(alice);
   ASSERT_TRUE(server.Delete("/mutex/" + server.Children("/mutex").at(0)).ok());

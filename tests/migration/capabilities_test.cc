@@ -243,6 +243,21 @@ TEST_F(CapabilitiesTest, APlanWarnsOfAClientThatCannotTell) {
                                            HasSubstr("elder"), Not(HasSubstr("current")))));
 }
 
+TEST_F(CapabilitiesTest, AnOldClientBlocksAMoveThatWouldStopTheGuardedWritesOfOthers) {
+  ASSERT_OK(source.Put(MemberPath(0xabc), R"({"format":1,"name":"elder","host":"h","pid":1})",
+                       {.ephemeral = true}));
+  auto lock = LockManager(AddReadyClient("app").store()).Acquire("/lock", "app").Get();
+  ASSERT_OK(lock->Put("/a", "").Get());
+  EXPECT_THAT(Plan().blockers, Contains(AllOf(HasSubstr("guarded_writes, which is used by app"),
+                                              HasSubstr("upgrade elder"))));
+}
+
+TEST(CapabilityNameTest, IsReadAsPeopleTypeIt) {
+  for (const char* name : {"ordered_sequences", "ordered-sequences", " ORDERED_Sequences\r"}) {
+    EXPECT_EQ(ParseCapability(name).value_or(Capability::kGuardedWrites), kOrder) << name;
+  }
+}
+
 TEST_P(MigrationTest, AListingGoesOnInTheTarget) {
   Store& store = AddReadyClient("app").store();
   for (const char* name : {"a", "b", "c", "d"})
