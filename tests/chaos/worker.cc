@@ -83,7 +83,12 @@ class Worker {
       // Waiters race, and if there always were some, the slowest worker would never hold the lock.
       const AcquireOptions options{.wait = Random(5) == 0 ? 400ms : 0ms};
       const auto lock = manager.Acquire(kResourceLock, name_, options, nullptr, stop).Get();
-      if (lock.ok()) Hold(*lock);
+      if (!lock.ok()) continue;
+      Hold(*lock);
+      lock->Release().Detach();
+      // Those who have won before are quicker to win again, so now and then they stand aside.
+      const auto rested = Clock::now() + (Random(3) == 0 ? 6s : 0s);
+      while (Running(stop) && Clock::now() < rested) std::this_thread::sleep_for(50ms);
     }
   }
 
