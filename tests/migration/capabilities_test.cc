@@ -254,7 +254,9 @@ TEST_F(CapabilitiesTest, AnOldClientBlocksAMoveThatWouldStopTheGuardedWritesOfOt
 
 TEST(CapabilityNameTest, IsReadAsPeopleTypeIt) {
   for (const char* name : {"ordered_sequences", "ordered-sequences", " ORDERED_Sequences\r"}) {
-    EXPECT_EQ(ParseCapability(name).value_or(Capability::kGuardedWrites), kOrder) << name;
+    EXPECT_EQ(ParseCapability(name).value_or(Capability::kGuardedWrites),
+              Capability::kOrderedSequences)
+        << name;
   }
 }
 
