@@ -25,6 +25,15 @@ bool IsRecreation(const Stat& earlier, const Stat& later) {
          later.version.number() <= earlier.version.number();
 }
 
+// Writes a lock's own record. A write with a guard may wait out a move to a store that has none. It
+// then fails as a conflict does, and the next round goes without.
+Future<Written> SubmitOwn(StoreCore& core, WriteCall call) {
+  const bool guarded = call.write.guard && core.traits().guarded_writes;
+  auto written = co_await core.Submit(std::move(call));
+  if (!guarded || ErrorOf(written) != Error::kUnsupported) co_return written;
+  co_return MakeError(Error::kBadVersion, "the store moved while the write was waiting");
+}
+
 }  // namespace
 
 ResourceLockImpl::ResourceLockImpl(std::shared_ptr<StoreCore> core, std::string path,
@@ -250,7 +259,7 @@ Future<void> ResourceLockImpl::PutRecord(RoundStart start, std::optional<Stat> f
     return by_version_alone ? self->CheckReadIsRecent() : absl::OkStatus();
   };
   const bool owned = std::exchange(known_.may_own, true);
-  const auto written = co_await core().Submit(std::move(call));
+  const auto written = co_await SubmitOwn(core(), std::move(call));
   if (written.ok()) co_return co_await GrantIfNeeded(start, written->stat);
   if (ErrorOf(written) == Error::kOutcomeUnknown) {
     known_.unanswered.Add(/*creates=*/!found);
@@ -276,7 +285,7 @@ Future<void> ResourceLockImpl::DeleteRecord(RoundStart start, Stat found) {
       return self->CheckReadIsRecent();
     };
   }
-  const auto deleted = co_await core().Submit(std::move(call));
+  const auto deleted = co_await SubmitOwn(core(), std::move(call));
   if (deleted.ok()) known_.may_own = false;
   co_return deleted.status();
 }

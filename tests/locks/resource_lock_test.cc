@@ -464,6 +464,19 @@ TEST_P(ResourceLockTest, AnOutageHoldsUpNeitherTheEndOfAScopeNorAnAcquire) {
   EXPECT_EQ(cluster.Read(kPath), std::nullopt);
 }
 
+TEST_P(ResourceLockTest, ATakeoverThatWaitsOutAMoveToAStoreWithoutGuardsSucceeds) {
+  const ResourceLock old = Acquire(alice);
+  const Match replacing = Match().From(bob).To(server).Puts().At(kPath).Where(
+      [](const Operation& operation) { return operation.write->if_version.has_value(); });
+  Interception refused = cluster.Intercept(replacing, Fault::kFail, {.times = kAlways});
+  auto taking = LockManager(bob.store()).Acquire(kPath, "addr", {.takeover = true});
+  AwaitCatch(refused);
+
+  Take(Migrate(server, cluster.AddServer("target", Scope::kIdentity)));
+
+  EXPECT_EQ(Take(std::move(taking)).state(), kHeld);
+}
+
 TEST_P(ResourceLockTest, GuardsWrites) {
   const ResourceLock lock = Acquire(alice);
   Future<Written> first = lock.Put("/data", "1");

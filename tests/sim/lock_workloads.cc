@@ -248,7 +248,8 @@ class LockWorkload : public Workload {
     Token& own = highest_of_[party.actor.name()];
     own = std::max(own, token);
     if (party.met_restore) return;
-    if (token > last_grant_.first) last_grant_ = {token, &party};
+    // One whose record has gone already is granted in its own eyes only, and deposes no one.
+    if (!party.undermined && token > last_grant_.first) last_grant_ = {token, &party};
     if (exclusive && !exclusive_tokens_.emplace(token, party.name).second) {
       sim_.Fail(fmt::format("{} has the token of {}", party.name, exclusive_tokens_[token]));
     }
