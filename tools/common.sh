@@ -96,12 +96,12 @@ configure() {
   fi
 }
 
-configure_debug() {
-  configure build/debug --buildtype=plain -Dcpp_args=-g1 -Dwerror=true -Dtests=true
-}
-
-# Builds that nobody edits in take each target as one unit, which is several times faster.
+# Each target is compiled as one unit, which makes a whole build several times faster.
 unity=(-Dunity=on -Dunity_size=100)
+
+configure_debug() {
+  configure build/debug --buildtype=plain -Dcpp_args=-g1 -Dwerror=true -Dtests=true "${unity[@]}"
+}
 
 # configure_release [FOLDER OPTION...]
 configure_release() {
