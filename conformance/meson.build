@@ -10,7 +10,7 @@ fixture_lib = static_library('fixture', 'fixture.cc',
 suites_lib = static_library('metastore-suites',
   'backend.cc', 'bare_session.cc', 'coordination.cc', 'fences.cc',
   'locks.cc', 'recipes.cc', 'records.cc', 'sessions.cc',
-  'lock_paths.cc',
+  'lock_paths.cc', 'transactions.cc',
   link_whole: fixture_lib,
   include_directories: includes, dependencies: common_deps + suites_gtest_deps, install: true)
 

@@ -29,6 +29,10 @@ Write Write::Delete(std::string path) {
   return write;
 }
 
+Future<std::vector<Result<std::vector<Written>>>> Backend::Commit(std::vector<WriteSet> /*sets*/) {
+  co_return MakeError(Error::kUnsupported, "this backend has no transactions");
+}
+
 Future<void> Backend::RaiseVersions(std::int64_t /*floor*/) { co_return absl::OkStatus(); }
 
 Future<std::vector<Result<std::optional<Record>>>> Backend::GetFromTop(

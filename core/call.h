@@ -8,16 +8,40 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <span>
 #include <variant>
 
 #include "core/tenure.h"
 
 namespace metastore::internal {
 
+struct TransactionCall {
+  std::vector<Write> operations;
+  // Those of the operations, each once. A sequential put has none yet.
+  std::vector<std::string> paths;
+  // Set when the call succeeds.
+  std::vector<Written> results;
+};
+
+// A put, a delete or a transaction.
 struct WriteCall {
   explicit WriteCall(Write what) : write(std::move(what)) {}
 
+  std::span<Write> operations() {
+    return transaction ? transaction->operations : std::span(&write, 1);
+  }
+  std::span<const Write> operations() const {
+    return transaction ? std::span<const Write>(transaction->operations) : std::span(&write, 1);
+  }
+  // Those on which the call keeps its place among other calls.
+  std::span<const std::string> paths() const {
+    if (transaction) return transaction->paths;
+    return {&write.path, write.sequential ? 0U : 1U};
+  }
+
+  // Of a transaction, this holds only the guard, and one of the paths.
   Write write;
+  std::shared_ptr<TransactionCall> transaction;
   std::optional<Duration> timeout;
   // If set, the write is sent only while this lasts, and otherwise fails with kSessionLost.
   std::shared_ptr<const Tenure> tenure;
@@ -30,6 +54,13 @@ absl::StatusOr<WriteCall> MakePut(std::string_view path, std::string value,
                                   const PutOptions& options);
 absl::StatusOr<WriteCall> MakeDelete(std::string_view path, const DeleteOptions& options);
 
+// What a call counts for in a batch, and against the limit on pending bytes.
+inline std::size_t SizeOf(const WriteCall& call) {
+  std::size_t bytes = call.write.guard ? call.write.guard->path.size() : 0;
+  for (const Write& write : call.operations()) bytes += write.path.size() + write.value.size();
+  return bytes;
+}
+
 struct Call {
   using Queue = std::list<std::shared_ptr<Call>>;
   struct Ready {
@@ -41,7 +72,7 @@ struct Call {
   struct Children {
     Promise<std::vector<std::string>> promise;
   };
-  // A put, or a delete from inside the library.
+  // A put or a transaction, or a delete from inside the library.
   struct Submit {
     Promise<Written> promise;
   };
@@ -66,9 +97,12 @@ struct Call {
 
  private:
   friend class Dispatcher;
+  friend class Turns;
   bool done = false;
   bool sent = false;
-  bool has_turn = false;
+  // It has the turn of each of its paths, or is waiting for `turns_awaited` of them.
+  bool joined = false;
+  int turns_awaited = 0;
   Time arrived;
   std::multimap<Time, Call*>::iterator deadline;
   Queue* queue = nullptr;

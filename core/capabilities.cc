@@ -37,6 +37,7 @@ namespace internal {
 Capabilities CapabilitiesOf(const Traits& traits) {
   Capabilities offered;
   if (traits.guarded_writes || traits.fences) offered.insert(Capability::kGuardedWrites);
+  if (traits.transactions) offered.insert(Capability::kTransactions);
   if (traits.atomic_sequences) offered.insert(Capability::kOrderedSequences);
   return offered;
 }
@@ -74,13 +75,19 @@ void UsedCapabilities::Add(Capability capability) {
   added_.Notify();
 }
 
-void UsedCapabilities::AddIfSequential(WriteCall& call) {
-  if (!call.write.sequential) return;
-  Add(Capability::kOrderedSequences);
+void UsedCapabilities::AddNeedsOf(WriteCall& call) {
+  if (call.transaction) AddNeed(call, Capability::kTransactions);
+  if (std::ranges::any_of(call.operations(), &Write::sequential)) {
+    AddNeed(call, Capability::kOrderedSequences);
+  }
+}
+
+void UsedCapabilities::AddNeed(WriteCall& call, Capability capability) {
+  Add(capability);
   // The write may wait at the gate of a move, so this is asked only as it is sent.
-  call.precondition = [weak = weak_from_this(), other = std::move(call.precondition)] {
+  call.precondition = [weak = weak_from_this(), capability, other = std::move(call.precondition)] {
     const auto self = weak.lock();
-    absl::Status kept = self ? self->CheckKept(Capability::kOrderedSequences) : absl::OkStatus();
+    absl::Status kept = self ? self->CheckKept(capability) : absl::OkStatus();
     return kept.ok() && other ? other() : kept;
   };
 }

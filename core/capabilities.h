@@ -28,7 +28,7 @@ class UsedCapabilities : public std::enable_shared_from_this<UsedCapabilities> {
   // Call it before the write that needs `capability` is queued. It is idempotent.
   void Add(Capability capability);
   // For a user's write, before it is queued. The library's own sequential puts need no order.
-  void AddIfSequential(WriteCall& call);
+  void AddNeedsOf(WriteCall& call);
   // Call it in the task that gives the dispatcher this session.
   void SetSession(const std::shared_ptr<Session>& session);
   // Completes when no update of the member record is under way.
@@ -45,6 +45,7 @@ class UsedCapabilities : public std::enable_shared_from_this<UsedCapabilities> {
   absl::Status CheckKept(Capability capability) const;
 
  private:
+  void AddNeed(WriteCall& call, Capability capability);
   Background UpdateMemberRecord();
 
   const std::shared_ptr<ClientProfile> client_;

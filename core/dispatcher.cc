@@ -12,24 +12,6 @@ namespace {
 
 constexpr std::size_t kMaxListingsInFlight = 256;
 constexpr Duration kLongestTimeout = std::chrono::hours(24 * 365);
-// Puts stop well short of the limit, so that all that this library wrote stays readable.
-constexpr std::int64_t kLastRevisionToPutAt = kRevisionLimit - (std::int64_t{1} << 40);
-
-absl::Status RevisionsUsedUp(const Session& session) {
-  return MakeError(Error::kOverloaded,
-                   fmt::format("the revisions of {} have reached {}, and fencing tokens have no "
-                               "room for more; migrate to a new store",
-                               session.url().ToString(), FormatCount(session.highest_revision())));
-}
-
-absl::Status Unknown(const Call& call, std::string_view cause) {
-  return MakeError(Error::kOutcomeUnknown, fmt::format("the write to {} may have been applied: {}",
-                                                       Quote(call.path()), cause));
-}
-
-bool IsStale(const std::optional<Version>& version, std::uint32_t epoch) {
-  return version && version->epoch() != epoch;
-}
 
 }  // namespace
 
@@ -73,37 +55,24 @@ void Dispatcher::PutIn(const std::shared_ptr<Call>& call, Call::Queue* queue, bo
 }
 
 Dispatcher::Lane& Dispatcher::LaneOf(const Call& call) {
-  if (call.writes()) return writes_;
+  if (call.writes()) return call.request.transaction ? commits_ : writes_;
   if (std::holds_alternative<Call::Get>(call.reply)) return call.fresh ? fresh_gets_ : gets_;
   return std::holds_alternative<Call::Children>(call.reply) ? children_ : ready_;
 }
 
 void Dispatcher::Enqueue(const std::shared_ptr<Call>& call) {
   Lane& lane = LaneOf(*call);
-  if (&lane == &writes_ && !call->request.write.sequential) {
-    const auto [turn, free] = turns_.try_emplace(call->path());
-    if (!free) return PutIn(call, &turn->second);
-    call->has_turn = true;
-  } else if (&lane == &fresh_gets_) {
-    const auto turn = turns_.find(call->path());
-    if (turn != turns_.end()) return PutIn(call, &turn->second);
-  }
+  const bool in_order = call->writes() || &lane == &fresh_gets_;
+  if (in_order && !turns_.Join(*call)) return PutIn(call, &awaiting_turns_);
   PutIn(call, &lane.queue);
   Wake();
 }
 
-void Dispatcher::PassTurn(Call& call) {
-  if (!std::exchange(call.has_turn, false)) return;
-  const auto turn = turns_.find(call.path());
-  METASTORE_CHECK(turn != turns_.end());
-  while (!turn->second.empty()) {
-    const std::shared_ptr<Call> next = turn->second.front();
-    PutIn(next, &LaneOf(*next).queue);
+void Dispatcher::PassTurns(Call& call) {
+  for (Call* next : turns_.Leave(call)) {
+    PutIn(*next->position, &LaneOf(*next).queue);
     Wake();
-    next->has_turn = next->writes();
-    if (next->has_turn) return;
   }
-  turns_.erase(turn);
 }
 
 // For a call that is known to have changed nothing.
@@ -143,7 +112,7 @@ void Dispatcher::Detach(std::string_view cause) {
     }
   }
   route_ = Route();
-  for (Lane* lane : {&gets_, &fresh_gets_, &children_, &writes_}) lane->in_flight = 0;
+  for (Lane* lane : {&gets_, &fresh_gets_, &children_, &writes_, &commits_}) lane->in_flight = 0;
   awaiting_drain_.Complete();
   if (!tenure_ || !tenure_->ended()) return;
   // A write that is tied to the ended tenure can never be sent. Fail it now, rather than when the
@@ -160,9 +129,7 @@ Future<void> Dispatcher::Shut() {
   return Drain();
 }
 
-Future<void> Dispatcher::Drain() {
-  return writes_.in_flight == 0 ? Succeeded() : awaiting_drain_.Add();
-}
+Future<void> Dispatcher::Drain() { return drained() ? Succeeded() : awaiting_drain_.Add(); }
 
 void Dispatcher::Open() {
   shut_ = false;
@@ -208,6 +175,10 @@ void Dispatcher::Pump() {
     Batch batch = TakeBatch(writes_);
     if (!batch.empty()) SendWrites(std::move(batch));
   }
+  while (!shut_ && !held_ && MaySend(commits_, window)) {
+    Batch batch = TakeBatch(commits_);
+    if (!batch.empty()) SendCommits(std::move(batch));
+  }
   for (Lane* lane : {&gets_, &fresh_gets_}) {
     while (MaySend(*lane, window)) SendGets(*lane, TakeBatch(*lane));
   }
@@ -225,82 +196,19 @@ Dispatcher::Batch Dispatcher::TakeBatch(Lane& lane) {
   const Time now = loop_->Now();
   Batch batch;
   std::size_t bytes = 0;
-  while (!lane.queue.empty() && batch.size() < traits.max_batch_operations) {
+  std::size_t operations = 0;
+  while (!lane.queue.empty() && operations < traits.max_batch_operations) {
     std::shared_ptr<Call> call = lane.queue.front();
-    const std::size_t size = SizeOf(call->request.write);
+    const std::size_t size = SizeOf(call->request);
     if (!batch.empty() && bytes + size > traits.max_batch_bytes) break;
     if (call->writes() && !Prepare(call, now)) continue;
     bytes += size;
+    operations += std::max<std::size_t>(call->request.operations().size(), 1);
     batch.push_back(call);
     call->sent = true;
     PutIn(call, &in_flight_);
   }
   return batch;
-}
-
-absl::Status Dispatcher::CheckSendable(const Call& call, Time now) const {
-  const WriteCall& request = call.request;
-  // The timer that fails an overdue call may be due after this task.
-  if (call.deadline->first <= now) return Overdue(call);
-  // A write that is tried again may have been in flight when the refusal began.
-  if (!write_refusal_.ok()) return write_refusal_;
-  if (!request.write.remove && route_.session->highest_revision() >= kLastRevisionToPutAt) {
-    return RevisionsUsedUp(*route_.session);
-  }
-  if (request.tenure && request.tenure != tenure_) {
-    return MakeError(Error::kSessionLost, "the session ended before the write was sent");
-  }
-  if (request.write.guard && !route_.session->traits().guarded_writes) {
-    return MakeError(Error::kUnsupported, fmt::format("{} cannot guard a write atomically",
-                                                      route_.session->url().ToString()));
-  }
-  return request.precondition ? request.precondition() : absl::OkStatus();
-}
-
-// Whether the write can go now. If not, it has left its queue.
-bool Dispatcher::Prepare(const std::shared_ptr<Call>& call, Time now) {
-  const Write& write = call->request.write;
-  absl::Status status = CheckSendable(*call, now);
-  if (status.ok() && route_.admit) status = route_.admit(write.path);
-  if (status.ok() && (IsStale(write.if_version, route_.epoch) ||
-                      (write.guard && IsStale(write.guard->version, route_.epoch)))) {
-    PutIn(call, &in_flight_);
-    Translate(call);
-    return false;
-  }
-  if (status.ok() && write.ephemeral) status = ephemerals_->Reserve(write, route_.session);
-  if (!status.ok()) Finish(call, status);
-  return status.ok();
-}
-
-Background Dispatcher::Translate(std::shared_ptr<Call> call) {
-  const auto self = shared_from_this();
-  const std::uint64_t generation = generation_;
-  // Yield first, because TakeBatch is still packing a batch further up the stack. Any request can
-  // find the local deadline passed and end the session. Detach would then clear the route and
-  // complete or requeue the calls that TakeBatch has packed.
-  (void)co_await Sleep(*loop_, Duration::zero());
-  if (generation != generation_) co_return;
-  Write& write = call->request.write;
-  const bool of_guard = write.guard && IsStale(write.guard->version, route_.epoch);
-  std::optional<Version>& version = of_guard ? write.guard->version : write.if_version;
-  const std::string path = of_guard ? write.guard->path : write.path;
-  const auto translated = co_await route_.translate(path, *version);
-  if (generation != generation_ || call->done) co_return;
-
-  const Error kind = ErrorOf(translated);
-  if (translated.ok()) {
-    version = *translated;
-    PutIn(call, &writes_.queue, /*front=*/true);
-    Wake();
-  } else if (IsTransient(translated.status())) {
-    Retry(call, translated.status());
-  } else if (kind != Error::kBadVersion && kind != Error::kNotFound) {
-    Finish(call, translated.status());
-  } else {
-    const Error reported = of_guard ? Error::kFenced : write.remove ? kind : Error::kBadVersion;
-    Finish(call, MakeError(reported, MessageOf(translated.status())));
-  }
 }
 
 // A read may have come from a store that has moved. That cannot happen to a member whose gate is
@@ -369,68 +277,34 @@ Background Dispatcher::SendChildren(std::shared_ptr<Call> call) {
   if (!children_.queue.empty()) Wake();
 }
 
-Background Dispatcher::SendWrites(Batch batch) {
-  METASTORE_CHECK(!shut_);
-  const auto self = shared_from_this();
-  const std::uint64_t generation = generation_;
-  std::vector<Write> writes;
-  writes.reserve(batch.size());
-  for (const auto& call : batch) {
-    Write& write = writes.emplace_back(call->request.write);
-    // Backends know only their own numbers.
-    if (write.if_version) write.if_version = Version(write.if_version->number());
-    if (write.guard && write.guard->version) {
-      write.guard->version = Version(write.guard->version->number());
-    }
-  }
-  stats_.write_batch_sizes.Add(batch.size());
-  ++writes_.in_flight;
-  Future<Session::Outcomes> applying =
-      route_.apply ? route_.apply(std::move(writes)) : route_.session->Apply(std::move(writes));
-  auto outcomes = co_await applying;
-  if (generation != generation_) co_return;
-
-  for (std::size_t i = 0; i < batch.size(); ++i) {
-    Conclude(batch[i], outcomes.ok() ? std::move((*outcomes)[i]) : outcomes.status());
-  }
-  METASTORE_CHECK(writes_.in_flight > 0);
-  if (--writes_.in_flight == 0) awaiting_drain_.Complete();
-  if (!writes_.queue.empty()) Wake();
-}
-
 absl::Status Dispatcher::Stamp(Stat& stat) const {
-  if (stat.revision >= kRevisionLimit) return RevisionsUsedUp(*route_.session);
+  if (stat.revision >= kRevisionLimit) return RevisionsUsedUp();
   stat.version = Version(stat.version.number(), route_.epoch);
   stat.revision |= std::int64_t{route_.epoch} << kRevisionBits;
   return absl::OkStatus();
 }
 
+absl::Status Dispatcher::RevisionsUsedUp() const {
+  const Session& session = *route_.session;
+  return MakeError(Error::kOverloaded,
+                   fmt::format("the revisions of {} have reached {}, and fencing tokens have no "
+                               "room for more; migrate to a new store",
+                               session.url().ToString(), FormatCount(session.highest_revision())));
+}
+
 // Completing.
 
-// For a write that was sent. It has kept its path's turn until now, even if its caller timed out.
-void Dispatcher::Conclude(const std::shared_ptr<Call>& call, Result<Written> outcome) {
-  ephemerals_->RecordOutcome(call->request.write, outcome);
-  if (IsTransient(outcome.status())) return Retry(call, outcome.status());
-  written_.Notify(outcome.ok() ? outcome->path : call->path());
-  call->sent = false;
-  if (ErrorOf(outcome) == Error::kOutcomeUnknown) {
-    return Finish(call, Unknown(*call, MessageOf(outcome.status())));
-  }
-  auto* submit = std::get_if<Call::Submit>(&call->reply);
-  if (!outcome.ok() || submit == nullptr) return Finish(call, outcome.status());
-  if (const absl::Status stamped = Stamp(outcome->stat); !stamped.ok()) {
-    return Finish(call, Unknown(*call, MessageOf(stamped)));
-  }
-  PutIn(call, nullptr);
-  PassTurn(*call);
-  if (Retire(*call, outcome.status())) submit->promise.Set(std::move(outcome));
+absl::Status Dispatcher::Unknown(const Call& call, std::string_view cause) {
+  const char* const what = call.request.transaction ? "transaction on" : "write to";
+  return MakeError(Error::kOutcomeUnknown, fmt::format("the {} {} may have been applied: {}", what,
+                                                       Quote(call.path()), cause));
 }
 
 // Takes the call out of its queue, and completes it with `error`. That may be OK only for a call
 // whose result has no value, such as a delete.
 void Dispatcher::Finish(const std::shared_ptr<Call>& call, const absl::Status& error) {
   PutIn(call, nullptr);
-  PassTurn(*call);
+  PassTurns(*call);
   if (Retire(*call, error)) std::visit([&](auto& kind) { kind.promise.Set(error); }, call->reply);
 }
 
@@ -459,9 +333,9 @@ void Dispatcher::Expire() {
       Finish(call, error);
       continue;
     }
-    // A write in flight may still land. So its caller is told now, but it keeps its path's turn
-    // until Conclude, and the next write to that path cannot overtake it.
-    written_.Notify(call->path());
+    // A write in flight may still land. So its caller is told now, but it keeps its turns until
+    // Conclude, and the next write to one of its paths cannot overtake it.
+    for (const Write& write : call->request.operations()) written_.Notify(write.path);
     Retire(*call, error);
     std::visit([&](auto& kind) { kind.promise.Set(error); }, call->reply);
   }

@@ -8,12 +8,12 @@
 #include <map>
 #include <memory>
 #include <string>
-#include <unordered_map>
 
 #include "core/admission.h"
 #include "core/call.h"
 #include "core/ephemerals.h"
 #include "core/session.h"
+#include "core/turns.h"
 
 namespace metastore::internal {
 
@@ -82,23 +82,31 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   static void PutIn(const std::shared_ptr<Call>& call, Call::Queue* queue, bool front = false);
   Lane& LaneOf(const Call& call);
   void Enqueue(const std::shared_ptr<Call>& call);
-  void PassTurn(Call& call);
+  void PassTurns(Call& call);
   void Retry(const std::shared_ptr<Call>& call, const absl::Status& cause);
   void Requeue(Call::Queue& calls);
 
   void Pump();
   bool MaySend(Lane& lane, std::size_t most) const;
   Batch TakeBatch(Lane& lane);
-  bool Prepare(const std::shared_ptr<Call>& call, Time now);
-  absl::Status CheckSendable(const Call& call, Time now) const;
-  Background Translate(std::shared_ptr<Call> call);
   Background SendGets(Lane& lane, Batch batch);
   Background SendChildren(std::shared_ptr<Call> call);
-  Background SendWrites(Batch batch);
   Future<void> Confirm(bool fresh);
   absl::Status Stamp(Stat& stat) const;
+  absl::Status RevisionsUsedUp() const;
 
+  // In dispatcher_writes.cc.
+  absl::Status CheckSendable(const Call& call, Time now) const;
+  bool Prepare(const std::shared_ptr<Call>& call, Time now);
+  absl::Status ReserveEphemerals(const WriteCall& request);
+  Background Translate(std::shared_ptr<Call> call);
+  Background SendWrites(Batch batch);
+  Background SendCommits(Batch batch);
+  void OnBatchAnswered(Lane& lane);
   void Conclude(const std::shared_ptr<Call>& call, Result<Written> outcome);
+
+  bool drained() const { return writes_.in_flight == 0 && commits_.in_flight == 0; }
+  static absl::Status Unknown(const Call& call, std::string_view cause);
   void Finish(const std::shared_ptr<Call>& call, const absl::Status& error);
   bool Retire(Call& call, const absl::Status& status);
   void Expire();
@@ -122,11 +130,10 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   absl::Status write_refusal_;
   std::string obstacle_;
 
-  Lane ready_, gets_, fresh_gets_, children_, writes_;
-  // Calls that wait for the server, and for another try.
-  Call::Queue in_flight_, resting_;
-  // A path has an entry while one of its writes has the turn. Later writes and fresh gets wait.
-  std::unordered_map<std::string, Call::Queue> turns_;
+  Lane ready_, gets_, fresh_gets_, children_, writes_, commits_;
+  // Calls that wait for their turns, for the server, and for another try.
+  Call::Queue awaiting_turns_, in_flight_, resting_;
+  Turns turns_;
   // Every call that has not completed.
   std::multimap<Time, Call*> deadlines_;
 

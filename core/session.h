@@ -26,6 +26,7 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
  public:
   using Readings = std::vector<Result<std::optional<Record>>>;
   using Outcomes = std::vector<Result<Written>>;
+  using CommitOutcomes = std::vector<Result<std::vector<Written>>>;
 
   Session(std::shared_ptr<ClientProfile> client, Url url, bool read_only);
 
@@ -75,6 +76,7 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
   Future<Readings> Get(std::vector<std::string> paths, bool fresh);
   Future<std::vector<std::string>> Children(std::string path, bool fresh);
   Future<Outcomes> Apply(std::vector<Write> writes);
+  Future<CommitOutcomes> Commit(std::vector<WriteSet> sets);
   Future<void> Scan(std::string path, ScanOptions options, PageHandler handler) {
     return Call(&Backend::Scan, std::move(path), options, std::move(handler));
   }
@@ -120,6 +122,8 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
   void Renew(Time sent);
   void SetDeadline(Time deadline);
   void EndIfLost(const absl::Status& status);
+  template <typename T>
+  Future<T> AwaitOutcomes(Future<T> sent, std::size_t count);
 
   const std::shared_ptr<ClientProfile> client_;
   const Url url_;

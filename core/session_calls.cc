@@ -11,6 +11,14 @@ absl::Status Miscounted() {
   return MakeError(Error::kInternal, "the backend answered a batch with the wrong count");
 }
 
+std::int64_t RevisionOf(const Written& written) { return written.stat.revision; }
+
+std::int64_t RevisionOf(const std::vector<Written>& results) {
+  std::int64_t highest = 0;
+  for (const Written& written : results) highest = std::max(highest, RevisionOf(written));
+  return highest;
+}
+
 }  // namespace
 
 Future<Session::Readings> Session::Get(std::vector<std::string> paths, bool fresh) {
@@ -38,11 +46,11 @@ Future<std::vector<std::string>> Session::Children(std::string path, bool fresh)
   co_return names;
 }
 
-Future<Session::Outcomes> Session::Apply(std::vector<Write> writes) {
+// For a batch of `count` writes or transactions.
+template <typename T>
+Future<T> Session::AwaitOutcomes(Future<T> sent, std::size_t count) {
   const auto self = shared_from_this();
-  if (!CheckAlive()) co_return Lost();
-  const std::size_t count = writes.size();
-  auto outcomes = co_await backend_->Apply(std::move(writes));
+  auto outcomes = co_await sent;
   // A server without guards (Oxia) may apply an unfenced write of a session that has ended.
   // Past the local deadline a migration may have gone on without this client, so even a success
   // may be for a write that landed after the final copy.
@@ -53,7 +61,7 @@ Future<Session::Outcomes> Session::Apply(std::vector<Write> writes) {
   if (outcomes.ok()) {
     if (outcomes->size() != count) co_return Miscounted();
     for (const auto& outcome : *outcomes) {
-      if (outcome.ok()) highest_revision_ = std::max(highest_revision_, outcome->stat.revision);
+      if (outcome.ok()) highest_revision_ = std::max(highest_revision_, RevisionOf(*outcome));
       if (ErrorOf(outcome) == Error::kSessionLost) lost = outcome.status();
     }
   }
@@ -62,6 +70,20 @@ Future<Session::Outcomes> Session::Apply(std::vector<Write> writes) {
   if (!lost.ok())
     loop().PostAt(loop().Now() + Duration(1), [self, lost] { self->EndIfLost(lost); });
   co_return outcomes;
+}
+
+Future<Session::Outcomes> Session::Apply(std::vector<Write> writes) {
+  const auto self = shared_from_this();
+  if (!CheckAlive()) return Future<Outcomes>::Ready(Lost());
+  const std::size_t count = writes.size();
+  return AwaitOutcomes(backend_->Apply(std::move(writes)), count);
+}
+
+Future<Session::CommitOutcomes> Session::Commit(std::vector<WriteSet> sets) {
+  const auto self = shared_from_this();
+  if (!CheckAlive()) return Future<CommitOutcomes>::Ready(Lost());
+  const std::size_t count = sets.size();
+  return AwaitOutcomes(backend_->Commit(std::move(sets)), count);
 }
 
 }  // namespace metastore::internal

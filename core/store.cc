@@ -9,6 +9,7 @@
 #include "core/path.h"
 #include "core/store_core.h"
 #include "core/text.h"
+#include "core/transaction.h"
 
 namespace metastore {
 
@@ -150,7 +151,7 @@ struct Store::Owner {
   auto Send(absl::StatusOr<WriteCall> request, bool fresh = false) const {
     Kind kind{decltype(Kind::promise)(core->callbacks())};
     auto future = kind.promise.future();
-    const std::size_t bytes = request.ok() ? internal::SizeOf(request->write) : 0;
+    const std::size_t bytes = request.ok() ? internal::SizeOf(*request) : 0;
     if (absl::Status status = request.ok() ? core->admission().Admit(bytes) : request.status();
         !status.ok()) {
       kind.promise.Set(std::move(status));
@@ -160,7 +161,7 @@ struct Store::Owner {
     call->fresh = fresh;
     call->charge = bytes;
     core->loop()->Post([core = core, call = std::move(call)] {
-      core->used_capabilities()->AddIfSequential(call->request);
+      core->used_capabilities()->AddNeedsOf(call->request);
       core->dispatcher().Add(call);
     });
     return future;
@@ -201,6 +202,20 @@ Future<void> Store::DeleteTree(std::string_view path) const {
   return internal::DeleteTree(owner_->core, path, [core = owner_->core](const std::string& record) {
     return core->Submit(WriteCall(Write::Delete(record)));
   });
+}
+
+Future<std::vector<Written>> Store::Commit(const Transaction& transaction,
+                                           CommitOptions options) const {
+  const std::shared_ptr<StoreCore>& core = owner_->core;
+  absl::StatusOr<WriteCall> call = internal::MakeCommit(transaction, options);
+  if (!call.ok()) return core->Refuse<std::vector<Written>>(call.status());
+  const std::size_t bytes = internal::SizeOf(*call);
+  auto commit = [core, call = *std::move(call)]() mutable {
+    core->used_capabilities()->AddNeedsOf(call);
+    const auto sent = call.transaction;
+    return internal::ResultsOf(sent, core->Submit(std::move(call)));
+  };
+  return core->Run(std::move(commit), bytes);
 }
 
 Future<Subscription> Store::Watch(std::string_view path,

@@ -276,6 +276,11 @@ Future<void> Candidate::Delete(std::string_view path, DeleteOptions options) con
   return internal::GuardedDelete(campaign_ ? campaign_->lock() : nullptr, path, options);
 }
 
+Future<std::vector<Written>> Candidate::Commit(const Transaction& transaction,
+                                               CommitOptions options) const {
+  return internal::GuardedCommit(campaign_ ? campaign_->lock() : nullptr, transaction, options);
+}
+
 Future<void> Candidate::DeleteTree(std::string_view path) const {
   return internal::GuardedDeleteTree(campaign_ ? campaign_->lock() : nullptr, path);
 }

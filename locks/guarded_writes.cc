@@ -18,7 +18,7 @@ constexpr Duration kOutwaitPause = milliseconds(100);
 
 Future<Written> GuardedWrites::Add(WriteCall call, std::optional<Token> token) {
   // Now, and not only when it is sent: it may wait out the whole pause of a move.
-  if (call.write.sequential) lock_.core().used_capabilities()->Add(Capability::kOrderedSequences);
+  lock_.core().used_capabilities()->AddNeedsOf(call);
   auto write = std::make_shared<Pending>(lock_.loop(), std::move(call));
   write->token = token;
   write->deadline = lock_.core().DeadlineFor(write->call.timeout);
@@ -162,10 +162,10 @@ Background GuardedWrites::Send(Turn turn, std::shared_ptr<Pending> write,
   call.write.fence = fence;
   call.timeout = write->deadline - lock_.loop().Now();
   call.tenure = tenure;
-  call.precondition = [this, self, fence, token = write->token] {
-    return CheckStillHeld(IsUpToDate(fence) ? token : std::nullopt);
+  call.precondition = [this, self, fence, token = write->token, needs = write->call.precondition] {
+    const absl::Status kept = needs ? needs() : absl::OkStatus();
+    return kept.ok() ? CheckStillHeld(IsUpToDate(fence) ? token : std::nullopt) : kept;
   };
-  lock_.core().used_capabilities()->AddIfSequential(call);
 
   ++in_flight_;
   auto written = co_await lock_.core().Submit(std::move(call));

@@ -5,6 +5,7 @@
 #include "core/delete_tree.h"
 #include "core/path.h"
 #include "core/text.h"
+#include "core/transaction.h"
 #include "locks/fence_note.h"
 
 namespace metastore::internal {
@@ -233,6 +234,20 @@ Future<void> GuardedDelete(const std::shared_ptr<LockBase>& impl, std::string_vi
     return StatusOnly(impl->writes().Add(std::move(call), token));
   };
   return impl->core().Run(std::move(write), path.size());
+}
+
+Future<std::vector<Written>> GuardedCommit(const std::shared_ptr<LockBase>& impl,
+                                           const Transaction& transaction,
+                                           const CommitOptions& options) {
+  if (!impl) return Future<std::vector<Written>>::Ready(NoLock());
+  auto call = MakeCommit(transaction, options);
+  if (!call.ok()) return impl->core().Refuse<std::vector<Written>>(call.status());
+  const std::size_t bytes = SizeOf(*call);
+  auto commit = [impl, call = *std::move(call), token = impl->ValidToken()]() mutable {
+    const auto sent = call.transaction;
+    return ResultsOf(sent, impl->writes().Add(std::move(call), token));
+  };
+  return impl->core().Run(std::move(commit), bytes);
 }
 
 Future<void> GuardedDeleteTree(const std::shared_ptr<LockBase>& impl, std::string_view path) {

@@ -136,6 +136,9 @@ Future<Written> GuardedPut(const std::shared_ptr<LockBase>& impl, std::string_vi
                            std::string value, const PutOptions& options);
 Future<void> GuardedDelete(const std::shared_ptr<LockBase>& impl, std::string_view path,
                            const DeleteOptions& options);
+Future<std::vector<Written>> GuardedCommit(const std::shared_ptr<LockBase>& impl,
+                                           const Transaction& transaction,
+                                           const CommitOptions& options);
 Future<void> GuardedDeleteTree(const std::shared_ptr<LockBase>& impl, std::string_view path);
 
 // Any thread. Runs `release` on the loop for a destructor, and waits as ~LockHandle says.

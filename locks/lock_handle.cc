@@ -58,6 +58,11 @@ Future<void> LockHandle::Delete(std::string_view path, DeleteOptions options) co
   return internal::GuardedDelete(impl_, path, options);
 }
 
+Future<std::vector<Written>> LockHandle::Commit(const Transaction& transaction,
+                                                CommitOptions options) const {
+  return internal::GuardedCommit(impl_, transaction, options);
+}
+
 Future<void> LockHandle::DeleteTree(std::string_view path) const {
   return internal::GuardedDeleteTree(impl_, path);
 }

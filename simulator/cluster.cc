@@ -116,9 +116,7 @@ Match& Match::Of(Operation::Kind kind) {
 }
 
 Match& Match::Writes() {
-  return Where([](const Operation& op) {
-    return op.kind == Operation::Kind::kPut || op.kind == Operation::Kind::kDelete;
-  });
+  return Where([](const Operation& op) { return internal::sim::IsWrite(op.kind); });
 }
 
 Match& Match::At(std::string path) {

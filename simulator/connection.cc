@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -17,7 +18,7 @@ using Kind = testing::Operation::Kind;
 constexpr std::array kKindNames = {
     "connect",        "heartbeat", "get",        "children",    "scan",          "watch",
     "flush",          "put",       "delete",     "draw",        "next-sequence", "advance",
-    "raise-versions", "close",     "open-fence", "close-fence", "shut-out"};
+    "raise-versions", "close",     "open-fence", "close-fence", "shut-out",      "commit"};
 constexpr std::array kFaultNames = {"",
                                     " (failed)",
                                     " (request lost)",
@@ -25,8 +26,6 @@ constexpr std::array kFaultNames = {"",
                                     " (request held)",
                                     " (reply held)",
                                     " (lands late)"};
-
-bool IsWrite(Kind kind) { return kind == Kind::kPut || kind == Kind::kDelete; }
 
 Answer Failure(absl::Status error) {
   Answer answer;
@@ -48,6 +47,10 @@ absl::Status Unpack(Result<T> result, T& into) {
 }
 
 }  // namespace
+
+bool IsWrite(Kind kind) {
+  return kind == Kind::kPut || kind == Kind::kDelete || kind == Kind::kCommit;
+}
 
 Connection::Connection(Process& process, Host& host, const BackendContext& context)
     : process_(process),
@@ -272,6 +275,9 @@ std::vector<std::int64_t> Connection::ComparedRevisions(const Request& request) 
   const Write& write = request.write;
   if (write.if_version) add(write.path);
   if (write.guard && write.guard->version) add(write.guard->path);
+  for (const Write& operation : request.set.operations) {
+    if (operation.if_version) add(operation.path);
+  }
   return revisions;
 }
 
@@ -314,7 +320,10 @@ absl::Status Connection::NoRoom() const {
 
 absl::Status Connection::CheckLimits(const Request& request) const {
   const Write& write = request.write;
-  if (request.kind != Kind::kPut && request.kind != Kind::kDraw) return absl::OkStatus();
+  const bool puts = request.kind == Kind::kPut || request.kind == Kind::kDraw ||
+                    std::ranges::any_of(request.set.operations,
+                                        [](const Write& one) { return !one.remove && !one.check; });
+  if (!puts) return absl::OkStatus();
   if (host_.room != testing::Room::kPlenty || !session_info_.full.ok()) return NoRoom();
   const std::string_view parent = ParentOf(write.path);
   if (write.sequential && !request.number &&
@@ -387,6 +396,8 @@ absl::Status Connection::Execute(const Request& request, Answer& answer) {
       return Unpack(request.number ? tree.CreateDrawn(request.write, *request.number, caller_)
                                    : tree.Apply(request.write, caller_),
                     answer.written);
+    case Kind::kCommit:
+      return Unpack(tree.Apply(request.set, caller_), answer.committed);
     case Kind::kDraw:
       return Unpack(tree.Draw(path, caller_), answer.number);
     case Kind::kNextSequence:

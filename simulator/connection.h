@@ -12,6 +12,8 @@
 
 namespace metastore::internal::sim {
 
+bool IsWrite(testing::Operation::Kind kind);
+
 struct Request {
   Request(testing::Operation::Kind kind, std::string path) : kind(kind) {
     write.path = std::move(path);
@@ -20,6 +22,8 @@ struct Request {
   testing::Operation::Kind kind;
   // Of anything but a write, only the path.
   Write write;
+  // Of a commit.
+  WriteSet set;
   bool fresh = false;
   // The number drawn for a put, the next of a sequence, or the floor of versions.
   std::optional<std::int64_t> number;
@@ -39,6 +43,7 @@ struct Answer {
   std::vector<std::string> names;
   std::vector<PathRow> rows;
   Written written;
+  std::vector<Written> committed;
   std::string fence;
   std::int64_t number = 0;
 };

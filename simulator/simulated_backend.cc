@@ -91,6 +91,22 @@ class SimulatedBackend final : public Backend,
     co_return results;
   }
 
+  Future<std::vector<Result<std::vector<Written>>>> Commit(std::vector<WriteSet> sets) override {
+    std::vector<Request> requests;
+    for (WriteSet& set : sets) {
+      Request& request = requests.emplace_back(Kind::kCommit, "");
+      if (!set.operations.empty()) request.write.path = set.operations.front().path;
+      request.write.guard = set.guard;
+      request.set = std::move(set);
+    }
+    auto calling = Call(std::move(requests));
+    Answers answers = co_await calling;
+    METASTORE_CO_CHECK(answers);
+    std::vector<Result<std::vector<Written>>> results;
+    for (Answer& answer : *answers) Collect(answer.status, std::move(answer.committed), results);
+    co_return results;
+  }
+
   Future<void> Scan(std::string path, ScanOptions /*options*/, PageHandler handler) override {
     const auto self = shared_from_this();
     auto listing = Ask(Request(Kind::kScan, std::move(path)), &Answer::rows);

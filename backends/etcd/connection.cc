@@ -126,7 +126,8 @@ Future<std::string> Connection::Call(std::string method, std::string request, Ef
 
 Future<pb::TxnReply> Connection::Transact(const pb::Txn& txn, Effect effect) {
   const auto self = shared_from_this();
-  const int expected = txn.then_size();
+  const int if_held = txn.then_size();
+  const int if_not = txn.compares().empty() ? if_held : txn.otherwise_size();
   const std::int64_t known = history_.revision();
   auto call = Call("KV/Txn", txn.SerializeAsString(), effect);
   const auto bytes = co_await call;
@@ -134,7 +135,7 @@ Future<pb::TxnReply> Connection::Transact(const pb::Txn& txn, Effect effect) {
   pb::TxnReply reply;
   const absl::Status parsed = Parse(*bytes, reply, effect);
   METASTORE_CO_CHECK(parsed);
-  if (reply.replies_size() != expected) co_return Unreadable(effect);
+  if (reply.replies_size() != (reply.held() ? if_held : if_not)) co_return Unreadable(effect);
   if (const auto change = history_.Follow(reply.header(), known)) {
     const absl::Status lost = Expire(*change);
     co_return effect == Effect::kWrites ? MakeError(Error::kOutcomeUnknown, *change) : lost;

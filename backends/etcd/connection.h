@@ -51,7 +51,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   // `method` is "Service/Method". These fail with kUnavailable during a search.
   Future<std::string> Call(std::string method, std::string request, Effect effect);
-  // `txn` has no compares of its own, so there is one reply for each of its operations.
+  // There is one reply for each operation of the branch that ran.
   Future<pb::TxnReply> Transact(const pb::Txn& txn, Effect effect);
   // As Transact, for a transaction with puts. A full store gives kOverloaded, unless this very
   // transaction may be the one that filled it.

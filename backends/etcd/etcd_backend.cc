@@ -13,6 +13,7 @@
 #include "backends/etcd/reads.h"
 #include "backends/etcd/room.h"
 #include "backends/etcd/scan.h"
+#include "backends/etcd/transactions.h"
 #include "backends/etcd/watches.h"
 #include "backends/etcd/writes.h"
 #include "backends/schemes.h"
@@ -49,6 +50,7 @@ class EtcdBackend : public Backend, public std::enable_shared_from_this<EtcdBack
     info.timeout = timeout_;
     info.cluster = connection_->history().ClusterName();
     info.full = full_;
+    info.traits.transactions = true;
     info.traits.absence_guards = true;
     info.traits.sequence_guards = true;
     info.traits.nested_roots = true;
@@ -111,6 +113,10 @@ class EtcdBackend : public Backend, public std::enable_shared_from_this<EtcdBack
       session_.registered = std::ranges::any_of(*results, &Result<Written>::ok);
     }
     co_return std::move(results);
+  }
+
+  Future<std::vector<Result<std::vector<Written>>>> Commit(std::vector<WriteSet> sets) override {
+    return CommitSets(session_, std::move(sets));
   }
 
   Future<void> Scan(std::string path, ScanOptions options, PageHandler handler) override {

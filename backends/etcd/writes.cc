@@ -7,6 +7,7 @@
 #include <span>
 #include <utility>
 
+#include "backends/etcd/conditions.h"
 #include "backends/etcd/leases.h"
 #include "backends/etcd/plan.h"
 #include "backends/etcd/reads.h"
@@ -19,59 +20,15 @@ namespace {
 
 // Well under etcd's default limit of 1.5 MiB, which one write alone always fits.
 constexpr std::size_t kMaxTxnBytes = 1 << 20;
-// Each takes one of the transaction's operations.
-constexpr std::size_t kMaxAncestorsChecked = 64;
-// These fit beside that many ancestors, though each takes two operations.
+// These fit beside kMaxAncestorsChecked ancestors, though each takes two operations.
 constexpr std::size_t kMaxDrawsAtOnce = 28;
 constexpr std::size_t kMaxDrawBytes = 512 << 10;
-constexpr int kMaxDrawAttempts = 40;
-
-void SaysPresent(pb::Compare& compare) { compare.set_relation(pb::Compare::NOT_EQUAL); }
-
-void SaysLease(pb::Compare& compare, std::int64_t lease) {
-  compare.set_field(pb::Compare::LEASE);
-  compare.set_lease(lease);
-}
-
-void SaysRevision(pb::Compare& compare, std::int64_t revision) {
-  compare.set_field(pb::Compare::MOD_REVISION);
-  compare.set_mod_revision(revision);
-}
-
-// An absent key is at revision 0, and no version may match it.
-void SaysVersion(pb::Compare& compare, Version version) {
-  SaysRevision(compare, version.number() == 0 ? -1 : version.number());
-}
 
 // A sequence from which nothing was drawn has no counter.
 void SaysNext(pb::Compare& counter, std::int64_t next) {
   if (next == 0) return;
   counter.set_field(pb::Compare::VALUE);
   counter.set_value(std::to_string(next));
-}
-
-void RequireMayWrite(Plan& plan, const SessionContext& session, const std::optional<Guard>& guard) {
-  const Layout& layout = session.connection->layout();
-  if (session.flag_revision) {
-    // A migration cannot see a session without a member record, so it must not outlast the flag.
-    SaysRevision(plan.Require(Check::kSessionLives, layout.Key(kMigrationFlagPath)),
-                 *session.flag_revision);
-  } else {
-    SaysLease(plan.Require(Check::kSessionLives, layout.Key(MemberPath(session.lease))),
-              session.lease);
-  }
-  if (!guard) return;
-  pb::Compare& compare = plan.Require(Check::kGuardHolds, layout.Key(guard->path));
-  if (guard->absent) return;
-  guard->version ? SaysVersion(compare, *guard->version) : SaysPresent(compare);
-}
-
-std::vector<std::string> AncestorKeys(const Layout& layout, std::string_view parent) {
-  std::vector<std::string> keys;
-  for (; keys.size() < kMaxAncestorsChecked && parent != "/"; parent = ParentOf(parent)) {
-    keys.push_back(layout.Key(parent));
-  }
-  return keys;
 }
 
 void RequirePersistent(Plan& plan, const SessionContext& session, std::string_view parent) {
@@ -83,23 +40,6 @@ void RequirePersistent(Plan& plan, const SessionContext& session, std::string_vi
         0);
   }
 }
-
-// A current etcd denies a put whose check of an ancestor is outside the role. This finds such
-// ancestors, for later plans to leave out, and gives whether there are any.
-Future<bool> FindHiddenAncestors(SessionContext session, std::string parent) {
-  const std::vector<std::string> keys = AncestorKeys(session.connection->layout(), parent);
-  const auto found = co_await GetKeys(session, keys);
-  bool any = false;
-  for (std::size_t i = 0; found.ok() && i < keys.size(); ++i) {
-    if (ErrorOf((*found)[i]) != Error::kPermissionDenied) continue;
-    session.connection->hidden_ancestors().insert(keys[i]);
-    any = true;
-  }
-  co_return any;
-}
-
-// The member record, and others of the library's own, stay on the session's first lease.
-bool TakesAnyLease(const Write& write) { return write.ephemeral && !IsPrivate(write.path); }
 
 bool CreatesMemberRecord(const SessionContext& session, const Write& write) {
   return !session.registered && write.ephemeral && write.path == MemberPath(session.lease);
@@ -137,62 +77,6 @@ Plan PlanWrite(const SessionContext& session, const Write& write, std::int64_t l
     plan.Put(key, write.value, lease);
   }
   return plan;
-}
-
-absl::Status Refusal(const SessionContext& session, Check failed, const Write& write) {
-  const auto error = [&](Error kind, std::string_view what) {
-    return MakeError(kind, fmt::format("{} {}", Quote(write.path), what));
-  };
-  const Guard guard = write.guard.value_or(Guard());
-  switch (failed) {
-    case Check::kSessionLives:
-      return session.connection->Expire(
-          session.flag_revision ? "the migration flag has changed since etcd was found full"
-                                : "the session's member record is gone from etcd");
-    case Check::kGuardHolds:
-      return error(Error::kFenced,
-                   fmt::format("is guarded by {}, which {}", Quote(guard.path),
-                               guard.absent ? "exists now" : "is gone or has changed"));
-    case Check::kAncestorsPersist:
-      return error(Error::kInvalidArgument,
-                   "is below an ephemeral record, which takes no children");
-    case Check::kChildless:
-      return error(Error::kNotEmpty, "has children");
-    case Check::kExists:
-      return error(Error::kNotFound, "does not exist");
-    case Check::kAbsent:
-      return error(Error::kBadVersion, "exists already");
-    case Check::kAtVersion:
-      return error(Error::kBadVersion, "is not at the expected version");
-    case Check::kCounterUnmoved:
-      break;
-  }
-  return error(Error::kUnavailable, "got no sequence number: other clients kept drawing first");
-}
-
-// etcd 3.4 checks a user's permissions only on a transaction's outermost operations. So each key
-// is also named there, in the branch that never runs, and the operator's roles hold.
-void AskPermission(pb::Txn& txn, const Write& write, std::string key) {
-  // A full etcd refuses a transaction with a put in either branch.
-  if (write.remove) return txn.add_otherwise()->mutable_remove()->set_key(std::move(key));
-  pb::Put& put = *txn.add_otherwise()->mutable_put();
-  put.set_key(std::move(key));
-  put.set_keep_value(true);
-  put.set_keep_lease(true);
-}
-
-Written Outcome(const SessionContext& session, const Write& write, std::string path,
-                const pb::TxnReply& reply) {
-  Written written;
-  written.path = std::move(path);
-  if (!write.remove) {
-    Connection& connection = *session.connection;
-    connection.history().NotePut(connection.layout().RecordKey(written.path),
-                                 reply.header().revision());
-    written.stat =
-        StatOf(reply.header().revision(), write.ephemeral ? session.lease : 0, session.lease);
-  }
-  return written;
 }
 
 // A write of a batch, and the place for its result.
@@ -334,13 +218,6 @@ Plan PlanDraw(const SessionContext& session, const std::string& parent, const Se
   plan.Put(layout.CounterKey(parent), std::to_string(first + std::ssize(jobs)), 0);
   if (create_parent) plan.Put(layout.Key(parent), "", 0);
   return plan;
-}
-
-absl::Status SequenceUsedUp(std::string_view parent) {
-  return MakeError(Error::kUnsupported,
-                   fmt::format("the sequence of {} is used up: numbers end at {}; use another "
-                               "path, or delete this one once it has no children",
-                               Quote(parent), FormatCount(kEndOfSequence - 1)));
 }
 
 // Numbers `jobs`, which share a parent and a guard, from `floor` at least, and sets their results

@@ -174,6 +174,17 @@ Future<std::vector<Result<Written>>> LocalBackend::Apply(std::vector<Write> writ
   return Run<std::vector<Result<Written>>>(apply, Error::kOutcomeUnknown);
 }
 
+Future<std::vector<Result<std::vector<Written>>>> LocalBackend::Commit(std::vector<WriteSet> sets) {
+  using Outcomes = std::vector<Result<std::vector<Written>>>;
+  const auto commit = [&](Tree& tree) {
+    Outcomes outcomes;
+    outcomes.reserve(sets.size());
+    for (WriteSet& set : sets) outcomes.push_back(tree.Apply(std::move(set), caller_));
+    return outcomes;
+  };
+  return Run<Outcomes>(commit, Error::kOutcomeUnknown);
+}
+
 Future<void> LocalBackend::Scan(std::string path, ScanOptions /*options*/, PageHandler handler) {
   const Caller caller = caller_;  // the backend may be gone after a wait
   auto listing = Run<std::vector<PathRow>>([&](Tree& tree) { return tree.Subtree(path); });

@@ -49,6 +49,7 @@ class LocalBackend : public Backend {
                                                          bool fresh) override;
   Future<std::vector<std::string>> Children(std::string path, bool fresh) override;
   Future<std::vector<Result<Written>>> Apply(std::vector<Write> writes) override;
+  Future<std::vector<Result<std::vector<Written>>>> Commit(std::vector<WriteSet> sets) override;
   Future<void> Scan(std::string path, ScanOptions options, PageHandler handler) override;
   Future<void> Watch(std::string path) override;
   void Unwatch(std::string path) override;

@@ -63,8 +63,8 @@ void Table::RaiseNextVersion(std::int64_t least) { next_version_ = std::max(next
 
 std::vector<Change> Table::TakeChanges() { return std::exchange(changes_, {}); }
 
-void Table::UndoChanges() {
-  for (; !changes_.empty(); changes_.pop_back()) {
+void Table::UndoChanges(std::size_t kept) {
+  for (; changes_.size() > kept; changes_.pop_back()) {
     Replace(changes_.back().key, changes_.back().before);
   }
 }

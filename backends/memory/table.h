@@ -93,8 +93,9 @@ class Table {
 
   // The changes since the last call, in order.
   std::vector<Change> TakeChanges();
-  // Takes those changes back. Versions that were drawn stay drawn.
-  void UndoChanges();
+  std::size_t change_count() const { return changes_.size(); }
+  // Takes those changes back, all but the first `kept`. Versions that were drawn stay drawn.
+  void UndoChanges(std::size_t kept = 0);
 
  private:
   // Returns the row that was there.

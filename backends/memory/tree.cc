@@ -7,6 +7,7 @@
 #include "core/async.h"
 #include "core/path.h"
 #include "core/text.h"
+#include "core/transaction.h"
 
 namespace metastore::internal {
 namespace {
@@ -71,6 +72,7 @@ Traits TraitsOf(Scope scope) {
   traits.scope = scope;
   traits.ordered_revisions = true;
   traits.guarded_writes = scope == Scope::kSession;
+  traits.transactions = scope == Scope::kSession;
   traits.fences = scope == Scope::kIdentity;
   traits.atomic_sequences = scope == Scope::kSession;
   traits.sequence_guards = scope == Scope::kSession;
@@ -182,6 +184,31 @@ Result<Written> Tree::Apply(Write write, const Caller& caller) {
                                              : Put(std::move(write), caller);
   if (written.ok()) written->stat.made_parents = missing;
   return written;
+}
+
+Result<std::vector<Written>> Tree::Apply(WriteSet set, const Caller& caller) {
+  if (set.guard) {
+    if (absl::Status held = CheckGuard(*set.guard, caller); !held.ok()) return held;
+  }
+  const std::size_t earlier_changes = table_.change_count();
+  std::vector<Written> results(set.operations.size());
+  for (const std::size_t index : OrderOfApplication(set.operations)) {
+    Write& write = set.operations[index];
+    Result<Written> result = write.check ? Check(write, caller) : Apply(std::move(write), caller);
+    if (!result.ok()) {
+      table_.UndoChanges(earlier_changes);
+      return BlameOperation(index, result.status());
+    }
+    results[index] = *std::move(result);
+  }
+  return results;
+}
+
+Result<Written> Tree::Check(const Write& write, const Caller& caller) const {
+  const RowPtr row = table_.Find(write.path);
+  if (!row && !write.if_absent) return Refusal(Error::kBadVersion, write.path, "does not exist");
+  if (absl::Status met = CheckExpectation(write, row, caller.scope); !met.ok()) return met;
+  return Written{write.path, Stat()};
 }
 
 absl::Status Tree::CheckGuard(const Guard& guard, const Caller& caller) const {

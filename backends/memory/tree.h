@@ -51,6 +51,7 @@ class Tree {
   std::vector<PathRow> Subtree(std::string_view path) const;
 
   Result<Written> Apply(Write write, const Caller& caller);
+  Result<std::vector<Written>> Apply(WriteSet set, const Caller& caller);
 
   // The two steps of a sequential put, which Apply takes at once.
   Result<std::int64_t> Draw(std::string_view prefix, const Caller& caller);
@@ -69,6 +70,7 @@ class Tree {
  private:
   absl::Status CheckFence(const Write& write) const;
   absl::Status CheckGuard(const Guard& guard, const Caller& caller) const;
+  Result<Written> Check(const Write& write, const Caller& caller) const;
   Result<Written> Put(Write write, const Caller& caller);
   Result<Written> Delete(const Write& write, const Caller& caller);
   bool HasChildren(std::string_view path) const;

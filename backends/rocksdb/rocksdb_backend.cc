@@ -164,13 +164,15 @@ class RocksDbBackend final : public LocalBackend,
   // A put that the disk refuses has an unknown outcome and ends every session, with its locks. So
   // one that would not fit is refused here, before the tree has seen it.
   Future<std::vector<Result<Written>>> Apply(std::vector<Write> writes) override {
-    std::uint64_t bytes = 0;
-    for (const Write& write : writes) {
-      if (NeedsRoom(write)) bytes += kRowOverheadBytes + write.path.size() + write.value.size();
-    }
-    absl::Status room = bytes == 0 ? absl::OkStatus() : reserve_.CheckRoom(bytes);
-    if (room.ok()) return LocalBackend::Apply(std::move(writes));
-    return ApplyOnFullDisk(std::move(writes), std::move(room));
+    return SendIfRoom<Written>(std::move(writes), [this](std::vector<Write> allowed) {
+      return LocalBackend::Apply(std::move(allowed));
+    });
+  }
+
+  Future<std::vector<Result<std::vector<Written>>>> Commit(std::vector<WriteSet> sets) override {
+    return SendIfRoom<std::vector<Written>>(std::move(sets), [this](std::vector<WriteSet> allowed) {
+      return LocalBackend::Commit(std::move(allowed));
+    });
   }
 
   Future<void> CheckRoom(std::uint64_t records, std::uint64_t bytes) override {
@@ -191,19 +193,39 @@ class RocksDbBackend final : public LocalBackend,
  private:
   static constexpr std::uint64_t kRowOverheadBytes = 100;
 
-  static bool NeedsRoom(const Write& write) { return !write.remove && !IsPrivate(write.path); }
+  static std::uint64_t RoomFor(const Write& write) {
+    if (write.remove || write.check || IsPrivate(write.path)) return 0;
+    return kRowOverheadBytes + write.path.size() + write.value.size();
+  }
 
-  Future<std::vector<Result<Written>>> ApplyOnFullDisk(std::vector<Write> writes,
+  static std::uint64_t RoomFor(const WriteSet& set) {
+    std::uint64_t bytes = 0;
+    for (const Write& write : set.operations) bytes += RoomFor(write);
+    return bytes;
+  }
+
+  // Gives `send` all of the requests, or on a full disk those that need no room.
+  template <typename T, typename Request, typename Send>
+  Future<std::vector<Result<T>>> SendIfRoom(std::vector<Request> requests, Send send) {
+    std::uint64_t bytes = 0;
+    for (const Request& request : requests) bytes += RoomFor(request);
+    const absl::Status room = bytes == 0 ? absl::OkStatus() : reserve_.CheckRoom(bytes);
+    if (room.ok()) return send(std::move(requests));
+    return SendToFullDisk<T>(std::move(requests), send, room);
+  }
+
+  template <typename T, typename Request, typename Send>
+  static Future<std::vector<Result<T>>> SendToFullDisk(std::vector<Request> requests, Send send,
                                                        absl::Status full) {
-    std::vector<Result<Written>> results(writes.size(), full);
+    std::vector<Result<T>> results(requests.size(), full);
     std::vector<std::size_t> places;
-    std::vector<Write> allowed;
-    for (std::size_t i = 0; i < writes.size(); ++i) {
-      if (NeedsRoom(writes[i])) continue;
+    std::vector<Request> allowed;
+    for (std::size_t i = 0; i < requests.size(); ++i) {
+      if (RoomFor(requests[i]) != 0) continue;
       places.push_back(i);
-      allowed.push_back(std::move(writes[i]));
+      allowed.push_back(std::move(requests[i]));
     }
-    auto applying = LocalBackend::Apply(std::move(allowed));
+    auto applying = send(std::move(allowed));
     auto applied = co_await applying;
     METASTORE_CO_CHECK(applied);
     for (std::size_t i = 0; i < places.size(); ++i) results[places[i]] = std::move((*applied)[i]);

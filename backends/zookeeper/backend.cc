@@ -73,6 +73,7 @@ class ZooKeeperBackend final : public Backend,
     info.traits.steps_sequences = true;
     info.traits.sequence_guards = true;
     info.traits.children_draw_numbers = true;
+    info.traits.transactions = true;
     co_return info;
   }
 
@@ -106,6 +107,10 @@ class ZooKeeperBackend final : public Backend,
 
   Future<std::vector<Result<Written>>> Apply(std::vector<Write> writes) override {
     return writer_.Apply(std::move(writes));
+  }
+
+  Future<std::vector<Result<std::vector<Written>>>> Commit(std::vector<WriteSet> sets) override {
+    return writer_.Apply(std::move(sets));
   }
 
   Future<void> Scan(std::string path, ScanOptions options, PageHandler handler) override {

@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <limits>
 #include <utility>
 
 #include "core/path.h"
@@ -12,81 +11,13 @@
 namespace metastore::internal::zk {
 namespace {
 
-// A write that loses this many races goes back to the store, which knows its deadline.
-constexpr int kMaxSetbacks = 16;
-
-bool MustCreate(const Write& write) { return write.if_absent || write.sequential; }
-bool MayCreate(const Write& write) { return !write.remove && !write.if_version; }
-bool IsNull(const Write& write) { return write.null_value && write.value.empty(); }
-bool IsPlainPut(const Write& write) {
-  return MayCreate(write) && !MustCreate(write) && !write.ephemeral;
-}
-
-// The server takes -1 for any version, and has no room for larger numbers. A read can show that
-// one of those does not match, but no write can depend on its matching.
-bool ServerCanCompare(const std::optional<Version>& version) {
-  return !version ||
-         (version->number() >= 0 && version->number() < std::numeric_limits<std::uint32_t>::max());
-}
-
-std::int32_t Expecting(const std::optional<Version>& version) {
-  return version ? static_cast<std::int32_t>(version->number()) : Op::kAnyVersion;
-}
-
 bool Matches(const std::optional<Version>& version, const NodeStat& stat) {
   return !version || version->number() == ToVersion(stat.version).number();
-}
-
-// Whether a read shows why an operation got `code`.
-bool ShowsInRead(Code code) {
-  return code == Code::kNoNode || code == Code::kNodeExists || code == Code::kBadVersion ||
-         code == Code::kNotEmpty || code == Code::kNoChildrenForEphemerals;
 }
 
 absl::Status Fenced(const Write& write) {
   return MakeError(Error::kFenced, fmt::format("{} is guarded by {}, which is gone or has changed",
                                                Quote(write.path), Quote(write.guard->path)));
-}
-
-absl::Status Missing(const Write& write) {
-  const absl::Status missing = ToStatus(Code::kNoNode, write.path);
-  return write.remove ? missing : MakeError(Error::kBadVersion, MessageOf(missing));
-}
-
-absl::Status AtLastVersion(std::string_view path) {
-  return MakeError(Error::kUnsupported,
-                   Quote(path) +
-                       " is at version 4,294,967,295, the last, which ZooKeeper cannot "
-                       "compare; put it once without a condition, which takes it to version 0");
-}
-
-absl::Status SequenceFull(const Write& write) {
-  return MakeError(Error::kUnsupported,
-                   fmt::format("the sequence of {} is used up: ZooKeeper's numbers end at {}; use "
-                               "another path, or delete this one once it has no children",
-                               Quote(ParentOf(write.path)), FormatCount(kEndOfSequence - 1)));
-}
-
-// Whether no other child can have the number that the server put after `prefix`.
-bool HasOwnNumber(std::string_view numbered_path, std::string_view prefix) {
-  const auto number = ParseNumber<std::int64_t>(numbered_path.substr(prefix.size()));
-  return number && *number >= 0 && *number < kEndOfSequence;
-}
-
-// The error of a write at the store's `path`, whose step `op` got the verdict.
-absl::Status Blame(const Verdict& verdict, const Op& op, std::string_view path) {
-  if (!verdict.explanation.ok()) return verdict.explanation;
-  // The right to create or delete a node is in its parent's list.
-  const bool creating = op.kind == Op::Kind::kCreate;
-  if (verdict.code != Code::kNoAuth || !(creating || op.kind == Op::Kind::kDelete)) {
-    return ToStatus(verdict.code, path);
-  }
-  return MakeError(Error::kPermissionDenied,
-                   fmt::format("{} is protected by a ZooKeeper ACL: that of the znode {} does not "
-                               "let this client {} {}; check the username and password, or grant "
-                               "that right",
-                               Quote(path), Quote(ParentOf(op.path)),
-                               creating ? "create" : "delete", Quote(NameOf(op.path))));
 }
 
 }  // namespace
@@ -102,8 +33,7 @@ Batch::Batch(std::vector<Write> writes, const Chroot& chroot, Setting setting)
     item.write = std::move(writes[i]);
     const Write& write = item.write;
     if (chroot.IsSystem(write.path)) {
-      Fail(item, MakeError(Error::kInvalidArgument,
-                           Quote(write.path) + " belongs to ZooKeeper; choose another path"));
+      Fail(item, BelongsToZooKeeper(write.path));
       continue;
     }
     item.path = write.sequential ? chroot.PrefixToServer(write.path) : chroot.ToServer(write.path);
@@ -167,7 +97,7 @@ void Batch::Learn(const std::vector<std::string>& paths, const std::vector<Node>
   DropSettled();
 }
 
-const Batch::Sighting* Batch::Seen(std::string_view path) const {
+const Sighting* Batch::Seen(std::string_view path) const {
   if (seen_.empty()) return nullptr;
   const auto found = seen_.find(std::string(path));
   return found == seen_.end() ? nullptr : &found->second;
@@ -214,32 +144,6 @@ absl::Status Batch::Refusal(const Item& item) const {
   return absl::OkStatus();
 }
 
-std::vector<Op> Batch::OpsFor(const Item& item) const {
-  const Write& write = item.write;
-  const Sighting* seen = Seen(item.path);
-  const bool present = seen != nullptr ? seen->has_value() : !item.expect_absent;
-  std::vector<Op> ops;
-  const auto add = [&](Op::Kind kind, std::int32_t version = Op::kAnyVersion) {
-    ops.push_back({kind, item.path, kind == Op::Kind::kDelete ? std::string_view() : write.value,
-                   version, write.ephemeral, write.sequential, IsNull(write)});
-  };
-
-  if (write.remove) {
-    add(Op::Kind::kDelete, Expecting(write.if_version));
-  } else if (MustCreate(write) || (!present && !write.if_version)) {
-    add(Op::Kind::kCreate);
-  } else if (!write.ephemeral) {
-    add(Op::Kind::kSet, Expecting(write.if_version));
-  } else if (seen != nullptr && *seen && (*seen)->owner == setting_.session) {
-    add(Op::Kind::kSet, write.if_version ? Expecting(write.if_version) : (*seen)->version);
-  } else {
-    // A node never changes its owner.
-    add(Op::Kind::kDelete, Expecting(write.if_version));
-    add(Op::Kind::kCreate);
-  }
-  return ops;
-}
-
 bool Batch::AllowForAcls(std::size_t bytes) {
   return std::exchange(setting_.acl_bytes, std::max(setting_.acl_bytes, bytes)) < bytes;
 }
@@ -279,7 +183,8 @@ std::vector<Op>& Batch::Plan(std::size_t budget) {
 // Adds as much of the item as fits. False if that is not all of it.
 bool Batch::PlanItem(std::size_t index) {
   const Item& item = items_[index];
-  std::vector<Op> own = OpsFor(item);
+  std::vector<Op> own =
+      StepsFor(item.write, item.path, Seen(item.path), item.expect_absent, setting_.session);
   // An earlier write of the plan makes this record, as its parent.
   if (!creating_.empty() && !item.write.sequential && creating_.contains(item.path)) return false;
   const std::size_t own_bytes = (item.write.if_next_sequence ? 3 : 1) * own.back().bytes() +
@@ -414,7 +319,7 @@ Batch::Chore Batch::OnRefused(const Verdict& verdict) {
   Chore chore;
   if (role == Role::kStamp) {
     chore.restore_stamp = code == Code::kNoNode && ++item.setbacks < kMaxSetbacks;
-    if (!chore.restore_stamp) FailCreates(ToStatus(code, kStampsPath));
+    if (!chore.restore_stamp) FailCreates(ToStatus(code, kStampsPath), /*only_ephemeral=*/false);
     return chore;
   }
   if (DependsOnEarlier(index)) {

@@ -9,68 +9,40 @@
 #include <unordered_set>
 #include <vector>
 
-#include "backends/zookeeper/protocol.h"
+#include "backends/zookeeper/planner.h"
+#include "backends/zookeeper/steps.h"
 
 namespace metastore::internal::zk {
 
-// Turns independent writes into transactions, which are all-or-nothing. It only decides; Writer
-// does the talking:
+// Plans independent writes.
 //
-//   until done():  read Questions() and Learn(), if there are any
-//                  commit Plan() and Digest() the verdict
-//
-// It first guesses what each write needs, and sends them all. A transaction that fails names only
-// its first culprit, so the batch then reads the records of all the others. That settles every
-// conflict and finds every missing parent at once, and the next transaction normally succeeds.
-class Batch {
+// It first guesses what each write needs, and sends them all. A multi that fails names only its
+// first culprit, so the batch then reads the records of all the others. That settles every conflict
+// and finds every missing parent at once, and the next multi normally succeeds.
+class Batch final : public Planner {
  public:
-  struct Setting {
-    SessionId session = 0;
-    std::size_t acl_bytes = 0;
-    // The server's path of the record whose set gives a transaction's zxid.
-    std::string stamp;
-    // Guess that an unconditional put has no record yet.
-    bool expect_absent = false;
-    // Read the parent of each sequential put first, since some sequence has been seen to be full.
-    bool check_sequences = false;
-  };
-
-  // What Writer must do after a verdict, before the next plan.
-  struct Chore {
-    bool restore_stamp = false;
-    // Use up this many sequence numbers below the server's path `parent`: their names are taken.
-    std::int64_t skip_numbers = 0;
-    std::string parent = {};
-  };
-
   Batch(std::vector<Write> writes, const Chroot& chroot, Setting setting);
   Batch(const Batch&) = delete;
   Batch& operator=(const Batch&) = delete;
 
-  bool done() const { return open_.empty(); }
+  bool done() const override { return open_.empty(); }
+  std::vector<std::string> Questions() const override;
+  void Learn(const std::vector<std::string>& paths, const std::vector<Node>& nodes) override;
 
-  // The server's paths to read before the next plan. The read must be fresh, unless a verdict has
-  // just shown the server to be up to date.
-  std::vector<std::string> Questions() const;
-  void Learn(const std::vector<std::string>& paths, const std::vector<Node>& nodes);
+  // The smallest plan has one write, or one missing parent, with its guard and the stamp.
+  std::vector<Op>& Plan(std::size_t budget) override;
+  std::size_t plan_bytes() const override { return bytes_; }
+  bool plan_can_shrink() const override;
+  bool plan_uses_stamp() const override {
+    return !roles_.empty() && roles_.back().role == Role::kStamp;
+  }
+  bool AllowForAcls(std::size_t bytes) override;
+  Chore Digest(Verdict verdict) override;
 
-  // The next transaction. It refers to values that the batch holds. It is over `budget` bytes only
-  // if it has no more than one write, or one missing parent, with its guard and the stamp.
-  std::vector<Op>& Plan(std::size_t budget = kBatchBytes);
-  // At most the size of its request, and whether a smaller budget would make that smaller.
-  std::size_t plan_bytes() const { return bytes_; }
-  bool plan_can_shrink() const;
-  // Makes later plans leave this much room for each create's access list. False if they did.
-  bool AllowForAcls(std::size_t bytes);
-  bool plan_uses_stamp() const { return !roles_.empty() && roles_.back().role == Role::kStamp; }
-  Chore Digest(Verdict verdict);
-
-  // Fails the writes of the plan. An unknown outcome spares one of which it has only the parents.
-  void FailPlan(const absl::Status& error);
-  // Fails those of them that create a record.
-  void FailCreates(const absl::Status& error, bool only_ephemeral = false);
-  // Fails every write that is still open. None of them is on its way.
-  void FailRest(const absl::Status& error);
+  // An unknown outcome spares a write of which the plan has only the parents.
+  void FailPlan(const absl::Status& error) override;
+  void FailCreates(const absl::Status& error, bool only_ephemeral) override;
+  void FailRest(const absl::Status& error) override;
 
   std::vector<Result<Written>> TakeResults();
   // What the next batch should guess.
@@ -100,13 +72,10 @@ class Batch {
     std::vector<std::string> made_parents;
     std::optional<Result<Written>> result;
   };
-  // A record as it was read: its Stat, or nullopt if it was absent.
-  using Sighting = std::optional<NodeStat>;
 
   const Sighting* Seen(std::string_view path) const;
   bool SeenAbsent(std::string_view path) const;
   absl::Status Refusal(const Item& item) const;
-  std::vector<Op> OpsFor(const Item& item) const;
   bool PlanItem(std::size_t index);
   void Add(Op op, Role role, std::size_t item);
   void DropLastStep();

@@ -6,7 +6,8 @@ if have_zookeeper
     'backend.cc', 'batch.cc', 'client_log.cc', 'connection.cc', 'count.cc', 'ensemble.cc',
     'inheritance.cc', 'listing_audit.cc', 'multi.cc', 'protocol.cc', 'quota.cc', 'reader.cc',
     'request_limit.cc', 'scan.cc', 'server_list.cc', 'session.cc', 'side_connection.cc',
-    'syntax.cc', 'version.cc', 'wire.cc', 'writer.cc',
+    'steps.cc', 'syntax.cc', 'transaction_batch.cc', 'transaction_plan.cc', 'version.cc',
+    'wire.cc', 'writer.cc',
     include_directories: includes,
     dependencies: common_deps + zookeeper_c.get_variable('zookeeper_dep'))
   backend_flags += '-DMETASTORE_WITH_ZOOKEEPER'

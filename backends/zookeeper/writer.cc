@@ -3,9 +3,11 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <deque>
 #include <utility>
 
 #include "backends/zookeeper/quota.h"
+#include "backends/zookeeper/transaction_batch.h"
 #include "core/path.h"
 #include "core/text.h"
 
@@ -48,10 +50,13 @@ absl::Status TooLarge(std::string_view server_path, std::size_t bytes) {
 
 std::string Writer::StampPath() const { return fmt::format("{}/{:x}", kStampsPath, session_.id()); }
 
+Planner::Setting Writer::CurrentSetting() const {
+  return {session_.id(), AclBytes(session_.access()), chroot_.ToServer(StampPath()), expect_absent_,
+          check_sequences_};
+}
+
 Future<std::vector<Result<Written>>> Writer::Apply(std::vector<Write> writes) {
-  Batch batch(std::move(writes), chroot_,
-              {session_.id(), AclBytes(session_.access()), chroot_.ToServer(StampPath()),
-               expect_absent_, check_sequences_});
+  Batch batch(std::move(writes), chroot_, CurrentSetting());
   for (bool first = true; !batch.done(); first = false) {
     const absl::Status advanced = co_await Advance(batch, first);
     if (!advanced.ok()) batch.FailRest(AsPreparation(advanced));
@@ -61,8 +66,43 @@ Future<std::vector<Result<Written>>> Writer::Apply(std::vector<Write> writes) {
   co_return batch.TakeResults();
 }
 
-// One transaction, with what must come before and after it.
-Future<void> Writer::Advance(Batch& batch, bool first) {
+Future<std::vector<Result<std::vector<Written>>>> Writer::Apply(std::vector<WriteSet> sets) {
+  const Planner::Setting setting = CurrentSetting();
+  std::deque<TransactionPlan> transactions;
+  std::vector<TransactionPlan*> packed;
+  for (WriteSet& set : sets) {
+    TransactionPlan& plan = transactions.emplace_back(std::move(set), chroot_, setting);
+    if (!plan.done() && plan.Questions().empty()) packed.push_back(&plan);
+  }
+  if (packed.size() > 1) (void)co_await Send(std::move(packed));
+
+  std::vector<Future<void>> alone;
+  for (TransactionPlan& plan : transactions) {
+    if (!plan.done()) alone.push_back(Send({&plan}));
+  }
+  (void)co_await AllOf(std::move(alone));
+
+  std::vector<Result<std::vector<Written>>> results;
+  std::ptrdiff_t creations_ahead = 0;
+  for (TransactionPlan& plan : transactions) {
+    creations_ahead += plan.creations_ahead();
+    results.push_back(plan.TakeResult());
+  }
+  if (creations_ahead != 0) expect_absent_ = creations_ahead > 0;
+  co_return results;
+}
+
+Future<void> Writer::Send(std::vector<TransactionPlan*> transactions) {
+  TransactionBatch batch(std::move(transactions), CurrentSetting());
+  for (bool first = true; !batch.done(); first = false) {
+    const absl::Status advanced = co_await Advance(batch, first);
+    if (!advanced.ok()) batch.FailRest(AsPreparation(advanced));
+  }
+  co_return absl::OkStatus();
+}
+
+// One multi, with what must come before and after it.
+Future<void> Writer::Advance(Planner& batch, bool first) {
   if (const std::vector<std::string> paths = batch.Questions(); !paths.empty()) {
     const Result<std::vector<Node>> nodes = co_await reader_.Read(Query::kData, paths, first);
     METASTORE_CO_CHECK(nodes);
@@ -75,7 +115,7 @@ Future<void> Writer::Advance(Batch& batch, bool first) {
   if (batch.plan_uses_stamp() && !has_stamp_) {
     const absl::Status stamped = co_await Ensure(StampPath(), true);
     if (!stamped.ok()) {
-      batch.FailCreates(stamped);
+      batch.FailCreates(stamped, /*only_ephemeral=*/false);
       co_return absl::OkStatus();
     }
     has_stamp_ = true;
@@ -108,7 +148,7 @@ Future<void> Writer::Advance(Batch& batch, bool first) {
     co_return verdict.status();
   }
 
-  const Batch::Chore chore = batch.Digest(*std::move(verdict));
+  const Planner::Chore chore = batch.Digest(*std::move(verdict));
   if (chore.restore_stamp) has_stamp_ = false;
   if (chore.skip_numbers == 0) co_return absl::OkStatus();
   // If this fails, so will the next try of the one write that needs it.
@@ -117,7 +157,7 @@ Future<void> Writer::Advance(Batch& batch, bool first) {
 }
 
 // Whether the plan may be sent. If not, the next one is smaller, or lacks the writes at fault.
-Future<bool> Writer::CheckSizes(Batch& batch, const std::vector<Op>& ops, RequestLimit& limit) {
+Future<bool> Writer::CheckSizes(Planner& batch, const std::vector<Op>& ops, RequestLimit& limit) {
   const Result<bool> request_fits = co_await limit.Admits(batch.plan_bytes());
   METASTORE_CO_CHECK(request_fits);
   if (!*request_fits) {

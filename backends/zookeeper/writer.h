@@ -11,6 +11,7 @@
 #include "backends/zookeeper/inheritance.h"
 #include "backends/zookeeper/reader.h"
 #include "backends/zookeeper/session.h"
+#include "backends/zookeeper/transaction_plan.h"
 
 namespace metastore::internal::zk {
 
@@ -30,13 +31,16 @@ class Writer {
 
   // As on Backend.
   Future<std::vector<Result<Written>>> Apply(std::vector<Write> writes);
+  Future<std::vector<Result<std::vector<Written>>>> Apply(std::vector<WriteSet> sets);
   Future<std::int64_t> NextSequence(std::string parent);
   Future<void> AdvanceSequence(std::string parent, std::int64_t next);
 
  private:
   std::string StampPath() const;
-  Future<void> Advance(Batch& batch, bool first);
-  Future<bool> CheckSizes(Batch& batch, const std::vector<Op>& ops, RequestLimit& limit);
+  Planner::Setting CurrentSetting() const;
+  Future<void> Send(std::vector<TransactionPlan*> transactions);
+  Future<void> Advance(Planner& batch, bool first);
+  Future<bool> CheckSizes(Planner& batch, const std::vector<Op>& ops, RequestLimit& limit);
   void NoteEphemerals(const std::vector<Op>& ops, const Verdict& verdict);
   Future<Verdict> Commit(const std::vector<Op>& ops);
   Future<void> Ensure(std::string path, bool ephemeral);

@@ -67,6 +67,8 @@ struct Traits {
   bool sequence_guards = false;
   // Each new child uses up a number of its parent's sequence, even if it is not sequential.
   bool children_draw_numbers = false;
+  // Backend::Commit works.
+  bool transactions = false;
 };
 
 struct SessionInfo {
@@ -142,7 +144,22 @@ struct Write {
   // For a delete: it fails with kBadVersion unless exactly so many numbers have been drawn below
   // the record. The server checks that in one step with the delete.
   std::optional<std::int64_t> if_next_sequence;
+  // Only in a WriteSet: it changes nothing, and stands for Transaction::Check.
+  bool check = false;
 };
+
+// A transaction that keeps to the limit and the rules in transaction.h. Its operations have only
+// the options that a user can give.
+struct WriteSet {
+  WriteSet() = default;
+
+  std::vector<Write> operations;
+  // If this does not hold, the transaction fails with kFenced.
+  std::optional<Guard> guard;
+};
+
+// `error`, as that of a transaction which failed on the operation at `index`.
+absl::Status BlameOperation(std::size_t index, const absl::Status& error);
 
 // A record that Scan found.
 struct Entry {
@@ -252,6 +269,10 @@ class Backend {
   // and one's failure must not fail another. Only sequential puts share a path with a write in
   // flight. If the future itself fails, its error holds for every write.
   virtual Future<std::vector<Result<Written>>> Apply(std::vector<Write> writes) = 0;
+
+  // As Apply, for transactions, which are independent of each other. Each applies whole or not at
+  // all, and if it does, has a result for each operation. Needed with `transactions`.
+  virtual Future<std::vector<Result<std::vector<Written>>>> Commit(std::vector<WriteSet> sets);
 
   // Gives `handler` each record at or below `path`, once, in any order and in pages of a few
   // megabytes at most. It is as fresh as a fresh read, but no snapshot. "/" is given only if it has

@@ -14,7 +14,7 @@ namespace metastore {
 // Later releases may add more at the end.
 enum class Capability {
   kGuardedWrites,     // a write through a lock's handle applies only while the lock is held
-  kTransactions,      // several writes apply as one; no backend has them yet
+  kTransactions,      // Store::Commit applies several writes as one
   kOrderedSequences,  // the records of sequential puts appear in the order of their numbers
 };
 

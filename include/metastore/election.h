@@ -68,6 +68,8 @@ class Candidate {
   // As on LockHandle: kFenced unless this candidate leads.
   Future<Written> Put(std::string_view path, std::string value, PutOptions options = {}) const;
   Future<void> Delete(std::string_view path, DeleteOptions options = {}) const;
+  Future<std::vector<Written>> Commit(const Transaction& transaction,
+                                      CommitOptions options = {}) const;
   Future<void> DeleteTree(std::string_view path) const;
 
   // Stops leading and standing at once, and completes when its record is gone. It is idempotent,

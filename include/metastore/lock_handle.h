@@ -67,6 +67,8 @@ class LockHandle {
   //                 0.1.0 is writing to.
   Future<Written> Put(std::string_view path, std::string value, PutOptions options = {}) const;
   Future<void> Delete(std::string_view path, DeleteOptions options = {}) const;
+  Future<std::vector<Written>> Commit(const Transaction& transaction,
+                                      CommitOptions options = {}) const;
   // Each record's delete is guarded. After an error, part of the tree may be gone.
   Future<void> DeleteTree(std::string_view path) const;
 

@@ -16,4 +16,5 @@
 #include <metastore/stats.h>
 #include <metastore/store.h>
 #include <metastore/table_view.h>
+#include <metastore/transaction.h>
 #include <metastore/work_queue.h>

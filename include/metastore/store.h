@@ -24,6 +24,7 @@ struct StoreAccess;
 }  // namespace internal
 
 struct StoreStats;  // in stats.h
+class Transaction;  // in transaction.h
 
 struct ReadOptions {
   // See every write that any client had completed before the call, past caches and replica lag.
@@ -52,11 +53,16 @@ struct DeleteOptions {
   std::optional<Duration> timeout = std::nullopt;
 };
 
+struct CommitOptions {
+  std::optional<Duration> timeout = std::nullopt;
+};
+
 // g++ 12 miscompiles other aggregates inside co_await.
 static_assert(std::is_trivially_copyable_v<ReadOptions> &&
               std::is_trivially_copyable_v<ListOptions> &&
               std::is_trivially_copyable_v<PutOptions> &&
-              std::is_trivially_copyable_v<DeleteOptions>);
+              std::is_trivially_copyable_v<DeleteOptions> &&
+              std::is_trivially_copyable_v<CommitOptions>);
 
 enum class SessionEventType {
   kConnectionLost,        // the server is silent; the session may still be alive
@@ -136,6 +142,14 @@ class Store {
   //   kNotFound: there was nothing. kNotEmpty: someone added a child meanwhile.
   // After any other error too, part of the tree may be gone.
   Future<void> DeleteTree(std::string_view path) const;
+
+  // Applies all of the operations or none, and gives a result for each. That of a check or a delete
+  // holds only its path. Like a write, it keeps its place among the calls on each of its paths.
+  //   The error of one operation, which FailedOperation names.
+  //   kInvalidArgument: it breaks the limit or a rule in transaction.h, and was not sent.
+  //   kUnsupported:     the store lacks Capability::kTransactions, as Oxia does.
+  Future<std::vector<Written>> Commit(const Transaction& transaction,
+                                      CommitOptions options = {}) const;
 
   // Reports changes at and below `path`, this store's own included, from the time that the future
   // completes. Events carry no values, and quick changes to one record may be reported as one.

@@ -51,7 +51,7 @@ class CapabilitiesTest : public ::testing::Test, public Scene {
 TEST_F(CapabilitiesTest, InfoFollowsTheMove) {
   Store& store = AddReadyClient("app").store();
   EXPECT_TRUE(*store.Supports(kOrder).Get());
-  EXPECT_FALSE(*store.Supports(Capability::kTransactions).Get());
+  EXPECT_TRUE(*store.Supports(Capability::kTransactions).Get());
   EXPECT_THAT(store.Info().Get()->forwarded_from, IsEmpty());
   ASSERT_OK(Migrate());
   cluster.RunUntilIdle();

@@ -1,7 +1,7 @@
 simulation_lib = static_library('simulation',
   'simulation.cc', 'faults.cc', 'data_workloads.cc', 'history_workloads.cc', 'lock_workloads.cc',
   'barrier_workloads.cc', 'journal_workload.cc', 'queue_workload.cc',
-  'sweep_workload.cc',
+  'sweep_workload.cc', 'transfer_workload.cc',
   include_directories: includes, dependencies: common_deps)
 
 executable('sim', 'main.cc', link_with: simulation_lib, dependencies: internal_dep)

@@ -33,11 +33,13 @@ struct Offer {
 };
 
 // Those with the most to go wrong are here twice.
-constexpr std::array<Offer, 16> kOffers = {{
+constexpr std::array<Offer, 18> kOffers = {{
     {"registers", Registers},
     {"registers", Registers},
     {"sequences", Sequences},
     {"counters", Counters},
+    {"transfers", Transfers},
+    {"transfers", Transfers},
     {"configuration", Configuration},
     {"resource locks", ResourceLocks},
     {"resource locks", ResourceLocks},
@@ -113,7 +115,8 @@ class MigrationWorkload final : public Workload {
     options.max_pause = milliseconds(sim_.faulty() && sim_.OneIn(2) ? 300 : 2000);
     options.offline = sim_.OneIn(5);
     options.rehearse = sim_.OneIn(6);
-    options.drop_capabilities = {Capability::kOrderedSequences};  // no workload needs the order
+    // No workload needs the order, and transfers stop where there are no transactions.
+    options.drop_capabilities = {Capability::kOrderedSequences, Capability::kTransactions};
     const bool alone = attempts_.empty() && sim_.FindActor("other-coordinator") == nullptr;
 
     if (sim_.OneIn(8)) {

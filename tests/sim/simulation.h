@@ -205,6 +205,7 @@ std::function<void()> StartFaults(Simulation& sim);
 std::unique_ptr<Workload> Registers(Simulation& sim);
 std::unique_ptr<Workload> Sequences(Simulation& sim);
 std::unique_ptr<Workload> Counters(Simulation& sim);
+std::unique_ptr<Workload> Transfers(Simulation& sim);
 std::unique_ptr<Workload> Configuration(Simulation& sim);
 std::unique_ptr<Workload> ResourceLocks(Simulation& sim);
 std::unique_ptr<Workload> QueuedLocks(Simulation& sim);

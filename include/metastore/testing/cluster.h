@@ -82,6 +82,7 @@ class Client {
 //
 //                                    Scope::kSession (ZooKeeper)   Scope::kIdentity (Oxia)
 //   a write can be made to depend on another record                a fence
+//   transactions                     yes                           no
 //   a sequential put                 is atomic                     draws, then creates
 //   versions                         start at 0 for each record    come from one counter
 //   an ephemeral put, over another   deletes and creates           binds the record anew
@@ -159,6 +160,7 @@ struct Operation {
     kOpenFence,
     kCloseFence,  // its path is the fence's name
     kShutOutFormerMembers,
+    kCommit,  // a whole transaction; its path is that of its first operation
   };
 
   Operation() = default;
@@ -168,7 +170,7 @@ struct Operation {
   std::string_view server;
   // That of a sequential put has no number.
   std::string_view path;
-  // Set for kPut, kDelete and kDraw.
+  // Set for kPut, kDelete and kDraw. For kCommit it holds only the path and the guard.
   const Write* write = nullptr;
 };
 
@@ -181,7 +183,8 @@ class Match {
   Match& Gets() { return Of(Operation::Kind::kGet); }
   Match& Puts() { return Of(Operation::Kind::kPut); }
   Match& Deletes() { return Of(Operation::Kind::kDelete); }
-  // Puts and deletes.
+  Match& Commits() { return Of(Operation::Kind::kCommit); }
+  // Puts, deletes and commits.
   Match& Writes();
   Match& At(std::string path);
   // At or below.

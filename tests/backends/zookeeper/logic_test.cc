@@ -288,7 +288,7 @@ class Tree {
       }
       batch.Learn(paths, answers);
       if (before_commit) std::exchange(before_commit, nullptr)();
-      if (!batch.done()) batch.Digest(Commit(batch.Plan()));
+      if (!batch.done()) batch.Digest(Commit(batch.Plan(kBatchBytes)));
     }
     std::vector<Error> outcomes;
     for (const auto& result : batch.TakeResults()) outcomes.push_back(ErrorOf(result));
