@@ -7,6 +7,7 @@ namespace {
 
 constexpr Option kFresh = {"fresh", "", "see every completed write, past replica lag"};
 constexpr Option kIfVersion = {"if-version", "V", "only if the record is at this version"};
+constexpr Option kIfAbsent = {"if-absent", "", "only if there is no record"};
 constexpr Option kTo = {.name = "to", .value = "URL", .help = "the target", .required = true};
 constexpr Option kReuseTarget = {"reuse-target", "",
                                  "use a target whose dead coordinator cannot be shut out"};
@@ -72,7 +73,7 @@ std::vector<Command> RecordCommands() {
        .details = "A VALUE of - is read from standard input, except in the shell. Put -- before a "
                   "value that starts with a dash.",
        .options = {kIfVersion,
-                   {"if-absent", "", "only if there is no record"},
+                   kIfAbsent,
                    {"sequential", "", "append a rising number to the path, and print the path"},
                    {"ephemeral", "", "in the shell only: delete the record when the shell ends"}},
        .examples = {"put /app/greeting hello", "put /app/state - < state.bin",
@@ -100,6 +101,47 @@ std::vector<Command> RecordCommands() {
                   "--json each command gets exactly one line in reply. Without, a script exits "
                   "with the code of its last failure.",
        .examples = {"shell", "shell --json < commands.txt"}},
+  };
+}
+
+std::vector<Command> TransactionCommands() {
+  return {
+      {.name = "txn",
+       .operands = "",
+       .run = Txn,
+       .summary = "apply lines of put, rm and check, all or none",
+       .details = "It reads the lines from standard input, as the shell would. Every condition is "
+                  "about the records as they were before. A transaction has at most 40 operations "
+                  "and 1,000,000 bytes. Oxia has no transactions.",
+       .examples = {"txn < changes.txt"}},
+      {.name = "begin",
+       .operands = "",
+       .run = Begin,
+       .in_shell = true,
+       .summary = "in the shell: start a transaction",
+       .details = "Lines of put, rm and check are then collected until commit or rollback. Reads "
+                  "run at once, and do not see what has been collected.",
+       .examples = {"shell <<< $'begin\\nput /a 1\\nput /b 2\\ncommit'"}},
+      {.name = "check",
+       .operands = "PATH",
+       .run = Check,
+       .in_shell = true,
+       .summary = "in a transaction: require that a record exists",
+       .options = {kIfVersion, kIfAbsent},
+       .examples = {"txn <<< $'check /a --if-version 3\\nput /b 2'"}},
+      {.name = "commit",
+       .operands = "",
+       .run = CommitTransaction,
+       .in_shell = true,
+       .summary = "in the shell: apply the transaction, all or none",
+       .details = "It applies nothing if a line since begin was refused.",
+       .examples = {"shell <<< $'begin\\nrm /a\\nput /b 1\\ncommit'"}},
+      {.name = "rollback",
+       .operands = "",
+       .run = Rollback,
+       .in_shell = true,
+       .summary = "in the shell: drop the transaction",
+       .examples = {"shell <<< $'begin\\nrm /a\\nrollback'"}},
   };
 }
 
@@ -315,7 +357,8 @@ std::vector<Command> OtherCommands() {
 const std::vector<Command>& Commands() {
   static const std::vector<Command> all = [] {
     std::vector<Command> commands;
-    for (auto* group : {RecordCommands, CoordinationCommands, MigrationCommands, OtherCommands}) {
+    for (auto* group : {RecordCommands, TransactionCommands, CoordinationCommands,
+                        MigrationCommands, OtherCommands}) {
       for (Command& command : group()) commands.push_back(std::move(command));
     }
     return commands;

@@ -71,6 +71,11 @@ const std::string& Context::NamedUrl(std::string_view command) const {
       fmt::format("`{}` does not guess its store; give --store URL or set METASTORE_URL", command));
 }
 
+const Store& Context::Writer() {
+  if (transaction_) Refuse("only put, rm and check can be part of a transaction");
+  return Connected(false);
+}
+
 const Store& Context::Connected(bool read_only) {
   if (store_) return *store_;
   Options options = options_;

@@ -13,6 +13,7 @@
 #include "cli/arguments.h"
 #include "cli/failure.h"
 #include "cli/process.h"
+#include "cli/transactions.h"
 #include "core/json.h"
 
 namespace metastore::cli {
@@ -33,7 +34,8 @@ class Context {
 
   // The store, connected at the first call. One that is only read leaves no trace on the server.
   const Store& Reader() { return Connected(true); }
-  const Store& Writer() { return Connected(false); }
+  // It refuses while a transaction is open, since the write would not be part of that.
+  const Store& Writer();
 
   // Prints one result: `object` with --json, and otherwise `text`. Thread-safe.
   void Print(const Json& object, std::string_view text) const;
@@ -41,6 +43,11 @@ class Context {
 
   bool in_shell() const { return in_shell_; }
   void EnterShell() { in_shell_ = true; }
+  // The number of the line of input that is being run.
+  int line() const { return line_; }
+  void CountLine() { ++line_; }
+  // Set in the shell between begin and commit.
+  std::optional<OpenTransaction>& transaction() { return transaction_; }
 
   // Of the process, if the command does not fail.
   int exit_code() const { return exit_code_; }
@@ -54,6 +61,8 @@ class Context {
   Options options_;
   bool json_;
   bool in_shell_ = false;
+  int line_ = 0;
+  std::optional<OpenTransaction> transaction_;
   int exit_code_ = 0;
   std::optional<Store> store_;
 };

@@ -10,8 +10,8 @@ metrics_flags = have_server and prometheus_dep.found() ? ['-DMETASTORE_WITH_PROM
 cli_dep = declare_dependency(dependencies: [internal_dep, libedit_dep],
   link_with: static_library('cli',
     'arguments.cc', 'bench.cc', 'commands.cc', 'context.cc', 'coordination.cc', 'help.cc', 'info.cc',
-    'lock.cc', 'metrics.cc', 'migrate.cc', 'process.cc', 'progress.cc', 'records.cc', 'servers.cc',
-    'shell.cc',
+    'lock.cc', 'metrics.cc', 'migrate.cc', 'process.cc', 'progress.cc', 'records.cc', 'script.cc',
+    'servers.cc', 'shell.cc', 'transactions.cc',
     cpp_args: cli_flags + metrics_flags, include_directories: includes,
     dependencies: common_deps + [libedit_dep, prometheus_dep]))
 

@@ -1,4 +1,6 @@
 // The commands that read, write and watch records.
+#include "cli/records.h"
+
 #include <fmt/chrono.h>
 #include <fmt/core.h>
 #include <unistd.h>
@@ -15,12 +17,6 @@ namespace {
 using internal::Printable;
 
 ReadOptions ReadOptionsOf(const Arguments& arguments) { return {.fresh = arguments.Has("fresh")}; }
-
-std::optional<Version> ExpectedVersion(const Arguments& arguments) {
-  const auto text = arguments.Text("if-version");
-  if (!text) return std::nullopt;
-  return Must(Version::Parse(*text));
-}
 
 Record ReadRecord(Context& context, const Arguments& arguments) {
   const std::string& path = PathOf(arguments);
@@ -134,6 +130,25 @@ void ListInFull(Context& context, const std::string& root, const Arguments& argu
 
 }  // namespace
 
+std::optional<Version> ExpectedVersion(const Arguments& arguments) {
+  const auto text = arguments.Text("if-version");
+  if (!text) return std::nullopt;
+  return Must(Version::Parse(*text));
+}
+
+PutOptions PutOptionsOf(const Context& context, const Arguments& arguments) {
+  arguments.Exclude("if-absent", "if-version");
+  arguments.Exclude("sequential", "if-version");
+  const PutOptions options = {.if_absent = arguments.Has("if-absent"),
+                              .if_version = ExpectedVersion(arguments),
+                              .ephemeral = arguments.Has("ephemeral"),
+                              .sequential = arguments.Has("sequential")};
+  if (options.ephemeral && !context.in_shell()) {
+    Refuse("an ephemeral record would end with this command; use `hold`, or put it in `shell`");
+  }
+  return options;
+}
+
 void Get(Context& context, const Arguments& arguments) {
   const Record record = ReadRecord(context, arguments);
   Json object = Describe(arguments.operands[0], record.stat);
@@ -171,15 +186,7 @@ void Tree(Context& context, const Arguments& arguments) {
 }
 
 void Put(Context& context, const Arguments& arguments) {
-  arguments.Exclude("if-absent", "if-version");
-  arguments.Exclude("sequential", "if-version");
-  const PutOptions options = {.if_absent = arguments.Has("if-absent"),
-                              .if_version = ExpectedVersion(arguments),
-                              .ephemeral = arguments.Has("ephemeral"),
-                              .sequential = arguments.Has("sequential")};
-  if (options.ephemeral && !context.in_shell()) {
-    Refuse("an ephemeral record would end with this command; use `hold`, or put it in `shell`");
-  }
+  const PutOptions options = PutOptionsOf(context, arguments);
   const std::string& path = arguments.operands[0];
   Must(ValidatePath(options.sequential ? internal::SequentialPath(path, 0) : path));
   std::string value = ValueOf(context, arguments);

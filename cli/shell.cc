@@ -12,41 +12,14 @@
 #include <utility>
 
 #include "cli/context.h"
+#include "cli/script.h"
 #include "core/path.h"
 #include "core/text.h"
 
 namespace metastore::cli {
 namespace {
 
-// Room for the largest value with every byte written as \xNN.
-constexpr std::size_t kMaxLineBytes = 5 * kMaxValueBytes;
 constexpr int kHistoryLines = 1000;
-
-class LineSource {
- public:
-  virtual ~LineSource() = default;
-  // nullopt at the end. A line past the limit is cut to just over it.
-  virtual std::optional<std::string> Next() = 0;
-};
-
-class Script : public LineSource {
- public:
-  std::optional<std::string> Next() override {
-    std::string line;
-    while (true) {
-      if (unread_.empty()) unread_ = buffer_ = ReadInput();
-      if (unread_.empty()) return line.empty() ? std::nullopt : std::optional(line);
-      const std::size_t end = unread_.find('\n');
-      if (line.size() <= kMaxLineBytes) line += unread_.substr(0, end);
-      unread_ = end == std::string_view::npos ? std::string_view() : unread_.substr(end + 1);
-      if (end != std::string_view::npos) return line;
-    }
-  }
-
- private:
-  std::string buffer_;
-  std::string_view unread_;
-};
 
 // The words that can replace `word`, the last of a line that begins with `before`.
 std::vector<std::string> Completions(const Store& store, std::string_view before,
@@ -142,18 +115,14 @@ class Editor : public LineSource {
 // Gives nullopt for the line that ends the shell.
 std::optional<absl::Status> RunLine(Context& context, std::string_view line) {
   try {
-    if (line.size() > kMaxLineBytes) {
-      Refuse(fmt::format("the line is over {} bytes", internal::FormatCount(kMaxLineBytes)));
-    }
-    const std::vector<std::string> words = SplitLine(line);
+    const std::vector<std::string> words = WordsOf(line);
     if (words.empty()) return absl::OkStatus();
     if (words[0] == "exit" || words[0] == "quit") return std::nullopt;
-    const Arguments arguments = ParseArguments(words);
-    for (const Option& option : GlobalOptions()) {
-      const bool harmless = option.name == "help" || (option.name == "json" && context.json());
-      if (arguments.Has(option.name) && !harmless) {
-        Refuse(fmt::format("--{} belongs to the whole shell; give it at the start", option.name));
-      }
+    const Arguments arguments = ParseLine(context, words);
+    if (auto& transaction = context.transaction(); transaction && transaction->Takes(arguments)) {
+      transaction->Add(context, arguments);
+      context.Print(Json::Object().Set("operations", transaction->size()), "");
+      return absl::OkStatus();
     }
     if (!arguments.Has("help") && !arguments.command->in_shell) {
       Refuse(fmt::format("`{}` does not run in the shell; see `help`", arguments.command->name));
@@ -173,18 +142,22 @@ void Shell(Context& context, const Arguments& /*arguments*/) {
   std::unique_ptr<LineSource> source = std::make_unique<Script>();
   if (interactive) source = std::make_unique<Editor>(store);
 
-  for (int number = 1; const auto line = source->Next(); ++number) {
+  while (const auto line = source->Next()) {
+    context.CountLine();
     const std::optional<absl::Status> status = RunLine(context, *line);
-    if (!status) return;
+    if (!status) break;
     if (!status->ok()) {
       const Error kind = ErrorOf(*status);
+      if (context.transaction() && kind == Error::kInvalidArgument) {
+        context.transaction()->NoteRefusedLine(context.line());
+      }
       if (context.json()) {
         context.Print(Json::Object().Set("error", Name(kind)).Set("message", MessageOf(*status)),
                       "");
       } else if (interactive) {
         Complain(MessageOf(*status));
       } else {
-        Complain(fmt::format("line {}: {}", number, MessageOf(*status)));
+        Complain(fmt::format("line {}: {}", context.line(), MessageOf(*status)));
         context.set_exit_code(ExitCodeOf(kind));
       }
     }
@@ -192,6 +165,7 @@ void Shell(Context& context, const Arguments& /*arguments*/) {
     if (interactive && PendingSignal() == SIGINT) TakeSignal();
     if (PendingSignal() != 0) FailInterrupted();
   }
+  if (context.transaction()) Refuse("the shell ended in a transaction, which was not committed");
 }
 
 }  // namespace metastore::cli

@@ -13,7 +13,7 @@ class EtcdTest(CommandTest):
         info = self.json("info")
         self.assertRegex(info.pop("server_version"), r"^3\.\d+\.\d+$")
         expected = {"backend": "etcd", "url": self.url, "forwarded_from": []}
-        can = {"guarded_writes": True, "transactions": False, "ordered_sequences": True}
+        can = {"guarded_writes": True, "transactions": True, "ordered_sequences": True}
         self.assertEqual(info, expected | can)
 
     def test_a_long_listing_has_implied_parents_and_no_times(self):
