@@ -73,18 +73,29 @@ class ChaosTest(unittest.TestCase):
         self.assertFalse(self.legal(write | {"outcome": "fenced"}, grant, after))
 
     def test_a_round_fails_on_a_backend_where_no_guarded_write_succeeds(self):
-        def progress(outcome):
+        def progress(outcome, kind="oxia"):
             soon = time.monotonic_ns() + 10**12
             lines = [call("w", "write", soon, soon)]
             for key in rounds.LOCKS:
                 lines.append(call(f"h{key}", "hold", soon, soon) | {"key": key})
                 lines.append(call(f"before{key}", "guarded", 1, 2) | {"key": key})
                 lines.append(call(f"g{key}", "guarded", soon, soon, outcome) | {"key": key})
-            rounds.await_progress(mock.Mock(running=[mock.Mock()], lines=lambda _: lines), 0)
+            running = mock.Mock(running=[mock.Mock()], lines=lambda _: lines)
+            rounds.await_progress(running, kind, 0)
 
         progress("ok")
         with self.assertRaisesRegex(RuntimeError, "guarded /locks/mutex.*guarded /locks/resource"):
             progress("unsupported")
+        with self.assertRaisesRegex(RuntimeError, "transfer"):
+            progress("ok", "etcd")
+
+    def test_a_transfer_applies_as_its_caller_was_told_and_keeps_the_sum(self):
+        after = call("r", "read", 3, 4, value="t")
+        self.assertTrue(self.legal(call("t", "transfer", 1, 2), after))
+        self.assertFalse(self.legal(call("t", "transfer", 1, 2), after | {"value": ""}))
+        self.assertFalse(self.legal(call("t", "transfer", 1, 2, "cancelled"), after))
+        self.assertTrue(self.legal(call("a", "audit", 1, 2, value="0")))
+        self.assertFalse(self.legal(call("a", "audit", 1, 2, value="3")))
 
     def test_a_diverged_replica_explains_only_reads_of_older_values_in_its_time(self):
         writes = call("a", "write", 1, 2), call("b", "write", 3, 4), call("c", "write", 8, 9)
@@ -104,7 +115,7 @@ class ChaosTest(unittest.TestCase):
         summary = rounds.run(source, target, seconds=30, seed=1, folder=self.folder)
         ours = {key: why for key, why in summary["violations"].items() if why != "Stale"}
         self.assertEqual(ours, {}, (self.folder / "faults.log").read_text())
-        for kind in "read ok", "write ok", "swap ok", "hold ok", "guarded ok":
+        for kind in "read ok", "write ok", "swap ok", "hold ok", "guarded ok", "audit ok":
             self.assertGreater(summary["calls"][kind], 20)
         if summary["violations"]:
             self.skipTest("stale reads while ZooKeeper reports that its own replicas differ")

@@ -30,7 +30,7 @@ def migrate(source: str, target: str, nemesis: Nemesis, calm: threading.Event) -
     for tries in range(1, MOST_MIGRATION_TRIES + 1):
         # Until the calm, the first coordinators are killed somewhere along their way.
         patience = random.uniform(0.2, 3) if tries < 4 and not calm.is_set() else PATIENCE
-        start = [*line, "migrate", "start", "--to", target]
+        start = [*line, "migrate", "start", "--to", target, "--drop-capability", "transactions"]
         try:
             done = subprocess.run(start, capture_output=True, text=True, timeout=patience)
             nemesis.note(f"migrate: {done.returncode} {done.stderr.splitlines()[-1:]}")
@@ -43,19 +43,20 @@ def migrate(source: str, target: str, nemesis: Nemesis, calm: threading.Event) -
     raise RuntimeError(f"the migration failed {MOST_MIGRATION_TRIES} times")
 
 
-def lacking(lines: list[dict[str, Any]], since: int) -> set[str]:
+def lacking(lines: list[dict[str, Any]], since: int, transfers: bool) -> set[str]:
     """What a worker has not yet done with success after `since`, going by its history."""
     succeeded = {line["id"] for line in lines if line.get("outcome") == "ok"}
     done = {
-        "write" if line["kind"] == "write" else f"{line['kind']} {line['key']}"
+        line["kind"] if line["kind"] in ("write", "transfer") else f"{line['kind']} {line['key']}"
         for line in lines
         if line.get("call", 0) > since and line.get("id") in succeeded
     }
-    return {"write", *(f"{kind} {lock}" for kind in ("hold", "guarded") for lock in LOCKS)} - done
+    needed = {"write", *(f"{kind} {lock}" for kind in ("hold", "guarded") for lock in LOCKS)}
+    return (needed | {"transfer"} if transfers else needed) - done
 
 
-def await_progress(workers: Workers, patience: float = PATIENCE) -> None:
-    """Every worker must write, hold each lock, and write under it.
+def await_progress(workers: Workers, kind: str, patience: float = PATIENCE) -> None:
+    """Every worker must write, hold each lock, write under it, and except on Oxia, transfer.
 
     A round asks this on its first backend and again on its second, so it cannot pass on one that
     refuses every guarded write.
@@ -63,7 +64,7 @@ def await_progress(workers: Workers, patience: float = PATIENCE) -> None:
     since = time.monotonic_ns()
     deadline = time.monotonic() + patience
     for worker in workers.running:
-        while missing := lacking(workers.lines(worker), since):
+        while missing := lacking(workers.lines(worker), since, transfers=kind != "oxia"):
             if time.monotonic() > deadline or worker.poll() is not None:
                 raise RuntimeError(f"worker {worker.args!r} never got to: {sorted(missing)}")
             time.sleep(0.5)
@@ -92,7 +93,7 @@ def run(source_kind: str, target_kind: str, seconds: float, seed: int, folder: P
         nemesis.systems = [source, target]
         for _ in range(WORKERS):
             workers.add(first)
-        await_progress(workers)
+        await_progress(workers, source_kind)
 
         longest = min(LONGEST_FAULT_SECONDS, max(seconds / 8, SESSION_SECONDS + 2))
         began = time.monotonic()
@@ -115,7 +116,7 @@ def run(source_kind: str, target_kind: str, seconds: float, seed: int, folder: P
 
         # One more worker knows only the target, so all that it reads must be there.
         workers.add(second)
-        await_progress(workers)
+        await_progress(workers, target_kind)
         workers.finish()
         for system in nemesis.systems:
             nemesis.inspect(system)

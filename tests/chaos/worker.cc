@@ -1,4 +1,5 @@
-// A client that writes, reads and locks until its input ends, and then reads every register.
+// A client that writes, reads, transfers and locks until its input ends, and then reads every
+// register.
 //
 //   worker URL NAME SESSION_SECONDS
 //
@@ -7,7 +8,9 @@
 #include <metastore/queued_lock.h>
 #include <metastore/registry.h>
 #include <metastore/resource_lock.h>
+#include <metastore/transaction.h>
 
+#include <array>
 #include <atomic>
 #include <iostream>
 #include <mutex>
@@ -27,6 +30,8 @@ constexpr auto kRegisterLife = 5s;
 constexpr auto kLongestRun = 24h;
 constexpr const char* kMutex = "/locks/mutex";
 constexpr const char* kResourceLock = "/locks/resource";
+// Transactions move amounts between these, so they always add up to 0.
+constexpr std::array kAccounts = {"/bank/a", "/bank/b", "/bank/c"};
 
 // The record that a lock's holders write. Its calls are in the history of the lock's own key.
 std::string GuardedPath(std::string_view lock) { return "/guarded" + std::string(lock); }
@@ -70,6 +75,12 @@ class Worker {
     }
   }
 
+  void UseAccounts(const std::stop_token& stop) {
+    for (; Running(stop); std::this_thread::sleep_for(1ms * Random(400))) {
+      Random(3) == 0 ? Audit().IgnoreError() : Transfer();
+    }
+  }
+
   void UseMutex(const std::stop_token& stop) {
     for (; Running(stop); std::this_thread::sleep_for(20ms)) {
       const auto grant = Mutex(store_, kMutex).Lock({.wait = 10s}, stop).Get();
@@ -107,10 +118,68 @@ class Worker {
     for (const char* lock : {kMutex, kResourceLock}) {
       if (!Persist([&] { return Read(lock, GuardedPath(lock)); }).ok()) return false;
     }
-    return true;
+    return Persist([&] { return Audit(); }).ok();
   }
 
  private:
+  using Accounts = std::array<std::optional<Record>, kAccounts.size()>;
+
+  static int BalanceOf(const std::optional<Record>& record) {
+    return record ? std::stoi(record->value) : 0;
+  }
+
+  static PutOptions IfUnchanged(const std::optional<Record>& record) {
+    return record ? PutOptions{.if_version = record->stat.version} : PutOptions{.if_absent = true};
+  }
+
+  absl::StatusOr<Accounts> ReadAccounts() {
+    Accounts accounts;
+    for (std::size_t i = 0; i < kAccounts.size(); ++i) {
+      auto found = store_.Get(kAccounts[i], {.fresh = true}).Get();
+      if (!found.ok()) return found.status();
+      accounts[i] = *std::move(found);
+    }
+    return accounts;
+  }
+
+  // It swaps a register in the same transaction, so the register's history shows whether it
+  // applied.
+  void Transfer() {
+    const std::string key =
+        "/registers/" + std::to_string(Clock::now().time_since_epoch() / kRegisterLife);
+    const auto accounts = ReadAccounts();
+    const auto found = Read(key);
+    if (!accounts.ok() || !found.ok()) return;
+    const std::string id = Begin("transfer", key, found->value_or(Record()).value);
+    Transaction transaction;
+    transaction.Put(key, id, IfUnchanged(*found));
+    const std::size_t from = Random(kAccounts.size());
+    const int amount = 1 + Random(9);
+    for (const std::size_t i : {from, (from + 1) % kAccounts.size()}) {
+      const int balance = BalanceOf((*accounts)[i]) + (i == from ? -amount : amount);
+      transaction.Put(kAccounts[i], std::to_string(balance), IfUnchanged((*accounts)[i]));
+    }
+    const absl::Status status = store_.Commit(transaction).Get().status();
+    // A conflict on an account says nothing about the register.
+    End(id, FailedOperation(status) > 0 ? Error::kCancelled : ErrorOf(status));
+  }
+
+  // Two readings with the same revisions are of one instant.
+  absl::Status Audit() {
+    const std::string id = Begin("audit", "/bank");
+    const auto first = ReadAccounts();
+    const auto second = ReadAccounts();
+    absl::Status status = first.ok() ? second.status() : first.status();
+    int sum = 0;
+    for (std::size_t i = 0; status.ok() && i < kAccounts.size(); ++i) {
+      const auto revision = [i](const Accounts& all) { return all[i] ? all[i]->stat.revision : 0; };
+      if (revision(*first) != revision(*second)) status = MakeError(Error::kCancelled, "changed");
+      sum += BalanceOf((*first)[i]);
+    }
+    End(id, ErrorOf(status), std::to_string(sum));
+    return status;
+  }
+
   template <typename Call>
   static std::invoke_result_t<Call> Persist(Call call) {
     auto result = call();
@@ -218,8 +287,8 @@ int main(int argc, char** argv) {
     const auto registration = registry.Register(options.name, "");
 
     std::vector<std::jthread> threads;
-    for (const auto work : {&Worker::UseRegisters, &Worker::UseRegisters, &Worker::UseMutex,
-                            &Worker::UseResourceLock}) {
+    for (const auto work : {&Worker::UseRegisters, &Worker::UseRegisters, &Worker::UseAccounts,
+                            &Worker::UseMutex, &Worker::UseResourceLock}) {
       threads.emplace_back([&worker, work](const std::stop_token& stop) { (worker.*work)(stop); });
     }
     std::cin.ignore(std::numeric_limits<std::streamsize>::max());

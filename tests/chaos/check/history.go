@@ -11,8 +11,10 @@ import (
 // A Call is one operation of a worker. A history has a JSON line when it begins, and another with
 // the same ID when it ends. Lines without an ID are notes for people.
 type Call struct {
-	ID   string // also the value that any kind of write stores
-	Kind string // "read", "write", "swap", "guarded", or "hold" for one look at a lock's ValidToken
+	ID string // also the value that any kind of write stores
+	// "read", "write", "swap" or "guarded"; "hold" for one look at a lock's ValidToken; "transfer"
+	// for a transaction that swaps its key; or "audit" for a read of the sum that transfers keep.
+	Kind string
 	Key  string // a register, or a lock together with the record that its holders write
 	// What a swap's record held when its version was read. An absent record holds "".
 	Expected string
@@ -27,7 +29,7 @@ type Call struct {
 
 // unknown says whether the call may take effect at any later time, or never.
 func (call *Call) unknown() bool {
-	return call.Kind != "read" && (call.Outcome == "" || call.Outcome == "outcome_unknown")
+	return call.Kind != "read" && call.Kind != "audit" && (call.Outcome == "" || call.Outcome == "outcome_unknown")
 }
 
 // tells says whether the call constrains the history. One that failed must have had no effect,

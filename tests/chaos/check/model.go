@@ -33,7 +33,9 @@ func step(now state, call *Call) (bool, state) {
 		return call.Value == now.value, now
 	case "write":
 		return call.Outcome != "bad_version", state{value: call.ID}
-	case "swap":
+	case "audit":
+		return call.Value == "0", now
+	case "swap", "transfer":
 		if call.Expected == now.value {
 			return call.Outcome != "bad_version", state{value: call.ID}
 		}
@@ -54,7 +56,7 @@ func step(now state, call *Call) (bool, state) {
 }
 
 // withoutReads leaves out the reads in a span of time that found what the register may once have
-// held. A read of any other value stays, and so does every write and every hold.
+// held, and the audits. A read of any other value stays, and so does every write and every hold.
 func withoutReads(history []porcupine.Operation, from, until int64) []porcupine.Operation {
 	writtenAt := map[string]int64{"": 0}
 	for _, operation := range history {
@@ -66,7 +68,8 @@ func withoutReads(history []porcupine.Operation, from, until int64) []porcupine.
 	for _, operation := range history {
 		call := operation.Input.(*Call)
 		at, written := writtenAt[call.Value]
-		if call.Kind != "read" || !written || at > call.Return || call.Return < from || call.Call > until {
+		mayBeStale := call.Kind == "audit" || call.Kind == "read" && written && at <= call.Return
+		if !mayBeStale || call.Return < from || call.Call > until {
 			kept = append(kept, operation)
 		}
 	}
