@@ -29,7 +29,12 @@ std::vector<std::string> WordsOf(std::string_view line) {
   if (line.size() > kMaxLineBytes) {
     Refuse(fmt::format("the line is over {} bytes", internal::FormatCount(kMaxLineBytes)));
   }
-  return SplitLine(line);
+  std::vector<std::string> words = SplitLine(line);
+  // Such a comment would hide all that follows it.
+  if (words.empty() && internal::Trim(line).find('\r') != std::string_view::npos) {
+    Refuse("the lines end in a carriage return alone; save them with LF or CRLF");
+  }
+  return words;
 }
 
 Arguments ParseLine(const Context& context, const std::vector<std::string>& words) {

@@ -133,6 +133,15 @@ std::optional<absl::Status> RunLine(Context& context, std::string_view line) {
   }
 }
 
+// A script goes on after a refused line. If that was meant to begin a transaction, or to be a check
+// in one, the writes that follow must not apply singly. So a transaction opens that cannot commit.
+void NoteRefusedLine(Context& context, std::string_view line, bool interactive) {
+  const std::string start = internal::ToLower(internal::Trim(internal::WithoutBom(line)));
+  const bool meant = start.starts_with("begin") || start.starts_with("check ");
+  if (meant && !interactive && !context.transaction()) context.transaction().emplace();
+  if (context.transaction()) context.transaction()->NoteRefusedLine(context.line());
+}
+
 }  // namespace
 
 void Shell(Context& context, const Arguments& /*arguments*/) {
@@ -148,9 +157,7 @@ void Shell(Context& context, const Arguments& /*arguments*/) {
     if (!status) break;
     if (!status->ok()) {
       const Error kind = ErrorOf(*status);
-      if (context.transaction() && kind == Error::kInvalidArgument) {
-        context.transaction()->NoteRefusedLine(context.line());
-      }
+      if (kind == Error::kInvalidArgument) NoteRefusedLine(context, *line, interactive);
       if (context.json()) {
         context.Print(Json::Object().Set("error", Name(kind)).Set("message", MessageOf(*status)),
                       "");

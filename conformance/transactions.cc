@@ -94,6 +94,7 @@ TEST_P(TransactionSuite, AFailureNamesItsOperationAndChangesNothing) {
       {base().Put("/a", "3", {.if_version = old}), Error::kBadVersion},
       {base().Put("/absent", "3", {.if_version = old}), Error::kBadVersion},
       {base().Put("/parent", "", {.ephemeral = true}), Error::kNotEmpty},
+      {base().Put("/parent", "", {.if_absent = true, .ephemeral = true}), Error::kBadVersion},
       {base().Put("/ephemeral/below/that", ""), Error::kInvalidArgument},
       {base().Delete("/absent"), Error::kNotFound},
       {base().Delete("/absent", {.if_version = old}), Error::kNotFound},
@@ -180,6 +181,13 @@ TEST_P(TransactionSuite, SequentialPutsDrawRisingNumbersBesideOtherWriters) {
       Transaction().Put("/taken/e-", "", sequential).Put("/taken/e-", "", sequential)));
   EXPECT_EQ(Must(store.Children("/taken")).size(), 3);
   EXPECT_EQ(ValueAt(store, "/taken/e-0000000001"), "plain");
+
+  // The number that comes next may be that of a record which the transaction deletes.
+  const std::string numbered = Must(store.Put("/again/e-0000000001", "old")).path;
+  Transaction again;
+  again.Delete(numbered).Put("/again/e-", "new", sequential).Put("/again/e-", "new", sequential);
+  Must(store.Commit(again));
+  EXPECT_EQ(Must(store.Children("/again")).size(), 2);
 }
 
 TEST_P(TransactionSuite, TheLargestTransactionsFit) {

@@ -64,7 +64,9 @@ absl::Status Dispatcher::CheckSendable(const Call& call, Time now) const {
   if (request.transaction && !session.traits().transactions) return lacks("has no transactions");
   // No migration waits for a session without a member record, and only single deletes have another
   // way to keep out of one.
-  if (request.transaction && !session.full().ok()) return session.full();
+  if (request.transaction && !session.full().ok()) {
+    return Annotate(session.full(), "until there is room, only single deletes work");
+  }
   if (request.write.guard && !session.traits().guarded_writes) {
     return lacks("cannot guard a write atomically");
   }

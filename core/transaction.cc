@@ -81,21 +81,36 @@ absl::StatusOr<WriteCall> MakeOperation(const Transaction::Operation& operation)
 }
 
 absl::Status CheckSize(const std::vector<Transaction::Operation>& operations) {
+  if (operations.size() > kMaxTransactionOperations) {
+    return MakeError(Error::kInvalidArgument,
+                     fmt::format("a transaction may have {} operations, and this one has more; "
+                                 "split it up",
+                                 kMaxTransactionOperations));
+  }
   std::size_t bytes = 0;
   for (const auto& operation : operations) bytes += operation.path.size() + operation.value.size();
-  if (operations.size() <= kMaxTransactionOperations && bytes <= kMaxTransactionBytes) {
-    return absl::OkStatus();
-  }
+  if (bytes <= kMaxTransactionBytes) return absl::OkStatus();
   return MakeError(Error::kInvalidArgument,
-                   fmt::format("a transaction may have {} operations and {} bytes of paths and "
-                               "values, and this one has {} and {}",
-                               kMaxTransactionOperations, FormatCount(kMaxTransactionBytes),
-                               FormatCount(operations.size()), FormatCount(bytes)));
+                   fmt::format("a transaction may have {} bytes of paths and values, and this one "
+                               "has {}; split it up",
+                               FormatCount(kMaxTransactionBytes), FormatCount(bytes)));
+}
+
+// Whether `path` is, or lies below, a name that the sequential put at `prefix` could draw.
+bool CouldBeDrawn(std::string_view path, std::string_view prefix) {
+  if (!path.starts_with(prefix)) return false;
+  path.remove_prefix(prefix.size());
+  const std::string_view number = path.substr(0, path.find('/'));
+  return number.size() == SequentialPath("", 0).size() && ParseNumber<std::uint64_t>(number);
 }
 
 // Why `write` cannot be in one transaction with `other`; empty if it can.
 std::string Clash(const Write& write, const Write& other) {
-  if (write.check || other.check || other.sequential) return "";
+  if (write.check || other.check) return "";
+  if (other.sequential) {
+    const bool collides = !write.remove && CouldBeDrawn(write.path, other.path);
+    return collides ? "a sequential put of the transaction could draw that name" : "";
+  }
   if (!write.sequential && write.path == other.path) return "the transaction writes it twice";
   if (write.remove || !IsWithin(ParentOf(write.path), other.path)) return "";
   if (other.remove) return fmt::format("the transaction deletes {}", Quote(other.path));

@@ -70,8 +70,8 @@ absl::Status Explain(const rpc::Status& status, const std::string& address, Effe
   if (Says(status, "database space exceeded")) return OverQuota(address, effect);
   if (Says(status, "too many operations in txn")) {
     return error(Error::kInvalidArgument,
-                 "allows too few operations in a transaction for a path this deep; raise its "
-                 "--max-txn-ops");
+                 "allows too few operations in a transaction for so many records, or a path "
+                 "this deep; raise its --max-txn-ops, which is 128 by default");
   }
   if (IsTooLarge(status)) {
     return error(Error::kInvalidArgument,

@@ -64,13 +64,20 @@ TransactionPlan::TransactionPlan(const SessionContext& session, const WriteSet& 
     std::string& path = paths_.emplace_back(write.path);
     if (write.sequential) {
       const auto& [parent, numbering] = *numberings.find(ParentOf(write.path));
-      path = SequentialPath(write.path, numbering.first + drawn[parent]++);
+      // etcd refuses to change one key twice, so skip the name of a record that is being deleted.
+      do {
+        path = SequentialPath(write.path, numbering.first + drawn[parent]++);
+      } while (std::ranges::count(set.operations, path, &Write::path) != 0);
     }
     const std::string key = layout.Key(path);
+    // In the order of a single write's checks, so that the same one is reported.
+    if (write.if_absent || write.sequential) Require(Check::kAbsent, key);
     for (const pb::Range& range : RangesToBeEmpty(layout, set, operation_)) {
       Require(Check::kChildless, range.key()).set_end(range.end());
     }
-    RequireConditions(write, key);
+    if (write.remove || (write.check && !write.if_absent))
+      SaysPresent(Require(Check::kExists, key));
+    if (write.if_version) SaysVersion(Require(Check::kAtVersion, key), *write.if_version);
     if (write.remove) {
       Delete(key);
       Delete(layout.CounterKey(path));
@@ -86,15 +93,6 @@ TransactionPlan::TransactionPlan(const SessionContext& session, const WriteSet& 
   for (const pb::Compare& compare : txn_.compares()) {
     *txn_.add_otherwise()->mutable_txn()->add_compares() = compare;
   }
-}
-
-void TransactionPlan::RequireConditions(const Write& write, const std::string& key) {
-  if (write.if_absent || write.sequential) {
-    Require(Check::kAbsent, key);
-  } else if (write.remove || write.check) {
-    SaysPresent(Require(Check::kExists, key));
-  }
-  if (write.if_version) SaysVersion(Require(Check::kAtVersion, key), *write.if_version);
 }
 
 void TransactionPlan::RequirePersistentAncestors(const SessionContext& session,

@@ -61,7 +61,6 @@ class TransactionPlan {
   pb::Compare& Require(Check check, std::string key);
 
  private:
-  void RequireConditions(const Write& write, const std::string& key);
   void RequirePersistentAncestors(const SessionContext& session, const WriteSet& set);
   void Put(std::string key, const std::string& value, std::int64_t lease);
   void Delete(std::string key);

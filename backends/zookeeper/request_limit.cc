@@ -8,8 +8,6 @@
 namespace metastore::internal::zk {
 namespace {
 
-// The server's default. Nothing larger is ever sent, whatever its size is estimated at.
-constexpr std::size_t kLargestRequest = (1 << 20) - 1;
 // What a read of one path holds besides the path.
 constexpr std::size_t kReadFraming = 31;
 // Until a size is refused, each try is for this many times the need, so two or three are enough.

@@ -10,6 +10,10 @@
 
 namespace metastore::internal::zk {
 
+// The server's default. Nothing larger is ever sent, since other members of the ensemble, or the
+// same server after a restart, may not be able to read it back.
+inline constexpr std::size_t kLargestRequest = (1 << 20) - 1;
+
 // Finds out how large a request the server of one connection takes: its jute.maxbuffer.
 //
 // A server does not tell its limit. It hangs up on a request that is over it, which leaves every

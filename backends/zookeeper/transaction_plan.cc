@@ -67,7 +67,7 @@ std::vector<std::string> TransactionPlan::Questions() const {
   for (std::size_t i = 0; i < targets_.size(); ++i) {
     const Write& write = set_.operations[i];
     const std::string& path = targets_[i].path;
-    if (!write.remove && !write.check && !write.sequential) paths.insert(path);
+    if (!write.remove && !write.sequential) paths.insert(path);
     if (!MayCreate(write) && !write.if_absent) continue;
     if (write.sequential) paths.insert(ParentOf(path));
     for (auto above = ParentOf(path); above != "/"; above = ParentOf(above)) paths.insert(above);
@@ -85,6 +85,10 @@ void TransactionPlan::Learn(const std::vector<std::string>& paths, const std::ve
   }
   for (std::size_t i = 0; i < targets_.size(); ++i) {
     const Write& write = set_.operations[i];
+    const Sighting* seen = Seen(targets_[i].path);
+    if (write.if_absent && !write.sequential && seen != nullptr && *seen && !set_.guard) {
+      return Fail(BlameOperation(i, ToStatus(Code::kNodeExists, write.path)));
+    }
     const Sighting* parent = write.sequential ? Seen(ParentOf(targets_[i].path)) : nullptr;
     if (parent != nullptr && *parent &&
         NextSequenceOf(**parent) >= kEndOfSequence - kSequenceMargin) {
@@ -232,7 +236,13 @@ absl::Status TransactionPlan::CorrectGuess(Purpose purpose, const Op& step,
       return absl::OkStatus();
     }
   }
-  return Blame(verdict, step, write.path);
+  if (purpose.role != Role::kAbsence || code == Code::kNodeExists) {
+    return Blame(verdict, step, write.path);
+  }
+  // The record may exist all the same, which a read would show.
+  if (!std::exchange(target.create_denied, true)) return absl::OkStatus();
+  return Annotate(Blame(verdict, step, write.path),
+                  "ZooKeeper can check an absence only by creating the record");
 }
 
 }  // namespace metastore::internal::zk

@@ -18,7 +18,7 @@ namespace metastore::internal::zk {
 //
 // A multi has no "put": it must say whether it creates or sets, and create each missing parent. So
 // the plan first guesses. If the server refuses a guess, the plan reads its records and tries
-// again. The user's conditions are left to the server, whose verdict on them is final.
+// again. The server's verdict on one of the user's conditions is final.
 class TransactionPlan {
  public:
   TransactionPlan(WriteSet set, const Chroot& chroot, const Planner::Setting& setting);

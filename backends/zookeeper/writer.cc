@@ -40,10 +40,11 @@ std::size_t EphemeralBytes(const std::vector<Op>& ops) {
 }
 
 absl::Status TooLarge(std::string_view server_path, std::size_t bytes) {
-  return MakeError(Error::kInvalidArgument,
-                   fmt::format("a write to the znode {} takes {} bytes, and ZooKeeper refuses a "
-                               "request of that size; raise jute.maxbuffer on its servers",
-                               Quote(server_path), FormatCount(bytes)));
+  return MakeError(
+      Error::kInvalidArgument,
+      fmt::format("the request that writes the znode {} takes {} bytes, and ZooKeeper refuses a "
+                  "request of that size; raise jute.maxbuffer on its servers",
+                  Quote(server_path), FormatCount(bytes)));
 }
 
 }  // namespace
@@ -158,6 +159,15 @@ Future<void> Writer::Advance(Planner& batch, bool first) {
 
 // Whether the plan may be sent. If not, the next one is smaller, or lacks the writes at fault.
 Future<bool> Writer::CheckSizes(Planner& batch, const std::vector<Op>& ops, RequestLimit& limit) {
+  // Only a transaction can be this large, by the creates of its parents.
+  if (batch.plan_bytes() > kLargestRequest) {
+    batch.FailPlan(
+        MakeError(Error::kInvalidArgument,
+                  fmt::format("with its missing parents, the transaction takes {} bytes, "
+                              "and ZooKeeper's limit is {}; put the parents first",
+                              FormatCount(batch.plan_bytes()), FormatCount(kLargestRequest))));
+    co_return false;
+  }
   const Result<bool> request_fits = co_await limit.Admits(batch.plan_bytes());
   METASTORE_CO_CHECK(request_fits);
   if (!*request_fits) {

@@ -33,7 +33,8 @@ struct CheckOptions {
 // Every condition is about the records as they were before the transaction, so the order of the
 // operations does not matter. The one exception is that a record counts as childless if the
 // transaction deletes all that is below it. A record may be checked any number of times and written
-// once. Nothing may be put below a record that the transaction deletes or makes ephemeral.
+// once. Nothing may be put below a record that the transaction deletes or makes ephemeral, nor at
+// a name that one of its sequential puts could draw.
 class Transaction {
  public:
   struct Operation {

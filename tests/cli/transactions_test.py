@@ -46,6 +46,7 @@ class TransactionsTest(CommandTest):
             with self.subTest(line):
                 message = self.error(code, "txn", stdin=f"put /b x\n\n{line}\n".encode())
                 self.assertRegex(message, f"line 3: .*{cause}")
+        self.assertIn("carriage return", self.error(2, "txn", stdin=b"# note\rput /b x\r"))
         self.assertIn("line 41", self.error(2, "txn", stdin=b"check /a\n" * 50))
         self.assertIn("before `commit`", self.error(2, "txn", stdin=b"begin\nput /b x\n"))
         self.assertEqual(self.records(), ["/a"])
@@ -70,6 +71,9 @@ class TransactionsTest(CommandTest):
             with self.subTest(line):
                 replies = self.shell(f"begin\nput /a 1\n{line}\nput /c 3\ncommit\n")
                 self.assertIn("line 3", replies[4]["message"])
+        for start in "begin transaction", "BEGIN", "begin # a note", "begn\ncheck /nothing":
+            with self.subTest(start):
+                self.assertIn("error", self.shell(f"{start}\nput /a 1\ncommit\n")[-1])
         self.assertIn("not committed", self.error(2, "shell", stdin=b"begin\nput /a 1\n"))
         self.assertIn("`txn`", self.error(2, "begin"))
         self.assertEqual(self.records(), [])

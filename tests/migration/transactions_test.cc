@@ -48,6 +48,10 @@ TEST_F(TransactionsTest, OneThatBreaksTheLimitOrARuleIsNotSent) {
     EXPECT_EQ(ErrorOf(status), Error::kInvalidArgument) << status;
     EXPECT_EQ(FailedOperation(status), 2) << status;
   }
+  for (const char* path : {"/q/n-0000000000", "/q/n-0000000007/below"}) {
+    const auto both = Transaction().Put(path, "").Put("/q/n-", "", {.sequential = true});
+    EXPECT_THAT(store.Commit(both).Get(), FailsWith(Error::kInvalidArgument, "sequential put"));
+  }
   EXPECT_EQ(sent.count(), 0);
 }
 

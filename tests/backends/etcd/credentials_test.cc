@@ -1,5 +1,7 @@
 // Passwords, roles and TLS on etcd.
 
+#include <metastore/transaction.h>
+
 #include <map>
 #include <string>
 #include <vector>
@@ -100,6 +102,26 @@ TEST_F(EtcdCredentialsTest, ARoleLimitsEachWriteOfABatch) {
               ElementsAre(Error::kPermissionDenied, Error::kNone, Error::kPermissionDenied,
                           Error::kPermissionDenied));
   EXPECT_THAT(Must(session.Call(&Backend::Children, "/theirs", true)), ElementsAre("kept"));
+}
+
+TEST_F(EtcdCredentialsTest, ARoleLimitsEachOperationOfATransaction) {
+  StartWithPasswords();
+  Must(server->Call("add_user", {"narrow", "secret", "read", "/app/"}));
+  for (const char* prefix : {"/app/.metastore/", "/app/mine/"}) Grant("narrow", prefix);
+  const Store owner = Must(Connect(url, With(Login("app", "secret"))));
+  Must(owner.Put("/theirs/kept", ""));
+  const Store store = Must(Connect(url, With(Login("narrow", "secret"))));
+
+  Must(store.Commit(Transaction().Put("/mine/a", "1").Put("/mine/", "", {.sequential = true})));
+  const auto own = [] { return Transaction().Check("/theirs/kept").Put("/mine/a", "2"); };
+  for (const Transaction& transaction :
+       {own().Put("/theirs/a", ""), own().Delete("/theirs/kept")}) {
+    const absl::Status status = store.Commit(transaction).Get().status();
+    EXPECT_EQ(ErrorOf(status), Error::kPermissionDenied) << status;
+    EXPECT_EQ(FailedOperation(status), 2) << status;
+  }
+  EXPECT_EQ(ValueAt(owner, "/mine/a"), "1");
+  EXPECT_THAT(Must(owner.Children("/theirs")), ElementsAre("kept"));
 }
 
 TEST_F(EtcdCredentialsTest, AStaleTokenIsRenewedWithinTheSession) {
