@@ -33,6 +33,8 @@ def on_zookeeper(table: Table, zk: Clients, curator: JavaPeer, pulsar: JavaPeer 
         table.row("Peak MB under that load", "peak_mb", (last[0],), "Curator", (last[1],))
     peers = {"Curator": curator(zk, "conflict", IN_FLIGHT)}
     table.compare("ZooKeeper puts, one conflict in ten", zk.ours("conflict"), peers)
+    peers = {"Curator": curator(zk, "txn", IN_FLIGHT)}
+    table.compare("Transactions of four writes", zk.ours("txn"), peers)
     peers = {"Curator": curator(zk, "get", IN_FLIGHT), **with_pulsar("get", IN_FLIGHT)}
     table.compare("ZooKeeper gets a second", zk.ours("get"), peers)
     for work in "put", "get":

@@ -1,10 +1,12 @@
 // `metastore bench`: a closed loop of one kind of work, through the public API.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <metastore/cache.h>
 #include <metastore/queued_lock.h>
+#include <metastore/transaction.h>
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <deque>
 #include <fstream>
@@ -21,6 +23,9 @@ namespace {
 using BenchClock = std::chrono::steady_clock;
 using Microseconds = std::chrono::duration<float, std::micro>;
 
+constexpr std::array<std::string_view, 6> kWorks = {"put", "get",   "conflict",
+                                                    "txn", "mutex", "cached"};
+constexpr std::size_t kWritesInTransaction = 4;
 constexpr int kMostInFlight = 50'000;
 constexpr int kMostSessions = 64;
 constexpr int kMostThreads = 64;
@@ -153,6 +158,16 @@ std::function<Tally()> PrepareWork(const std::string& work, const Load& load, Co
       return ReadCachedOnThreads(load, cache);
     };
   }
+  if (work == "txn") {
+    const auto commit = [&store, &load, path](std::uint64_t n) {
+      Transaction transaction;
+      for (std::size_t i = 0; i < std::min(kWritesInTransaction, load.paths.size()); ++i) {
+        transaction.Put(path(kWritesInTransaction * n + i), load.value);
+      }
+      return store.Commit(transaction);
+    };
+    return [&load, commit] { return KeepBusy(load, commit); };
+  }
   if (work == "get") {
     return
         [&, path] { return KeepBusy(load, [&](std::uint64_t n) { return store.Get(path(n)); }); };
@@ -183,8 +198,8 @@ double PeakMegabytes() {
 
 void Bench(Context& context, const Arguments& arguments) {
   const std::string work = internal::ToLower(arguments.operands[0]);
-  if (work != "put" && work != "get" && work != "conflict" && work != "mutex" && work != "cached") {
-    Refuse(fmt::format("{} is none of put, get, conflict, mutex, cached", internal::Quote(work)));
+  if (std::ranges::count(kWorks, work) == 0) {
+    Refuse(fmt::format("{} is none of {}", internal::Quote(work), fmt::join(kWorks, ", ")));
   }
   const auto count = [&](std::string_view option, int usual, int most) {
     const int given = arguments.Count(option).value_or(usual);

@@ -323,8 +323,9 @@ std::vector<Command> OtherCommands() {
        .operands = "WORK",
        .run = Bench,
        .summary = "load the store, and measure it",
-       .details = "WORK is put, get, conflict (puts, one in ten at a wrong version), mutex or "
-                  "cached. It makes its own records, and deletes them afterwards.",
+       .details = "WORK is put, get, conflict (puts, one in ten at a wrong version), txn "
+                  "(transactions of four puts), mutex or cached. It makes its own records, and "
+                  "deletes them afterwards.",
        .options = {{"duration", "DURATION", "default 5s"},
                    {"in-flight", "N", "calls that are open at once; default 1000"},
                    {"records", "N", "default 10000"},

@@ -4,6 +4,7 @@ import java.util.concurrent.atomic.AtomicLong;
 import org.apache.curator.framework.CuratorFramework;
 import org.apache.curator.framework.CuratorFrameworkFactory;
 import org.apache.curator.framework.api.BackgroundCallback;
+import org.apache.curator.framework.api.transaction.CuratorOp;
 import org.apache.curator.framework.recipes.locks.InterProcessMutex;
 import org.apache.curator.retry.RetryOneTime;
 import org.apache.zookeeper.CreateMode;
@@ -47,6 +48,12 @@ public class CuratorPeer extends Peer {
         };
     if (work.equals("get")) {
       client.getData().inBackground(callback).forPath(path(n));
+    } else if (work.equals("txn")) {
+      List<CuratorOp> writes = new ArrayList<>();
+      for (int i = 0; i < 4; i++) {
+        writes.add(client.transactionOp().setData().forPath(path(4 * n + i), VALUE));
+      }
+      client.transaction().inBackground(callback).forOperations(writes);
     } else if (work.equals("create")) {
       var create = client.create().withMode(CreateMode.EPHEMERAL);
       create.inBackground(callback).forPath("/peer/lock-" + n, VALUE);

@@ -9,7 +9,7 @@ class LoadTest(CommandTest):
 
     def load(self, kind):
         self.url = self.enterContext(servers.start(kind)).new_url()
-        for work in "put", "get", "conflict", "mutex":
+        for work in "put", "get", "conflict", "txn", "mutex":
             with self.subTest(work):
                 figures = self.json("bench", work, "--duration", "200ms", "--records", "2000")
                 self.assertGreater(figures["operations"], 0)
