@@ -33,6 +33,8 @@ Future<std::vector<Result<std::vector<Written>>>> Backend::Commit(std::vector<Wr
   co_return MakeError(Error::kUnsupported, "this backend has no transactions");
 }
 
+Future<void> Backend::Ping() { return Heartbeat(); }
+
 Future<void> Backend::RaiseVersions(std::int64_t /*floor*/) { co_return absl::OkStatus(); }
 
 Future<std::vector<Result<std::optional<Record>>>> Backend::GetFromTop(

@@ -188,7 +188,8 @@ void Dispatcher::Pump() {
 bool Dispatcher::MaySend(Lane& lane, std::size_t most) const {
   if (lane.queue.empty() || lane.in_flight >= most) return false;
   const std::shared_ptr<Session> session = route_.session;
-  return session && session->CheckAlive() && session->connected();
+  if (!session || !session->CheckAlive() || !session->connected()) return false;
+  return &lane == &ready_ || session->TrustDeadline() || &lane == &gets_;
 }
 
 Dispatcher::Batch Dispatcher::TakeBatch(Lane& lane) {

@@ -68,6 +68,8 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   void SetObstacle(std::string obstacle) { obstacle_ = std::move(obstacle); }
 
   Fanout<const std::string&>& written() { return written_; }
+  // Whether no call is waiting or in flight.
+  bool idle() const { return deadlines_.empty() && drained(); }
   const Route& route() const { return route_; }
   const std::shared_ptr<EphemeralLedger>& ephemerals() const { return ephemerals_; }
   StoreStats Stats() const;

@@ -22,6 +22,11 @@ class EphemeralLedger : public std::enable_shared_from_this<EphemeralLedger> {
   // Call once for each write that was sent.
   void RecordOutcome(const Write& write, const Result<Written>& outcome);
 
+  // Whether this tenure surely has no ephemeral record, and is making none.
+  bool empty() const {
+    return paths_.empty() && unsettled_parents_.empty() && reserved_count_ == 0;
+  }
+
   // The records that `session` really has.
   Future<std::vector<Entry>> Collect(std::shared_ptr<Session> session);
 

@@ -169,7 +169,10 @@ Background Session::KeepAlive() {
     (void)co_await due;
     if (!CheckAlive()) break;
     const Time sent = loop().Now();
-    const absl::Status status = co_await backend_->Heartbeat();
+    const bool ping = !std::exchange(used_, false) && traits().pings && idle_ && idle_();
+    pinged_ = pinged_ || ping;
+    Future<void> beating = ping ? backend_->Ping() : backend_->Heartbeat();
+    const absl::Status status = co_await beating;
     EndIfLost(status);
     if (!CheckAlive()) break;
     // Ignore a heartbeat that was sent before `renewed_`. That happens when a reconnection overtook
@@ -177,10 +180,19 @@ Background Session::KeepAlive() {
     // heard from us later, so counting from this heartbeat could only bring the deadline forward.
     if (status.ok() && sent >= renewed_) {
       Renew(sent);
+      pinged_ = ping;
       changes_.Notify();
     }
     rest = HeartbeatInterval(info_.timeout) / (status.ok() ? 1 : 4) - (loop().Now() - sent);
   }
+}
+
+// A server that is cut off answers pings, so a deadline that counts from one may be too late. The
+// session may even have expired, and a migration gone on without it. So an ephemeral record must
+// not be made, and no write or fresh read is safe, until a heartbeat has been answered again.
+bool Session::TrustDeadline() {
+  if (!std::exchange(used_, true) && pinged_) beat_.Notify();
+  return !pinged_;
 }
 
 void Session::Renew(Time sent) {

@@ -47,8 +47,13 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
   bool ended() const { return state_ >= State::kEnded; }
   // Whether the server answers.
   bool connected() const { return state_ == State::kLive && linked_ && !silent_; }
-  // The server cannot expire the session before this.
+  // The server cannot expire the session before this, unless the latest heartbeat was a ping.
   Time deadline() const { return deadline_; }
+  // Lets pings take the place of heartbeats while `idle` says that nothing rests on the deadline.
+  void PingWhile(std::function<bool()> idle) { idle_ = std::move(idle); }
+  // Call before each request: it ends the pings. If it gives false, a request that rests on the
+  // deadline must wait for OnChange.
+  bool TrustDeadline();
   // Why it ended, or is not connected.
   SessionCause cause() const { return cause_; }
   const std::string& detail() const { return detail_; }
@@ -143,6 +148,11 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
   // When the last answered heartbeat was sent, or the request that was granted a shorter timeout.
   Time renewed_;
   Time deadline_ = Time::max();
+  std::function<bool()> idle_;
+  // TrustDeadline has been called since the last heartbeat or ping was sent.
+  bool used_ = false;
+  // A ping has been sent since the last heartbeat that was answered.
+  bool pinged_ = false;
   SessionCause cause_ = SessionCause::kNetwork;
   std::string detail_;
   Fanout<> changes_;

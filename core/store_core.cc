@@ -144,10 +144,21 @@ void StoreCore::Attach(Route route) {
   in_setback_ = false;
   dispatcher_->Attach(std::move(route), tenure_);
   used_capabilities_->SetSession(session_);
+  session_->PingWhile([weak = weak_from_this()] {
+    const auto self = weak.lock();
+    return self && self->IsIdle();
+  });
   session_changes_ = session_->OnChange([this] { OnSessionChange(); });
   watches_->SetSession(session_);
   log().Info("connected to " + session_->url().ToString());
   BindTenure(nullptr);
+}
+
+// Whether nothing rests on the session's deadline. A watch does: a server that is cut off sends no
+// events, and caches stop answering only when the deadline has passed.
+bool StoreCore::IsIdle() const {
+  return dispatcher_->idle() && dispatcher_->ephemerals()->empty() && watches_->empty() &&
+         !paused() && !target_session_;
 }
 
 void StoreCore::BindTenure(std::shared_ptr<Session> target) {

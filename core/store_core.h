@@ -164,6 +164,7 @@ class StoreCore final : public std::enable_shared_from_this<StoreCore> {
   template <typename Kind>
   auto Enqueue(WriteCall request, bool fresh);
   Future<void> CloseNow();
+  bool IsIdle() const;
   void RememberOwner(const Session& session);
   void OnSessionChange();
   void TellListeners(SessionEventType type, SessionCause cause, std::string_view detail);

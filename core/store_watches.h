@@ -28,6 +28,7 @@ class StoreWatches : public std::enable_shared_from_this<StoreWatches> {
   // source reports the end of their ephemeral records, although those live on in the target.
   void SetPaused(bool paused);
   void FailAll(const absl::Status& error);
+  bool empty() const { return watchers_.empty(); }
 
  private:
   struct Watcher {

@@ -215,6 +215,7 @@ void Connection::Receive(const BatchPtr& batch, std::size_t index) {
   operation.client = process_.name;
   operation.server = host_.name();
   operation.path = request.write.path;
+  operation.ping = request.ping;
   if (IsWrite(request.kind) || request.kind == Kind::kDraw) operation.write = &request.write;
   if (IsWrite(request.kind)) ++process_.writes_by_path[request.write.path];
 
@@ -335,6 +336,7 @@ absl::Status Connection::CheckLimits(const Request& request) const {
 
 Answer Connection::Perform(const Request& request) {
   if (IsRefusedAsExpired(request)) {
+    if (request.ping && process_.lagging) return {};
     return Failure(MakeError(Error::kSessionLost, "the server ended the session"));
   }
   Answer answer;

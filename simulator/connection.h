@@ -25,6 +25,7 @@ struct Request {
   // Of a commit.
   WriteSet set;
   bool fresh = false;
+  bool ping = false;
   // The number drawn for a put, the next of a sequence, or the floor of versions.
   std::optional<std::int64_t> number;
   // The one to shut out; 0 for all former members.

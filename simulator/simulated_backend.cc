@@ -37,6 +37,12 @@ class SimulatedBackend final : public Backend,
 
   Future<void> Heartbeat() override { return Do(Request(Kind::kHeartbeat, "")); }
 
+  Future<void> Ping() override {
+    Request request(Kind::kHeartbeat, "");
+    request.ping = true;
+    return Do(std::move(request));
+  }
+
   Future<std::vector<Result<std::optional<Record>>>> Get(std::vector<std::string> paths,
                                                          bool fresh) override {
     std::vector<Request> requests;

@@ -51,6 +51,7 @@ Host::Host(World& world, std::string name, Scope scope)
       traits_(TraitsOf(scope)),
       outsider_{scope, world.NewSessionId(), "outsider"} {
   traits_.max_batches_in_flight = 64;
+  traits_.pings = true;
   traits_.absence_guards = traits_.guarded_writes;
 }
 

@@ -79,16 +79,13 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
     info.traits.atomic_sequences = false;
     info.traits.imports_versions = !router_->legacy();
     info.traits.places_records = true;
+    info.traits.pings = true;
     info.traits.max_sequence = kEndOfSequence;
     co_return info;
   }
 
-  Future<void> Heartbeat() override {
-    std::vector<Future<void>> beats;
-    beats.push_back(session_.Heartbeat());
-    beats.push_back(fences_.KeepAlive());
-    return AllOf(std::move(beats));
-  }
+  Future<void> Heartbeat() override { return KeepAlive(/*ping=*/false); }
+  Future<void> Ping() override { return KeepAlive(/*ping=*/true); }
 
   Future<std::vector<Result<std::optional<Record>>>> Get(std::vector<std::string> paths,
                                                          bool fresh) override {
@@ -184,6 +181,13 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
   }
 
  private:
+  Future<void> KeepAlive(bool ping) {
+    std::vector<Future<void>> beats;
+    beats.push_back(session_.Heartbeat(ping));
+    beats.push_back(fences_.KeepAlive());
+    return AllOf(std::move(beats));
+  }
+
   Record TakeRecord(Item& item) const {
     return {std::move(item.value), session_.StatOf(item.meta)};
   }

@@ -148,7 +148,7 @@ Future<void> NotificationStreams::Drain(ShardPtr shard, Tap* tap, bool resumed) 
       Emit(EventType::kResync, "/");
     }
     tap->offset = batch.offset();
-    shard->heard = {batch.offset(), batch.timestamp_ms()};
+    shard->heard = {batch.offset(), batch.timestamp_ms(), router_.loop().Now()};
     Dispatch(*shard, batch);
     while (!tap->catching_up.empty() && tap->catching_up.begin()->first <= batch.offset()) {
       tap->catching_up.extract(tap->catching_up.begin()).mapped().Set(absl::OkStatus());

@@ -37,6 +37,7 @@ struct Shard {
   struct Heard {
     std::int64_t offset = 0;
     std::uint64_t timestamp_ms = 0;
+    Time arrived;
   };
   std::optional<Heard> heard;
   // A split has replaced it.

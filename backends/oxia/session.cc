@@ -242,7 +242,7 @@ Future<void> ShardSessions::CheckHistory(ShardPtr shard) {
   co_return Replaced(*shard, fmt::format("has another entry at offset {}", heard.offset));
 }
 
-Future<void> ShardSessions::Heartbeat() {
+Future<void> ShardSessions::Heartbeat(bool ping) {
   std::set<ShardPtr> extended;
   Backoff backoff(kRequestRetry);
   Timer late(router_.loop());
@@ -250,7 +250,8 @@ Future<void> ShardSessions::Heartbeat() {
     if (!late.armed()) late.After(kLateHeartbeat, [this] { router_.Refresh(); });
     std::vector<std::pair<ShardPtr, Future<void>>> beats;
     for (const ShardPtr& shard : router_.shards()) {
-      if (!extended.contains(shard)) beats.emplace_back(shard, KeepAliveOn(shard));
+      if (extended.contains(shard)) continue;
+      beats.emplace_back(shard, KeepAliveOn(shard, ping));
     }
     if (beats.empty()) co_return absl::OkStatus();
 
@@ -277,8 +278,11 @@ Future<void> ShardSessions::Heartbeat() {
   }
 }
 
-Future<void> ShardSessions::KeepAliveOn(ShardPtr shard) {
-  const AskOptions options = {.prove_leadership = true, .timeout = timeout_ / 2};
+Future<void> ShardSessions::KeepAliveOn(ShardPtr shard, bool ping) {
+  // Even a ping must find a deposed leader out in the end. But a notification shows that the leader
+  // still commits, so idle stores share each other's proofs instead of each making its own.
+  const bool commits = shard->heard && router_.loop().Now() - shard->heard->arrived < timeout_ / 2;
+  const AskOptions options = {.prove_leadership = !(ping && commits), .timeout = timeout_ / 2};
   const std::string request = SessionRef(*shard, shard->session.value_or(kNoSession));
   const auto reply = co_await router_.Ask(shard, "KeepAlive", request, options);
   if (ErrorOf(reply) != Error::kSessionLost) co_return reply.status();

@@ -44,8 +44,9 @@ class ShardSessions {
 
   // It also finds out whether the servers honour fenced writes.
   Future<void> Open();
-  // Waits out elections. It reports the end of the session to the store.
-  Future<void> Heartbeat();
+  // Backend::Heartbeat, or Backend::Ping. Waits out elections. It reports the end of the session to
+  // the store.
+  Future<void> Heartbeat(bool ping);
   // Gives up after two seconds, and never fails.
   Future<void> Close();
 
@@ -62,7 +63,7 @@ class ShardSessions {
   Future<void> ProbeOverrides(ShardPtr shard);
   Future<void> CheckOwner(ShardPtr shard, std::int64_t session, AskOptions options);
   Future<void> CheckHistory(ShardPtr shard);
-  Future<void> KeepAliveOn(ShardPtr shard);
+  Future<void> KeepAliveOn(ShardPtr shard, bool ping);
 
   Keyspace& keys_;
   Router& router_;

@@ -74,12 +74,23 @@ class ZooKeeperBackend final : public Backend,
     info.traits.sequence_guards = true;
     info.traits.children_draw_numbers = true;
     info.traits.transactions = true;
+    info.traits.pings = true;
     co_return info;
   }
 
   Future<void> Heartbeat() override {
     const auto connection = session_->connection();
     return connection.ok() ? (*connection)->Barrier() : Future<void>::Ready(connection.status());
+  }
+
+  // Any request keeps the session alive. This read has a small reply, and may be denied.
+  Future<void> Ping() override {
+    const auto connection = session_->connection();
+    METASTORE_CO_CHECK(connection);
+    const std::string root = "/";
+    const auto reply = co_await (*connection)->ReadAcl(root);
+    METASTORE_CO_CHECK(reply);
+    co_return IsAboutSession(reply->code) ? ToStatus(reply->code, root) : absl::OkStatus();
   }
 
   Future<Readings> Get(std::vector<std::string> paths, bool fresh) override {

@@ -69,6 +69,8 @@ struct Traits {
   bool children_draw_numbers = false;
   // Backend::Commit works.
   bool transactions = false;
+  // Backend::Ping costs the servers less than a heartbeat.
+  bool pings = false;
 };
 
 struct SessionInfo {
@@ -257,6 +259,9 @@ class Backend {
   // Succeeds only if the system, and not just one cut-off server of it, has extended the session.
   // One is open at a time.
   virtual Future<void> Heartbeat() = 0;
+  // Takes a heartbeat's place while the store is idle. It keeps the session alive too, but a server
+  // that is cut off may answer it for a while. Needed with `pings`.
+  virtual Future<void> Ping();
 
   // One result for each path, in order. Every read sees this session's completed writes.
   virtual Future<std::vector<Result<std::optional<Record>>>> Get(std::vector<std::string> paths,

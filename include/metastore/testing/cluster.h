@@ -172,6 +172,9 @@ struct Operation {
   std::string_view path;
   // Set for kPut, kDelete and kDraw. For kCommit it holds only the path and the guard.
   const Write* write = nullptr;
+  // For kHeartbeat: it is an idle store's Backend::Ping. While the client's reads lag, one is
+  // answered even if the session has expired.
+  bool ping = false;
 };
 
 // Selects operations: `Match().From(bookie).Puts().At("/up")`. It starts with all of them.

@@ -266,6 +266,19 @@ TEST_F(OxiaScriptTest, NotificationsResumeWhereTheyBrokeOffAndTrimmedOnesGiveARe
                           kResync, Event{EventType::kCreated, "/c"}));
 }
 
+TEST_F(OxiaScriptTest, APingWritesOnlyToALeaderThatHasNotBeenHeardToCommit) {
+  Must(session_.Call(&Backend::Watch, "/"));
+  const int before = server_.Count("Write");
+  Must(session_.Call(&Backend::Ping));
+  EXPECT_EQ(server_.Count("Write"), before + 1);
+
+  server_.LastCall("GetNotifications")->Send(Created(1, "/a"));
+  ASSERT_TRUE(session_.events().Awaits({EventType::kCreated, "/a"}));
+  Must(session_.Call(&Backend::Ping));
+  EXPECT_EQ(server_.Count("Write"), before + 1);
+  EXPECT_EQ(server_.Count("KeepAlive"), 2);
+}
+
 TEST_F(OxiaScriptTest, NotificationsLeaveADeposedLeaderThatFallsSilent) {
   ScriptedServer next;
   Must(session_.Call(&Backend::Watch, "/"));
