@@ -112,7 +112,12 @@ Future<Route> StoreCore::CurrentRoute() {
 std::shared_ptr<Session> StoreCore::NewSession(Url url, bool read_only) {
   if (!session_ && !closed_) {
     dispatcher_->RefuseAll(absl::OkStatus());
-    if (!in_setback_) dispatcher_->SetObstacle("no answer from " + url.ToString());
+    if (!in_setback_) {
+      dispatcher_->SetObstacle(fmt::format(
+          "no answer from {}, which has neither opened a session nor refused one; check that its "
+          "server is running, and that the URL has the scheme and client port of that server",
+          url.ToString()));
+    }
   }
   auto session = std::make_shared<Session>(client_, std::move(url), read_only);
   std::erase_if(sessions_, [](const auto& weak) { return weak.expired(); });
