@@ -1,8 +1,9 @@
 """Checks the given files, or all of them: python tools/lint.py BUILD_FOLDER [FILE_OR_FOLDER...]
 
-clang-tidy is slow, so it takes each target's sources as one unit. A clean result is remembered
-outside the checkout, under a hash of the sources, the project's headers that they include, their
-flags and the checks.
+clang-tidy is slow, so it takes each target's sources as one unit, as our builds do. A user's build
+may take them one by one, so each source outside the tests must also compile alone. A clean result
+is remembered outside the checkout, under a hash of the sources, the project's headers that they
+include, their flags and the checks.
 """
 
 import concurrent.futures
@@ -59,6 +60,13 @@ def flags_of(command: str) -> list[str]:
     return flags
 
 
+def compiles_alone(build: Path, entry: dict[str, str]) -> bool:
+    if (build / entry["file"]).resolve().is_relative_to(ROOT / "tests"):
+        return True
+    command = ["g++", "-fsyntax-only", *flags_of(entry["command"]), entry["file"]]
+    return subprocess.run(command, cwd=build).returncode == 0
+
+
 def tidy(build: Path, entries: list[dict[str, str]], settings: str) -> bool:
     *others, source = (entry["file"] for entry in entries)
     flags = flags_of(entries[0]["command"])
@@ -78,6 +86,8 @@ def tidy(build: Path, entries: list[dict[str, str]], settings: str) -> bool:
     )
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)
+        return False
+    if others and not all([compiles_alone(build, entry) for entry in entries]):
         return False
     stamp.touch()
     return True
