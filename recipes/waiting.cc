@@ -59,7 +59,11 @@ class PathWaiters::Waiter : public std::enable_shared_from_this<Waiter> {
     const Time now = loop().Now();
     if (!seen.ok()) {
       const bool overdue = !answered_ && now >= answer_by_;
-      if (overdue || !IsOutage(seen.status())) End(seen);
+      // A caller holds no session, so to it a lost one is an outage like any other.
+      const bool lost = ErrorOf(seen) == Error::kSessionLost;
+      if (overdue || !IsOutage(seen.status())) {
+        End(lost ? MakeError(Error::kUnavailable, MessageOf(seen.status())) : seen.status());
+      }
       return now + backoff_.Next(loop());
     }
     backoff_.Reset();

@@ -58,6 +58,19 @@ TEST_P(WorkQueueTest, TheItemOfADeadWorkerReturnsWithALargerToken) {
   EXPECT_GT(again.ValidToken(), token);
 }
 
+TEST_P(WorkQueueTest, ATakeWhoseClaimIsLostAtItsDeadlineGivesAnErrorThatAStoreCould) {
+  Must(mine.Add("a"));
+  const Interception read =
+      cluster.Intercept(Match().From(alice).Gets().Within("/jobs/items"), Fault::kHoldReply);
+  auto taking = mine.Take({.timeout = 1s});
+  cluster.Advance(1s);
+  ASSERT_EQ(read.count(), 1);
+
+  cluster.ExpireSession(alice);
+
+  EXPECT_EQ(Outcome(std::move(taking)), Error::kUnavailable);
+}
+
 TEST_P(WorkQueueTest, ALostClaimDoesNotComeBackAfterAnotherWorkerHasFinished) {
   Must(mine.Add("a"));
   const WorkItem lost = Take(mine);
