@@ -62,6 +62,13 @@ class JournalWorkload final : public WaitingWorkload {
       ends_.pop_back();
       for (; log_.size() > ends_.back(); log_.pop_back()) appends_.at(log_.back()).stored = false;
     }
+    latest_of_.clear();
+    latest_token_ = 0;
+    for (const std::string& value : log_) {
+      const Append& append = appends_.at(value);
+      latest_of_[append.actor] = append.order;
+      latest_token_ = std::max(latest_token_, append.token);
+    }
     if (log_.size() < shown_) sim_.Fail("a migration lost records that clients had been shown");
   }
 
