@@ -219,6 +219,8 @@ void Bench(Context& context, const Arguments& arguments) {
   }
 
   const Store& store = context.Writer();
+  // Where there are none, this fails before any record is made.
+  if (work == "txn") Await(store.Commit(Transaction()));
   if (Await(store.Get(load.root)) || !Await(store.Children(load.root)).empty()) {
     Fail(Error::kNotEmpty,
          fmt::format("{} exists, and would be deleted afterwards; choose another --path",

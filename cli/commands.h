@@ -30,6 +30,7 @@ struct Command {
   std::string_view details = {};
   std::vector<Option> options = {};
   std::vector<std::string_view> examples;
+  bool only_as_line = false;  // of the shell or of txn
 };
 
 const std::vector<Command>& Commands();

@@ -59,7 +59,7 @@ std::string CommandHelp(const Command& command) {
   if (!command.options.empty()) text += "\nOptions:\n" + OptionsHelp(command.options);
   text += "\nExamples:\n";
   for (std::string_view example : command.examples)
-    text += fmt::format("  metastore {}\n", example);
+    text += fmt::format("  metastore{} {}\n", command.only_as_line ? ">" : "", example);
   return text + "\n`metastore help` lists the global options and exit codes.\n";
 }
 
@@ -142,7 +142,8 @@ void Manual(Context& /*context*/, const Arguments& /*arguments*/) {
     if (!command.details.empty()) page += ".PP\n" + Roff(command.details);
     page += RoffOptions(command.options) + ".PP\n.EX\n";
     for (std::string_view example : command.examples) {
-      page += Roff(fmt::format("$ metastore {}", example));
+      page +=
+          Roff(fmt::format("{} {}", command.only_as_line ? "metastore>" : "$ metastore", example));
     }
     page += ".EE\n";
   }
