@@ -1,6 +1,7 @@
 // Transactions: all or nothing, with the same rules and errors wherever a backend has them.
 #include <metastore/metastore.h>
 
+#include <span>
 #include <thread>
 
 #include "conformance/fixture.h"
