@@ -38,7 +38,10 @@ absl::Status BlameOperation(std::size_t index, const absl::Status& error) {
   absl::Status blamed =
       MakeError(ErrorOf(error),
                 fmt::format("{} (operation {} of the transaction)", MessageOf(error), index + 1));
-  blamed.SetPayload(kOperationPayload, absl::Cord(std::to_string(index)));
+  // Clang and GCC give different symbols to Cord's constructor from a temporary string, so that one
+  // does not link when Abseil was built by the other compiler.
+  const std::string number = std::to_string(index);
+  blamed.SetPayload(kOperationPayload, absl::Cord(number));
   return blamed;
 }
 
