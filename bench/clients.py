@@ -14,6 +14,8 @@ from tests.harness.java import recent_java
 
 RECORDS = 10_000
 PATIENCE = 120
+# Two intervals between heartbeats, with the default session timeout.
+IDLE_SECONDS = 6
 Figures = dict[str, float]
 Run = Callable[[], Figures]
 
@@ -41,6 +43,9 @@ class Clients:
     def scale(self, work: str, count: int) -> Run:
         return self._run(servers.built("bench/scale"), self.url, work, count, self.seconds)
 
+    def idle(self, stores: int) -> Run:
+        return self._run(servers.built("bench/scale"), self.url, "idle", stores, IDLE_SECONDS)
+
     def recovery(self, locks: int) -> Run:
         """The holder is stopped until the server has ended its session."""
         line = [str(servers.built("bench/scale")), self.url, "recovery", str(locks), "4"]
@@ -65,9 +70,10 @@ class Clients:
         line = [servers.built("bench/c_peer"), self.server.address(), work, in_flight, per_request]
         return self._run(*line, self.seconds, RECORDS)
 
-    def go(self, work: str, in_flight: int, linger: str) -> Run:
-        line = [servers.built("bench/oxia_peer"), self.server.address(), work, in_flight]
-        return self._run(*line, self.seconds, linger)
+    def go(self, work: str, in_flight: int, setting: object) -> Run:
+        """The setting is a linger for Oxia's client, and a number of connections for etcd's."""
+        line = [servers.built("bench/go_peer"), self.url, work, in_flight]
+        return self._run(*line, self.seconds, setting)
 
     @staticmethod
     def _run(*line: object) -> Run:

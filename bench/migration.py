@@ -1,9 +1,11 @@
 """`./dev bench migration`: how long writers wait while a service moves from ZooKeeper to Oxia.
 
-The peer is the same move with --offline, which copies everything during the pause as Pulsar does.
+One peer is the same move with --offline, which copies everything during the pause as Pulsar does.
+The other is `dump | restore`, which copies a store that nobody is using.
 """
 
 import argparse
+import subprocess
 import time
 from typing import Any
 
@@ -14,13 +16,30 @@ from . import service
 RATE = 1000
 
 
-def measure(target_kind: str, records: int, locks: int, offline: bool) -> dict[str, Any]:
+def start_zookeeper() -> servers.Server:
     # The JVM's optimising compiler is on, and ticks are of the usual length. No snapshot falls in
     # the run: with them, on one disk with the log, writers also stall outside the pause.
-    zookeeper = servers.start(
+    return servers.start(
         "zookeeper", java="-Xms4g -Xmx4g -Xmn256m", tickTime="2000", snapCount="10000000"
     )
-    with zookeeper, servers.start(target_kind) as oxia:
+
+
+def time_dump_and_restore(target_kind: str, records: int) -> float:
+    with start_zookeeper() as zookeeper, servers.start(target_kind) as oxia:
+        source, target = zookeeper.new_url(), oxia.new_url()
+        service.fill(source, records)
+        started = time.monotonic()
+        line = [servers.command(), "--store", source, "dump"]
+        with subprocess.Popen(line, stdout=subprocess.PIPE) as dump:
+            line = [servers.command(), "--store", target, "restore"]
+            subprocess.check_output(line, stdin=dump.stdout, timeout=service.PATIENCE)
+        if dump.returncode != 0:
+            raise RuntimeError(f"the dump of {source} failed")
+        return time.monotonic() - started
+
+
+def measure(target_kind: str, records: int, locks: int, offline: bool) -> dict[str, Any]:
+    with start_zookeeper() as zookeeper, servers.start(target_kind) as oxia:
         source = zookeeper.new_url()
         service.fill(source, records)
         with service.Service(source, RATE, locks) as running:
@@ -33,7 +52,7 @@ def measure(target_kind: str, records: int, locks: int, offline: bool) -> dict[s
             findings = running.finish()
     if faults := service.faults(findings, migrations=1, locks=locks):
         raise RuntimeError(f"the move was not clean: {faults}")
-    row = {**report, **findings}
+    row = {**report, **findings, "seconds": seconds}
     print(
         f"| {records:,} | {locks:,} | {'--offline' if offline else 'pre-copy'} | {seconds:.0f} s"
         f" | {row['pause_ms']:,.0f} ms | {row['longest_wait_ms']:,} ms | {row['peak_mb']} MB |",
@@ -56,12 +75,20 @@ def main() -> None:
 
     print("| Records | Locks | Mode | Whole move | Pause | Longest wait | Coordinator |")
     print("|---:|---:|---|---:|---:|---:|---:|")
-    small = measure(target, records // 10, 1000, offline=False)["longest_wait_ms"]
-    measure(target, records // 10, 20_000, offline=False)
-    live = measure(target, records, 1000, offline=False)["longest_wait_ms"]
-    offline = measure(target, records, 1000, offline=True)["longest_wait_ms"]
-    print(f"\nThe longest wait is 1/{offline / live:.0f} of that with --offline,", end=" ")
-    print(f"and {live / small:.2f} times that with a tenth of the records.")
+    small = measure(target, records // 10, 1000, offline=False)
+    locked = measure(target, records // 10, 20_000, offline=False)
+    live = measure(target, records, 1000, offline=False)
+    offline = measure(target, records, 1000, offline=True)
+    piped = time_dump_and_restore(target, records)
+    wait = "longest_wait_ms"
+    print(
+        f"\nThe longest wait is 1/{offline[wait] / live[wait]:.0f} of that with --offline,"
+        f" and {live[wait] / small[wait]:.2f} times that with a tenth of the records.\n"
+        f"The pause with 20,000 locks is {locked['pause_ms'] / small['pause_ms']:.1f} times that"
+        " with 1,000.\n"
+        f"The whole move takes {live['seconds'] / piped:.1f} times the {piped:.0f} s of"
+        " `dump | restore`."
+    )
 
 
 if __name__ == "__main__":

@@ -15,8 +15,11 @@ from .table import Table
 
 IN_FLIGHT = 1000
 LOCKS = 20_000
+MUTEXES = 1000
 # The best of those tried, from none to the default of 5 ms.
 GO_LINGER = "2ms"
+# The best of those tried, from 1 to 16.
+ETCD_CONNECTIONS = 1
 
 
 def on_zookeeper(table: Table, zk: Clients, curator: JavaPeer, pulsar: JavaPeer | None) -> None:
@@ -44,6 +47,8 @@ def on_zookeeper(table: Table, zk: Clients, curator: JavaPeer, pulsar: JavaPeer 
     for title, sessions in ("Mutex cycles a second", 1), ("Hand-offs among 8 sessions", 8):
         peers = {"Curator": curator(zk, "mutex", sessions)}
         table.compare(title, zk.ours("mutex", "--sessions", sessions), peers)
+    peers = {"Curator": curator(zk, "mutexes", MUTEXES)}
+    table.compare("Cycles on 1,000 mutexes at once", zk.scale("mutexes", MUTEXES), peers)
     peers = {"Curator's creates": curator(zk, "create", IN_FLIGHT)}
     table.compare("Locks recovered a second", zk.recovery(LOCKS), peers)
 
@@ -75,6 +80,16 @@ def on_oxia(table: Table, oxia: Clients, pulsar: JavaPeer | None) -> None:
         table.compare(
             f"One Oxia {work}, p50 µs", oxia.ours(work, "--in-flight", 1), peers, "p50_us"
         )
+    few = {"ours, 20": oxia.idle(20)}
+    table.compare("200 idle Oxia clients, CPU µs a second", oxia.idle(200), few, "cpu_us")
+
+
+def on_etcd(table: Table, etcd: Clients) -> None:
+    for work in "put", "get":
+        peers: dict[str, Run] = {}
+        with contextlib.suppress(FileNotFoundError):
+            peers["Go"] = etcd.go(work, IN_FLIGHT, ETCD_CONNECTIONS)
+        table.compare(f"etcd {work}s a second", etcd.ours(work), peers)
 
 
 def main() -> None:
@@ -98,6 +113,8 @@ def main() -> None:
             clients = Clients(zookeeper, f"zk://{zookeeper.address()}", arguments.seconds)
             on_zookeeper(table, clients, curator, pulsar)
             against_ourselves(table, clients)
+        with servers.start("etcd") as etcd:
+            on_etcd(table, Clients(etcd, f"etcd://{etcd.address()}", arguments.seconds))
         try:
             oxia = stack.enter_context(servers.start("oxia"))
         except servers.MissingProgram as missing:

@@ -1,10 +1,13 @@
-// A store that holds many locks or watches. It prints figures as `metastore bench` does.
+// Many locks, watches or stores in one process. It prints figures as `metastore bench` does.
 //
 //   scale URL watches COUNT SECONDS   puts, each of which one of COUNT watches reports
 //   scale URL locks COUNT SECONDS     releases and acquires, in turn among COUNT held locks
+//   scale URL mutexes COUNT SECONDS   takes and releases COUNT mutexes, all at once
+//   scale URL idle COUNT SECONDS      COUNT stores that do nothing. An operation is one second
 //   scale URL recovery COUNT SECONDS  stops itself with COUNT locks and a session of SECONDS. Once
 //                                     continued, it times how soon it holds them all again
 #include <metastore/metastore.h>
+#include <metastore/queued_lock.h>
 #include <metastore/resource_lock.h>
 
 #include <cmath>
@@ -13,6 +16,7 @@
 #include <deque>
 #include <iostream>
 #include <latch>
+#include <thread>
 
 namespace {
 
@@ -101,6 +105,42 @@ void Locks(const Store& store, std::size_t count, Duration length) {
   store.Close().Get().IgnoreError();
 }
 
+// Gives the number of cycles.
+Future<std::size_t> Cycle(Mutex mutex, Clock::time_point end) {
+  std::size_t made = 0;
+  for (; Clock::now() < end; ++made) {
+    const auto grant = co_await mutex.Lock();
+    if (!grant.ok()) co_return grant.status();
+    const absl::Status released = co_await grant->Release();
+    if (!released.ok()) co_return released;
+  }
+  co_return made;
+}
+
+void Mutexes(const Store& store, std::size_t count, Duration length) {
+  std::vector<Future<std::size_t>> cycles;
+  cycles.reserve(count);
+  const Stopwatch stopwatch;
+  const Clock::time_point end = Clock::now() + length;
+  for (std::size_t i = 0; i < count; ++i) {
+    cycles.push_back(Cycle(Mutex(store, PathOf("/scale-mutexes/", i)), end));
+  }
+  std::size_t made = 0;
+  for (auto& cycle : cycles) made += Must(std::move(cycle));
+  stopwatch.Report(made);
+  store.Close().Get().IgnoreError();
+}
+
+void Idle(const std::string& url, std::size_t count, std::chrono::seconds length) {
+  std::vector<Store> stores;
+  while (stores.size() < count) stores.push_back(Must(Connect(url)));
+  // Each store is still being told that the others have come.
+  std::this_thread::sleep_for(length / 2);
+  const Stopwatch stopwatch;
+  std::this_thread::sleep_for(length);
+  stopwatch.Report(length.count());
+}
+
 void Recovery(const Store& store, std::size_t count) {
   const std::deque<ResourceLock> locks = AcquireAll(LockManager(store), count);
   std::latch recovered(static_cast<std::ptrdiff_t>(count));
@@ -123,8 +163,13 @@ void Recovery(const Store& store, std::size_t count) {
 
 int main(int argc, char** argv) {
   const std::vector<std::string> words(argv + 1, argv + argc);
-  if (words.size() != 4 || std::stoul(words[2]) < kInFlight) return 2;
+  if (words.size() != 4) return 2;
   const std::size_t count = std::stoul(words[2]);
+  if (words[1] == "idle") {
+    Idle(words[0], count, std::chrono::seconds(std::stoul(words[3])));
+    return 0;
+  }
+  if (count < kInFlight) return 2;
   const Duration length = std::chrono::milliseconds(std::lround(1000 * std::stod(words[3])));
   Options options;
   if (words[1] == "recovery") options.session_timeout = length;
@@ -133,6 +178,8 @@ int main(int argc, char** argv) {
     Watches(store, count, length);
   } else if (words[1] == "locks") {
     Locks(store, count, length);
+  } else if (words[1] == "mutexes") {
+    Mutexes(store, count, length);
   } else {
     Recovery(store, count);
   }

@@ -10,7 +10,7 @@ import org.apache.curator.retry.RetryOneTime;
 import org.apache.zookeeper.CreateMode;
 import org.apache.zookeeper.KeeperException.Code;
 
-/** Curator. WIDTH is the calls in flight, or the sessions on a mutex. */
+/** Curator. WIDTH is the calls in flight, the sessions on one mutex, or the number of mutexes. */
 public class CuratorPeer extends Peer {
   private static final int CREATES = 20_000;
 
@@ -27,10 +27,17 @@ public class CuratorPeer extends Peer {
       client.blockUntilConnected();
       clients.add(client);
     }
+    List<InterProcessMutex> mutexes = new ArrayList<>();
+    for (int i = 0; work.startsWith("mutex") && i < width; i++) {
+      mutexes.add(
+          work.equals("mutex")
+              ? new InterProcessMutex(clients.get(i), "/peer-mutex")
+              : new InterProcessMutex(clients.get(0), "/peer-mutexes/" + i));
+    }
     Call call = (n, done) -> send(clients.get(0), work, n, done);
     String figures =
         switch (work) {
-          case "mutex" -> measure(end -> contend(clients, end));
+          case "mutex", "mutexes" -> measure(end -> cycle(mutexes, end));
           case "create" -> measure(end -> keepBusy(width, Long.MAX_VALUE, CREATES, call));
           default -> measure(end -> keepBusy(width, end, Long.MAX_VALUE, call));
         };
@@ -63,11 +70,10 @@ public class CuratorPeer extends Peer {
     }
   }
 
-  private static long contend(List<CuratorFramework> clients, long end) throws Exception {
+  private static long cycle(List<InterProcessMutex> mutexes, long end) throws Exception {
     var made = new AtomicLong();
     List<Thread> threads = new ArrayList<>();
-    for (var client : clients) {
-      var mutex = new InterProcessMutex(client, "/peer-mutex");
+    for (var mutex : mutexes) {
       threads.add(
           new Thread(
               () -> {
