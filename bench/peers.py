@@ -18,7 +18,7 @@ LOCKS = 20_000
 MUTEXES = 1000
 # The best of those tried, from none to the default of 5 ms.
 GO_LINGER = "2ms"
-# The best of those tried, from 1 to 16.
+# Up to 16 are no faster.
 ETCD_CONNECTIONS = 1
 
 
