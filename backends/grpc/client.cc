@@ -456,7 +456,6 @@ void Stream::Cancel() { exchange_->Cancel(); }
 Status Stream::status() const { return exchange_->status(); }
 
 struct Client::State {
-  Subscription use;
   Subscription logging;
   std::shared_ptr<grpc::ChannelCredentials> security;
   bool tls = false;
@@ -467,10 +466,9 @@ struct Client::State {
 
 absl::StatusOr<std::unique_ptr<Client>> Client::Make(const Credentials& credentials,
                                                      const Log& log) {
-  absl::StatusOr<Subscription> use = UseLibrary();
-  if (!use.ok()) return use.status();
+  absl::Status usable = UseLibrary();
+  if (!usable.ok()) return usable;
   auto state = std::make_unique<State>();
-  state->use = *std::move(use);
   state->logging = FollowLibraryLog(log);
   SharedQueue();
   state->token = Trim(credentials.token);

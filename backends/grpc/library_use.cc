@@ -1,7 +1,11 @@
 #include "backends/grpc/library_use.h"
 
+#include <grpcpp/create_channel.h>
+#include <grpcpp/security/credentials.h>
+
 #include <algorithm>
-#include <atomic>
+#include <memory>
+#include <mutex>
 #include <thread>
 
 #include "core/fork.h"
@@ -19,21 +23,27 @@ int LibraryThreads() {
 
 }  // namespace
 
-absl::StatusOr<Subscription> UseLibrary() {
+absl::Status UseLibrary() {
   static const ProcessBound first_use;
   if (first_use.inherited()) {
     return MakeError(Error::kUnsupported,
                      "gRPC was in use before fork(), and cannot run in the child; fork before "
                      "opening a store, or exec");
   }
-  // It starts that pool with its first channel, and ends it with its last.
-  static std::atomic<int> users = 0;
-  if (users == 0) {
-    absl::Status spare = CheckSpare(kLibraryDescriptors, LibraryThreads());
-    if (!spare.ok()) return spare;
-  }
-  ++users;
-  return Subscription([] { --users; });
+  // gRPC starts its pool with the first channel, and ends it with the last. If a thread of the pool
+  // could not start, that ending waits for ever. So one channel is kept, and the pool neither ends
+  // nor starts again during a shortage. The channel makes no call, so it never connects.
+  static std::mutex mutex;
+  static const std::shared_ptr<grpc::Channel>* kept = nullptr;
+  const std::lock_guard lock(mutex);
+  if (kept != nullptr) return absl::OkStatus();
+  absl::Status spare = CheckSpare(kLibraryDescriptors, LibraryThreads());
+  if (!spare.ok()) return spare;
+  grpc::ChannelArguments settings;
+  settings.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  kept = new std::shared_ptr(
+      grpc::CreateCustomChannel("dns:///localhost", grpc::InsecureChannelCredentials(), settings));
+  return absl::OkStatus();
 }
 
 }  // namespace metastore::internal::rpc

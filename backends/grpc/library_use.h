@@ -1,13 +1,13 @@
 #pragma once
 
-#include <absl/status/statusor.h>
-#include <metastore/subscription.h>
+#include <absl/status/status.h>
 
 namespace metastore::internal::rpc {
 
-// Call it before gRPC itself, and keep the result for as long as gRPC is used. Thread-safe.
+// Starts gRPC's threads, unless they run already. They last as long as the process. Call it before
+// gRPC itself. Thread-safe.
 //   kUnsupported: this is a child of fork(), and the parent has used gRPC.
 //   kOverloaded:  gRPC would abort or hang for want of descriptors or threads.
-absl::StatusOr<Subscription> UseLibrary();
+absl::Status UseLibrary();
 
 }  // namespace metastore::internal::rpc

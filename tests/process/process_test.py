@@ -53,6 +53,11 @@ class Scenarios:
                     self.play(f"few-{name}", spare)
 
 
+class GrpcScenarios(Scenarios):
+    def test_a_later_store_needs_no_threads_but_its_own(self):
+        self.play("reopen-with-threads-only-for-the-store")
+
+
 class MemoryTest(Scenarios, unittest.TestCase):
     runs_in_a_child = True
 
@@ -77,13 +82,13 @@ class ZooKeeperTest(Scenarios, unittest.TestCase):
         return self.server.new_url().replace("127.0.0.1", "localhost")
 
 
-class OxiaProtocolTest(Scenarios, unittest.TestCase):
+class OxiaProtocolTest(GrpcScenarios, unittest.TestCase):
     @classmethod
     def setUpClass(cls):
         cls.server = cls.enterClassContext(servers.start("serve", data=""))
 
 
-class EtcdOverTlsTest(Scenarios, unittest.TestCase):
+class EtcdOverTlsTest(GrpcScenarios, unittest.TestCase):
     @classmethod
     def setUpClass(cls):
         cls.server = cls.enterClassContext(servers.start("etcd", tls="server"))

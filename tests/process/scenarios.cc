@@ -259,6 +259,13 @@ void FewThreadsLater() {
   FewThreads();
 }
 
+// A library that starts its threads anew may find none, and then hangs when it waits for their end.
+void ReopenWithThreadsOnlyForTheStore() {
+  Must(Must(Connect(url, Settings())).Put("/a", ""));
+  spare_threads = 2;
+  Must(Must(Connect(url, Settings())).Put("/a", ""));
+}
+
 void FewDescriptorsLater() {
   Must(Must(Connect(url, Settings())).Put("/a", ""));
   FewDescriptors();
@@ -300,6 +307,7 @@ int main(int argc, char** argv) {
       {"few-descriptors-later", FewDescriptorsLater},
       {"few-threads", FewThreads},
       {"few-threads-later", FewThreadsLater},
+      {"reopen-with-threads-only-for-the-store", ReopenWithThreadsOnlyForTheStore},
   };
   if (argc < 3 || !scenarios.contains(argv[1])) return 2;
   url = argv[2];
