@@ -4,7 +4,7 @@
 build_packages=(
   g++ meson ninja-build pkgconf ccache mold python3
   libabsl-dev libfmt-dev libspdlog-dev nlohmann-json3-dev libxxhash-dev libedit-dev
-  libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
+  libgrpc++-dev libssl-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
   libzookeeper-st-dev librocksdb-dev prometheus-cpp-dev libgtest-dev libgmock-dev
 )
 server_packages=(zookeeper libslf4j-java)

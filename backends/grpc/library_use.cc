@@ -2,6 +2,7 @@
 
 #include <grpcpp/create_channel.h>
 #include <grpcpp/security/credentials.h>
+#include <openssl/crypto.h>
 
 #include <algorithm>
 #include <memory>
@@ -39,6 +40,8 @@ absl::Status UseLibrary() {
   if (kept != nullptr) return absl::OkStatus();
   absl::Status spare = CheckSpare(kLibraryDescriptors, LibraryThreads());
   if (!spare.ok()) return spare;
+  // Otherwise `exit` frees OpenSSL's state while other threads still use or close connections.
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   grpc::ChannelArguments settings;
   settings.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   kept = new std::shared_ptr(

@@ -11,6 +11,7 @@ if get_option('oxia').allowed() or get_option('etcd').allowed()
 endif
 
 if have_grpc
+  crypto_dep = dependency('libcrypto', include_type: 'system')
   parts += static_library('rpc', 'client.cc', 'library_log.cc', 'library_use.cc',
-    include_directories: includes, dependencies: common_deps + grpc_dep)
+    include_directories: includes, dependencies: common_deps + grpc_dep + crypto_dep)
 endif

@@ -57,6 +57,9 @@ class GrpcScenarios(Scenarios):
     def test_a_later_store_needs_no_threads_but_its_own(self):
         self.play("reopen-with-threads-only-for-the-store")
 
+    def test_connections_work_until_the_end_of_exit(self):
+        self.play("connect-late-in-exit")
+
 
 class MemoryTest(Scenarios, unittest.TestCase):
     runs_in_a_child = True

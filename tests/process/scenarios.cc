@@ -213,6 +213,13 @@ void ExitInListener() {
   Fail("the listener did not end the process");
 }
 
+// The handler runs after those that libraries register when the first store opens. A store's own
+// threads may be at work just as late.
+void ConnectLateInExit() {
+  EXPECT(std::atexit([] { Must(Must(Connect(url, Settings())).Put("/a", "")); }) == 0);
+  Must(Must(Connect(url, Settings())).Put("/a", ""));
+}
+
 void OutliveStore() {
   std::optional<Store> store = Must(Connect(url, Settings()));
   const Subscription watch = Must(store->Watch("/", [](const Event&) {}));
@@ -302,6 +309,7 @@ int main(int argc, char** argv) {
       {"exit-while-busy", ExitWhileBusy},
       {"exit-while-opening", ExitWhileOpening},
       {"exit-in-listener", ExitInListener},
+      {"connect-late-in-exit", ConnectLateInExit},
       {"outlive-store", OutliveStore},
       {"few-descriptors", FewDescriptors},
       {"few-descriptors-later", FewDescriptorsLater},
