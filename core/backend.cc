@@ -29,6 +29,13 @@ Write Write::Delete(std::string path) {
   return write;
 }
 
+Future<std::vector<Result<Written>>> Backend::ApplyInPlace(std::vector<const Write*> writes) {
+  std::vector<Write> copies;
+  copies.reserve(writes.size());
+  for (const Write* write : writes) copies.push_back(*write);
+  return Apply(std::move(copies));
+}
+
 Future<std::vector<Result<std::vector<Written>>>> Backend::Commit(std::vector<WriteSet> /*sets*/) {
   co_return MakeError(Error::kUnsupported, "this backend has no transactions");
 }

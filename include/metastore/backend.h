@@ -148,6 +148,9 @@ struct Write {
   std::optional<std::int64_t> if_next_sequence;
   // Only in a WriteSet: it changes nothing, and stands for Transaction::Check.
   bool check = false;
+  // For a put whose caller will list its parent next. A backend that can save time by it leaves a
+  // listing here before it reports success: an ordinary read, which sees the put. Others ignore it.
+  std::shared_ptr<std::optional<Future<std::vector<std::string>>>> siblings;
 };
 
 // A transaction that keeps to the limit and the rules in transaction.h. Its operations have only
@@ -274,6 +277,9 @@ class Backend {
   // and one's failure must not fail another. Only sequential puts share a path with a write in
   // flight. If the future itself fails, its error holds for every write.
   virtual Future<std::vector<Result<Written>>> Apply(std::vector<Write> writes) = 0;
+  // As Apply, for writes that the caller keeps unchanged until the future completes. By default it
+  // gives Apply a copy of them.
+  virtual Future<std::vector<Result<Written>>> ApplyInPlace(std::vector<const Write*> writes);
 
   // As Apply, for transactions, which are independent of each other. Each applies whole or not at
   // all, and if it does, has a result for each operation. Needed with `transactions`.

@@ -85,6 +85,7 @@ absl::Status InheritedByFork();
 absl::Status CurrentExceptionAsStatus();
 [[noreturn]] void AbortOnUsedFuture();
 
+struct FutureAccess;
 class Combinators;
 
 }  // namespace internal
@@ -168,6 +169,7 @@ class [[nodiscard]] Future {
 
  private:
   friend class Promise<T>;
+  friend struct internal::FutureAccess;
   friend class internal::Combinators;
   explicit Future(std::shared_ptr<internal::FutureState<T>> state) : state_(std::move(state)) {}
 
