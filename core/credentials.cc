@@ -26,6 +26,10 @@ std::string* TextField(Credentials& credentials, std::string_view key) {
   if (key == "ca_file") return &credentials.ca_file;
   if (key == "cert_file") return &credentials.cert_file;
   if (key == "key_file") return &credentials.key_file;
+  if (key == "sasl") return &credentials.sasl;
+  if (key == "keytab_file" || key == "keytab") return &credentials.keytab_file;
+  if (key == "principal") return &credentials.principal;
+  if (key == "service_principal") return &credentials.service_principal;
   return nullptr;
 }
 
@@ -42,7 +46,7 @@ absl::Status SetField(Credentials& credentials, std::string key, std::string_vie
   if (key != "tls") {
     return Bad(
         "the key is none of username, password, token, acl, tls, ca_file, cert_file, "
-        "key_file");
+        "key_file, sasl, keytab_file, principal, service_principal");
   }
   const std::string word = ToLower(value);
   credentials.tls = word == "true" || word == "yes" || word == "on" || word == "1";
@@ -104,6 +108,13 @@ const Credentials* BestMatch(const CredentialEntries& entries, const Url& url) {
 }
 
 }  // namespace
+
+bool AsksForSasl(const Credentials& given) {
+  return !given.sasl.empty() || !given.keytab_file.empty() || !given.principal.empty() ||
+         !given.service_principal.empty();
+}
+
+bool HasLogin(const Credentials& given) { return !given.username.empty() || AsksForSasl(given); }
 
 absl::StatusOr<CredentialEntries> ParseCredentials(std::string_view text) {
   text = internal::WithoutBom(text);

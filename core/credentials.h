@@ -12,6 +12,10 @@ namespace metastore::internal {
 
 using CredentialEntries = std::vector<std::pair<Url, Credentials>>;
 
+bool AsksForSasl(const Credentials& given);
+// Whether records that are created without an `acl` admit only their creator.
+bool HasLogin(const Credentials& given);
+
 // Reads the text of Options::credentials_file. kInvalidArgument names the line.
 absl::StatusOr<CredentialEntries> ParseCredentials(std::string_view text);
 

@@ -17,6 +17,7 @@
 
 #include "backends/grpc/library_log.h"
 #include "backends/grpc/library_use.h"
+#include "core/credentials.h"
 #include "core/text.h"
 
 namespace metastore::internal::rpc {
@@ -314,6 +315,9 @@ bool AsksForTls(const Credentials& given) {
 }
 
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Security(const Credentials& given) {
+  if (AsksForSasl(given)) {
+    return MakeError(Error::kInvalidArgument, "only ZooKeeper takes SASL or Kerberos credentials");
+  }
   if (given.cert_file.empty() != given.key_file.empty()) {
     return MakeError(Error::kInvalidArgument, "mutual TLS needs both cert_file and key_file");
   }

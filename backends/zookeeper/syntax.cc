@@ -7,6 +7,7 @@
 #include <optional>
 #include <utility>
 
+#include "core/credentials.h"
 #include "core/text.h"
 
 namespace metastore::internal::zk {
@@ -86,9 +87,10 @@ absl::Status Invalid(std::string_view message) {
 
 absl::StatusOr<Access> ToAccess(const Credentials& credentials) {
   if (!credentials.token.empty() || credentials.tls || !credentials.ca_file.empty() ||
-      !credentials.cert_file.empty() || !credentials.key_file.empty()) {
+      !credentials.cert_file.empty() || !credentials.key_file.empty() || AsksForSasl(credentials)) {
     return Invalid(
-        "the ZooKeeper backend has no TLS or tokens; its credentials are username, password and "
+        "the ZooKeeper backend has no TLS, SASL or tokens; its credentials are username, password "
+        "and "
         "acl");
   }
   const bool named = !credentials.username.empty();

@@ -23,25 +23,32 @@ struct BackendContext;
 struct Credentials {
   Credentials() = default;
 
-  // ZooKeeper's digest scheme, or an etcd user.
+  // An etcd user. On ZooKeeper, a login by its digest scheme, or by SASL if `sasl` says so.
   std::string username;
   std::string password;
   // Oxia's bearer token.
   std::string token;
   // ZooKeeper's ACL for every record that the store creates, implied parents and its own records
-  // included, such as "auth::cdrwa,world:anyone:r". With a username the default is "auth::cdrwa";
-  // without, records are open to all.
+  // included, such as "auth::cdrwa,world:anyone:r". With a username or SASL the default is
+  // "auth::cdrwa"; without, records are open to all.
   std::string acl;
 
-  // TLS, for Oxia and etcd. Naming any of the PEM files turns it on too.
+  // TLS. Naming any of the PEM files turns it on too.
   bool tls = false;
   std::string ca_file;    // default: the system's roots
   std::string cert_file;  // with key_file, for mutual TLS
   std::string key_file;
+
+  // ZooKeeper's SASL mechanism: "DIGEST-MD5", with a username and password, or "GSSAPI", which is
+  // Kerberos. Any of the fields below turns Kerberos on too.
+  std::string sasl;
+  std::string keytab_file;        // default: the tickets that kinit left in the process's cache
+  std::string principal;          // default: the first of the keytab, or that of the cache
+  std::string service_principal;  // default: "zookeeper/_HOST", with each server's name for _HOST
 };
 
 // Which of the records that a client creates take the access list of the record above them, where
-// its credentials have a username and no `acl`. An operator's tool inherits, so that what it writes
+// its credentials have a login and no `acl`. An operator's tool inherits, so that what it writes
 // under its own login stays open to the service.
 enum class InheritAcls {
   kNever,       // all get the default of Credentials::acl
