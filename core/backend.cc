@@ -3,11 +3,26 @@
 #include <metastore/backend.h>
 
 #include "core/path.h"
+#include "core/text.h"
 
 namespace metastore {
 namespace {
 
 absl::Status NoFences() { return MakeError(Error::kUnsupported, "this backend has no fences"); }
+
+absl::Status NoAccessLists() {
+  return MakeError(Error::kUnsupported, "this backend has no access lists");
+}
+
+absl::Status CheckCommonLimits(const RecordSize& record) {
+  if (const absl::Status valid = ValidatePath(record.path); !valid.ok()) {
+    return MakeError(Error::kUnsupported, MessageOf(valid));
+  }
+  if (record.value_bytes <= kMaxValueBytes) return absl::OkStatus();
+  return MakeError(Error::kUnsupported, fmt::format("its value has {} bytes, and the limit is {}",
+                                                    internal::FormatCount(record.value_bytes),
+                                                    internal::FormatCount(kMaxValueBytes)));
+}
 
 }  // namespace
 
@@ -59,6 +74,26 @@ Future<std::vector<std::string>> Backend::Restricted(std::vector<std::string> /*
 
 Future<void> Backend::CheckRoom(std::uint64_t /*records*/, std::uint64_t /*bytes*/) {
   co_return absl::OkStatus();
+}
+
+Future<std::vector<absl::Status>> Backend::CheckRecords(std::vector<RecordSize> records) {
+  std::vector<absl::Status> statuses;
+  statuses.reserve(records.size());
+  for (const RecordSize& record : records) statuses.push_back(CheckCommonLimits(record));
+  co_return statuses;
+}
+
+Future<std::vector<Result<AccessList>>> Backend::GetAccessLists(
+    std::vector<std::string> /*paths*/) {
+  co_return NoAccessLists();
+}
+
+Future<std::vector<absl::Status>> Backend::SetAccessLists(std::vector<AccessChange> /*changes*/) {
+  co_return NoAccessLists();
+}
+
+Future<std::vector<std::uint32_t>> Backend::ShardStarts() {
+  co_return std::vector<std::uint32_t>(1);
 }
 
 Future<std::string> Backend::ServerVersion() { co_return std::string(); }

@@ -39,9 +39,10 @@ struct Traits {
   std::size_t max_ephemeral_bytes = 0;
   std::size_t ephemeral_overhead = 4;
 
-  // Write::placement is honoured.
+  // Write::placement and ScanOptions::placements are honoured, and ShardStarts works.
   bool places_records = false;
   // Each record has an access list, and by default a login keeps what it creates to itself.
+  // Write::access_list is honoured, and GetAccessLists and SetAccessLists work.
   bool access_lists = false;
   // Write::null_value is honoured.
   bool null_values = false;
@@ -115,8 +116,35 @@ struct Placement {
   friend bool operator==(const Placement&, const Placement&) = default;
 };
 
+// Gives some rights on one record to those whom `scheme` knows as `id`. Two entries are special:
+// {"world", "anyone"} is every client, and a store replaces {"auth", ""} by the writer's logins.
+struct AccessEntry {
+  static constexpr std::int32_t kRead = 1;
+  static constexpr std::int32_t kWrite = 2;
+  static constexpr std::int32_t kCreate = 4;  // children
+  static constexpr std::int32_t kDelete = 8;  // children
+  static constexpr std::int32_t kAdmin = 16;  // to replace the list
+  static constexpr std::int32_t kAll = 31;
+
+  std::string scheme;
+  std::string id;
+  std::int32_t permissions = 0;
+
+  friend bool operator==(const AccessEntry&, const AccessEntry&) = default;
+};
+
+// Never empty. It says nothing about the record's children.
+using AccessList = std::vector<AccessEntry>;
+
+struct AccessChange {
+  std::string path;
+  std::shared_ptr<const AccessList> list;
+};
+
 // A put or a delete, as store.h describes them. In addition:
-//   - A put to "/" sets the root's own value, which Get gives back. Only a migration sends one.
+//   - A put to "/" sets the root's own value, which Get gives back. Only a migration or a restore
+//     sends one.
+//   - A restore may also send any path and value that CheckRecords has passed.
 //   - A put below an ephemeral record fails with kInvalidArgument.
 //   - A write whose guard does not hold fails with kFenced, whatever else is wrong with it.
 //   - A delete's Written holds only the path.
@@ -138,6 +166,9 @@ struct Write {
   // For a copy too. After the put, the record is where this says and nowhere else, and has exactly
   // these index entries. Without it, a record stays on its shard.
   std::shared_ptr<const Placement> placement;
+  // For a copy too. If the put creates the record, that has this list from its first moment. The
+  // list of an existing record stays, and implied parents get their usual one.
+  std::shared_ptr<const AccessList> access_list;
   // For a copy of a record with Stat::null_value.
   bool null_value = false;
   // If set, a name from this session's OpenFence. Once that fence is closed the write changes
@@ -184,6 +215,16 @@ struct Entry {
   bool indexed = false;
   // Another shard has a record of the same path, so Get can give only one of them.
   bool duplicated = false;
+
+  // With ScanOptions::placements: what puts a copy in the same place. Null if its path does.
+  std::shared_ptr<const Placement> placement = nullptr;
+  // The store does not tell the real partition key. This one only leads to the same shard.
+  bool guessed_key = false;
+};
+
+struct RecordSize {
+  std::string path;
+  std::size_t value_bytes = 0;
 };
 
 struct ScanOptions {
@@ -194,6 +235,8 @@ struct ScanOptions {
   bool census = false;
   // Subtrees that the caller will ignore. A backend need not enter them. They outlive the scan.
   std::span<const std::string> skip = {};
+  // Only in a census.
+  bool placements = false;
 };
 
 // Takes a page of a scan. The scan waits for the returned future, and ends with its error.
@@ -330,6 +373,28 @@ class Backend {
   // kOverloaded, naming the quota and the figures, if the store is known to lack room for so many
   // more records, whose paths and values add up to `bytes`. By default there is room.
   virtual Future<void> CheckRoom(std::uint64_t records, std::uint64_t bytes);
+
+  // The next four serve copies that keep all that a store holds.
+
+  // One status for each record: kUnsupported, with the cause, if the store is known to refuse its
+  // path or a value of its size. It changes nothing. By default the limits of record.h hold.
+  virtual Future<std::vector<absl::Status>> CheckRecords(std::vector<RecordSize> records);
+
+  // One result for each of any number of paths. Needed with `access_lists`.
+  //   kNotFound:         there is no such record.
+  //   kPermissionDenied: the list is hidden from this session, whole or in part.
+  virtual Future<std::vector<Result<AccessList>>> GetAccessLists(std::vector<std::string> paths);
+
+  // Replaces lists in the order given, and gives a status for each. No value or version changes,
+  // and no watcher is told. The backend's hidden records below "/.metastore" follow the list of
+  // that path. Needed with `access_lists`.
+  //   kInvalidArgument:  the store refuses the list. This is checked before the record is.
+  //   kNotFound:         there is no such record.
+  //   kPermissionDenied: this session lacks AccessEntry::kAdmin there.
+  virtual Future<std::vector<absl::Status>> SetAccessLists(std::vector<AccessChange> changes);
+
+  // The lowest hash of each shard, in rising order. Needed with `places_records`.
+  virtual Future<std::vector<std::uint32_t>> ShardStarts();
 
   // The release of the system, such as "3.8.0", for people. By default empty: it does not tell.
   virtual Future<std::string> ServerVersion();
