@@ -11,6 +11,7 @@
 #include "backends/etcd/leases.h"
 #include "backends/etcd/other_counters.h"
 #include "backends/etcd/reads.h"
+#include "backends/etcd/record_limits.h"
 #include "backends/etcd/room.h"
 #include "backends/etcd/scan.h"
 #include "backends/etcd/transactions.h"
@@ -135,6 +136,10 @@ class EtcdBackend : public Backend, public std::enable_shared_from_this<EtcdBack
   Future<void> CheckRoom(std::uint64_t records, std::uint64_t bytes) override {
     if (!full_.ok()) return Future<void>::Ready(full_);
     return etcd::CheckRoom(connection_, records, bytes);
+  }
+
+  Future<std::vector<absl::Status>> CheckRecords(std::vector<RecordSize> records) override {
+    return etcd::CheckRecords(session_, std::move(records));
   }
 
   Future<std::string> ServerVersion() override { return etcd::ServerVersion(connection_); }

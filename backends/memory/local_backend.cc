@@ -228,6 +228,18 @@ Future<void> LocalBackend::AdvanceSequence(std::string parent, std::int64_t next
   return Run<void>([&](Tree& tree) { return tree.AdvanceSequence(parent, next, caller_); });
 }
 
+// It takes what `metastore serve` does, since that can open the same folder.
+Future<std::vector<absl::Status>> LocalBackend::CheckRecords(std::vector<RecordSize> records) {
+  std::vector<absl::Status> statuses(records.size());
+  for (std::size_t i = 0; i < records.size(); ++i) {
+    const std::string& key = records[i].path;
+    if (!IsUtf8(key) || key.starts_with(Key::kInternalPrefix)) {
+      statuses[i] = MakeError(Error::kUnsupported, "keys must be UTF-8, and outside __oxia/");
+    }
+  }
+  co_return statuses;
+}
+
 Future<std::string> LocalBackend::OpenFence() {
   return Run<std::string>([&](Tree& tree) { return tree.OpenFence(caller_.session); });
 }

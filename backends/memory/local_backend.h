@@ -57,6 +57,7 @@ class LocalBackend : public Backend {
   Future<std::int64_t> NextSequence(std::string parent) override;
   Future<void> AdvanceSequence(std::string parent, std::int64_t next) override;
   Future<void> RaiseVersions(std::int64_t floor) override;
+  Future<std::vector<absl::Status>> CheckRecords(std::vector<RecordSize> records) override;
   Future<std::string> OpenFence() override;
   Future<void> CloseFence(std::string fence) override;
   // A write applies as it is sent, so none of a former member's can be on its way.

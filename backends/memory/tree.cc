@@ -282,7 +282,8 @@ absl::Status Tree::MakeParent(std::string_view path) {
       return Refusal(Error::kInvalidArgument, path, "is ephemeral, so it can have no children");
     }
     if (row) break;
-    missing.push_back(path);
+    // A restore may write a key that is no path. What comes before its slashes need not be one.
+    if (ValidatePath(path).ok()) missing.push_back(path);
   }
   for (auto parent = missing.rbegin(); parent != missing.rend(); ++parent) {
     Row row;

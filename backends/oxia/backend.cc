@@ -43,6 +43,19 @@ absl::Status CheckCredentials(const Credentials& credentials) {
                    "Oxia takes no username, password or acl; use a token or a client certificate");
 }
 
+absl::Status CheckRecord(const RecordSize& record) {
+  // Oxia takes messages of 256 MiB and `metastore serve` of 64 MiB, and neither says which it is.
+  constexpr std::size_t kLargestValue = 60 << 20;
+  if (!IsUtf8(record.path)) return MakeError(Error::kUnsupported, "Oxia's keys must be UTF-8");
+  if (record.path.starts_with("__oxia/") || IsBookkeeping(record.path)) {
+    return MakeError(Error::kUnsupported, "that key is reserved on Oxia");
+  }
+  if (record.value_bytes <= kLargestValue) return absl::OkStatus();
+  return MakeError(Error::kUnsupported,
+                   fmt::format("its value has {} bytes, and the limit on Oxia is {}",
+                               FormatCount(record.value_bytes), FormatCount(kLargestValue)));
+}
+
 class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBackend> {
  public:
   explicit OxiaBackend(BackendContext context)
@@ -121,7 +134,7 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
   }
 
   Future<void> Scan(std::string path, ScanOptions options, PageHandler handler) override {
-    Scanner scanner(locator_, session_, std::move(path), options.census, std::move(handler));
+    Scanner scanner(locator_, session_, std::move(path), options, std::move(handler));
     co_return co_await scanner.Run();
   }
 
@@ -141,6 +154,19 @@ class OxiaBackend : public Backend, public std::enable_shared_from_this<OxiaBack
     std::vector<Future<void>> shards;
     for (const ShardPtr& shard : router_->shards()) shards.push_back(RaiseOn(shard, floor));
     return AllOf(std::move(shards));
+  }
+
+  Future<std::vector<absl::Status>> CheckRecords(std::vector<RecordSize> records) override {
+    std::vector<absl::Status> statuses;
+    statuses.reserve(records.size());
+    for (const RecordSize& record : records) statuses.push_back(CheckRecord(record));
+    co_return statuses;
+  }
+
+  Future<std::vector<std::uint32_t>> ShardStarts() override {
+    std::vector<std::uint32_t> starts;
+    for (const ShardPtr& shard : router_->shards()) starts.push_back(shard->hashes.first);
+    co_return starts;
   }
 
   Future<std::string> OpenFence() override {

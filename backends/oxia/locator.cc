@@ -19,6 +19,8 @@ bool MayBePlaced(std::string_view key) {
   return !IsPrivate(key) && !key.starts_with(kScratchPrefix);
 }
 
+}  // namespace
+
 // A split keeps a record in the half that its stored partition key hashes to, or its own key if it
 // has none. For a placed record that would be neither half, and Oxia would drop it. So where the
 // key that placed it is unknown, it gets another that leads to the same shard.
@@ -31,7 +33,7 @@ absl::StatusOr<std::optional<std::string>> PartitionKeyOf(const Item& item) {
   }
   if (!item.placed) return std::nullopt;
   for (int i = 0; i < kMaxKeysToTry; ++i) {
-    std::string key = fmt::format("metastore-{}", i);
+    std::string key = fmt::format("{}{}", kMadeUpKeyPrefix, i);
     if (item.shard.Contains(HashOf(key))) return key;
   }
   return MakeError(Error::kUnsupported,
@@ -39,8 +41,6 @@ absl::StatusOr<std::optional<std::string>> PartitionKeyOf(const Item& item) {
                                "client that placed it",
                                Quote(item.key)));
 }
-
-}  // namespace
 
 std::string LabelOf(std::string_view word, const Placement* placement) {
   if (placement != nullptr && placement->partition_key) {

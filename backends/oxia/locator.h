@@ -24,6 +24,10 @@ inline constexpr std::string_view kImportedLabel = "metastore-import";  // it ke
 inline constexpr std::string_view kImpliedLabel = "metastore-parent";   // made for a child's sake
 
 std::string LabelOf(std::string_view word, const Placement* placement);
+// The partition key that keeps a record where it is, if it needs one. Where the real one is
+// unknown, this is a made-up one that starts with kMadeUpKeyPrefix.
+inline constexpr std::string_view kMadeUpKeyPrefix = "metastore-";
+absl::StatusOr<std::optional<std::string>> PartitionKeyOf(const Item& item);
 // As Mutation::route.
 std::optional<std::uint32_t> RouteOf(const Placement* placement);
 // Whether the record is known to have neither a partition key nor an index entry.

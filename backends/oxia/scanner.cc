@@ -14,13 +14,14 @@ bool BelongsInScan(std::string_view key, std::string_view root) {
 
 }  // namespace
 
-Scanner::Scanner(Locator& locator, const ShardSessions& session, std::string root, bool census,
-                 PageHandler handler)
+Scanner::Scanner(Locator& locator, const ShardSessions& session, std::string root,
+                 ScanOptions options, PageHandler handler)
     : locator_(locator),
       router_(locator.keys().router()),
       session_(session),
       root_(std::move(root)),
-      census_(census),
+      census_(options.census),
+      placements_(options.placements),
       handler_(std::move(handler)) {}
 
 Future<void> Scanner::Run() {
@@ -36,9 +37,9 @@ Future<void> Scanner::Run() {
 // Shards are read one after another, so a record must be known to have a second copy before the
 // scan comes to that.
 Future<void> Scanner::Survey() {
-  const auto indexes = co_await locator_.ListIndexes(kAllHashes);
+  auto indexes = co_await locator_.ListIndexes(kAllHashes);
   METASTORE_CO_CHECK(indexes);
-  for (const auto& [key, entries] : *indexes) indexed_.insert(key);
+  indexes_ = *std::move(indexes);
   if (router_.shards().size() == 1) co_return absl::OkStatus();
 
   const Keyspace::ItemHandler note = [this](std::vector<Item> items) {
@@ -81,8 +82,12 @@ Future<void> Scanner::Deliver(std::vector<Item> items) {
     entry.next_sequence = (*sequences)[i];
     if (census_) {
       entry.placed = item.placed;
-      entry.indexed = indexed_.contains(item.key);
+      entry.indexed = indexes_.contains(item.key);
       entry.duplicated = duplicated->contains(item.key);
+    }
+    if (placements_) {
+      const absl::Status noted = NotePlacement(item, entry);
+      METASTORE_CO_CHECK(noted);
     }
     entry.record.stat = session_.StatOf(item.meta);
     entry.record.value = std::move(item.value);
@@ -90,6 +95,21 @@ Future<void> Scanner::Deliver(std::vector<Item> items) {
   }
   if (page.empty()) co_return absl::OkStatus();
   co_return co_await handler_(std::move(page));
+}
+
+absl::Status Scanner::NotePlacement(const Item& item, Entry& entry) const {
+  if (IsPlain(item)) return absl::OkStatus();
+  Placement placement;
+  absl::StatusOr<std::optional<std::string>> key = PartitionKeyOf(item);
+  if (!key.ok()) return key.status();
+  placement.partition_key = *std::move(key);
+  if (const auto listed = indexes_.find(item.key); listed != indexes_.end()) {
+    placement.indexes = listed->second;
+  }
+  if (placement == Placement()) return absl::OkStatus();
+  entry.guessed_key = placement.partition_key.value_or("").starts_with(kMadeUpKeyPrefix);
+  entry.placement = std::make_shared<Placement>(std::move(placement));
+  return absl::OkStatus();
 }
 
 // Removes the items for which another copy counts, and gives the keys that have several.

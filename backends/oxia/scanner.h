@@ -16,7 +16,7 @@ namespace metastore::internal::oxia {
 // key that several shards have, it gives the copy that Get does.
 class Scanner {
  public:
-  Scanner(Locator& locator, const ShardSessions& session, std::string root, bool census,
+  Scanner(Locator& locator, const ShardSessions& session, std::string root, ScanOptions options,
           PageHandler handler);
 
   Future<void> Run();
@@ -25,6 +25,7 @@ class Scanner {
   Future<void> Survey();
   Future<void> Walk(bool values, Keyspace::ItemHandler handler);
   Future<void> Deliver(std::vector<Item> items);
+  absl::Status NotePlacement(const Item& item, Entry& entry) const;
   Future<Paths> DropShadowed(std::vector<Item>* items);
   Future<std::vector<std::int64_t>> SequencesOf(const std::vector<Item>* items);
   Future<std::vector<Copies>> FindPatiently(std::vector<std::string> keys, GetOptions options);
@@ -34,10 +35,11 @@ class Scanner {
   const ShardSessions& session_;
   const std::string root_;
   const bool census_;
+  const bool placements_;
   const PageHandler handler_;
   // What a census learns before it reads the records.
   Paths placed_;
-  Paths indexed_;
+  IndexEntries indexes_;
 };
 
 }  // namespace metastore::internal::oxia

@@ -88,7 +88,8 @@ std::int64_t NextSequenceOf(const Item& parent, const std::optional<Item>& marke
 }
 
 Future<Problems> Tree::Ensure(Paths paths, FencePtr fence) {
-  paths.erase("/");
+  // A restore may write a key that is no path. What comes before its last slash need not be one.
+  std::erase_if(paths, [](const auto& path) { return path == "/" || !ValidatePath(path).ok(); });
   Problems problems;
   if (paths.empty()) co_return std::move(problems);
   const std::vector<std::string> wanted(paths.begin(), paths.end());

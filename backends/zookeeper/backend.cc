@@ -8,9 +8,11 @@
 #include <utility>
 
 #include "backends/schemes.h"
+#include "backends/zookeeper/access_lists.h"
 #include "backends/zookeeper/count.h"
 #include "backends/zookeeper/quota.h"
 #include "backends/zookeeper/reader.h"
+#include "backends/zookeeper/record_limits.h"
 #include "backends/zookeeper/scan.h"
 #include "backends/zookeeper/session.h"
 #include "backends/zookeeper/version.h"
@@ -173,6 +175,16 @@ class ZooKeeperBackend final : public Backend,
         Error::kOverloaded,
         fmt::format("{} more records with up to {} bytes would exceed {}", FormatCount(records),
                     FormatCount(bytes), (*quota)->Describe()));
+  }
+
+  Future<std::vector<absl::Status>> CheckRecords(std::vector<RecordSize> records) override {
+    return zk::CheckRecords(*session_, chroot_, std::move(records));
+  }
+  Future<std::vector<Result<AccessList>>> GetAccessLists(std::vector<std::string> paths) override {
+    return zk::GetAccessLists(*session_, chroot_, std::move(paths));
+  }
+  Future<std::vector<absl::Status>> SetAccessLists(std::vector<AccessChange> changes) override {
+    return zk::SetAccessLists(*session_, chroot_, std::move(changes));
   }
 
   Future<std::string> ServerVersion() override {

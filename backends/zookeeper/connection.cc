@@ -344,6 +344,18 @@ Future<std::vector<Connection::AclReply>> Connection::ReadAcls(std::span<const s
   return Collect(std::move(reads));
 }
 
+Future<Code> Connection::WriteAcl(const std::string& path, const std::vector<Acl>& acl) {
+  return Request<Code>(
+      Error::kOutcomeUnknown,
+      [&](zhandle_t* client) {
+        const AclVector list(acl);
+        ACL_vector entries = *list.get();
+        return zoo_aset_acl(client, path.c_str(), Op::kAnyVersion, &entries, Answer::OfNothing,
+                            this);
+      },
+      [](const Answer& answer) { return answer.code(); });
+}
+
 Future<Verdict> Connection::Commit(const std::vector<Op>& ops) {
   if (ops.size() == 1 && ops[0].kind != Op::Kind::kCheck) return CommitAlone(ops[0]);
   return CommitTogether(ops, Error::kOutcomeUnknown);

@@ -59,9 +59,10 @@ class Connection final : public Channel {
   Future<AclReply> ReadAcl(const std::string& path);
   Future<std::vector<AclReply>> ReadAcls(std::span<const std::string> paths);
 
-  // These two fail with kUnavailable if nothing was sent, and kOutcomeUnknown if no reply came.
+  // These three fail with kUnavailable if nothing was sent, and kOutcomeUnknown if no reply came.
   // Applies all of `ops` or none.
   Future<Verdict> Commit(const std::vector<Op>& ops);
+  Future<Code> WriteAcl(const std::string& path, const std::vector<Acl>& acl);
   // Changes the ensemble if it is at `version`. The node's data is the new configuration.
   Future<Node> Reconfigure(const std::string& joining, const std::string& leaving,
                            std::int64_t version);

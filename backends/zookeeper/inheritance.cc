@@ -62,7 +62,7 @@ AclInheritance::AclInheritance(const BackendContext& context, const Chroot& chro
       session_(session) {}
 
 bool AclInheritance::Inherits(const Op& op) const {
-  if (op.kind != Op::Kind::kCreate) return false;
+  if (op.kind != Op::Kind::kCreate || !op.acl.empty()) return false;
   if (mode_ == InheritAcls::kAlways) return true;
   if (op.path == private_root_) return mode_ == InheritAcls::kOwnRecords;
   return IsWithin(op.path, private_root_);

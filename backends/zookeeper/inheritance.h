@@ -28,17 +28,18 @@ class AclInheritance {
  public:
   AclInheritance(const BackendContext& context, const Chroot& chroot, ZooKeeperSession& session);
 
-  // Sets Op::acl of the creates that inherit. Gives a verdict if the transaction cannot be sent:
-  // a parent is missing, or its list cannot be copied and someone would be locked out.
+  // Sets Op::acl of the creates that inherit, which are never those that have a list already. Gives
+  // a verdict if the transaction cannot be sent: a parent is missing, or its list cannot be copied
+  // and someone would be locked out.
   Future<std::optional<Verdict>> Assign(std::vector<Op>& ops);
 
  private:
   bool Inherits(const Op& op) const;
 
   const InheritAcls mode_;
-  // The credentials have a username, and leave the access list to us.
   // The credentials name a list, which serves where the parent's cannot be copied.
   const bool has_acl_;
+  // The credentials have a login, and leave the access list to us.
   const bool enabled_;
   const std::string private_root_;  // the server's
   ZooKeeperSession& session_;

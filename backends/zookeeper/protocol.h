@@ -1,6 +1,7 @@
 // ZooKeeper's requests and answers as plain values, and what they mean to a store.
 #pragma once
 
+#include <metastore/backend.h>
 #include <metastore/error.h>
 #include <metastore/record.h>
 
@@ -81,18 +82,7 @@ struct NodeStat {
   friend bool operator==(const NodeStat&, const NodeStat&) = default;
 };
 
-// One entry of an access list.
-struct Acl {
-  static constexpr std::int32_t kCreate = 4;
-  static constexpr std::int32_t kAdmin = 16;
-  static constexpr std::int32_t kAll = 31;
-
-  std::string scheme;
-  std::string id;
-  std::int32_t permissions = 0;
-
-  friend bool operator==(const Acl&, const Acl&) = default;
-};
+using Acl = AccessEntry;
 
 // kWatchedChildren is kChildren, with a one-time watch on them if the connection can have watches.
 enum class Query { kData, kChildren, kWatchedChildren, kDescendants };

@@ -22,12 +22,12 @@ std::size_t RequestLimit::budget() const {
 
 Future<bool> RequestLimit::Admits(std::size_t bytes) {
   const auto self = shared_from_this();
-  bytes = std::min(bytes, kLargestRequest);
   if (bytes <= taken_) co_return true;
   (void)co_await trials_.Enter();
   absl::Status narrowed;
   while (narrowed.ok() && bytes > taken_ && (!refused_ || bytes < *refused_)) {
-    const std::size_t size = refused_ ? bytes : std::min(kHeadroom * bytes, kLargestRequest);
+    const bool exact = refused_ || bytes > kLargestRequest;
+    const std::size_t size = exact ? bytes : std::min(kHeadroom * bytes, kLargestRequest);
     narrowed = co_await Narrow(size);
   }
   trials_.Leave();

@@ -10,8 +10,8 @@
 
 namespace metastore::internal::zk {
 
-// The server's default. Nothing larger is ever sent, since other members of the ensemble, or the
-// same server after a restart, may not be able to read it back.
+// The server's default. Other members of the ensemble, or the same server after a restart, may not
+// be able to read back a larger request. So only a restore of a larger value sends one.
 inline constexpr std::size_t kLargestRequest = (1 << 20) - 1;
 
 // Finds out how large a request the server of one connection takes: its jute.maxbuffer.

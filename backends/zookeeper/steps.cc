@@ -26,6 +26,7 @@ std::vector<Op> StepsFor(const Write& write, const std::string& path, const Sigh
     ops.push_back({kind, path, kind == Op::Kind::kDelete ? std::string_view() : write.value,
                    version, write.ephemeral, write.sequential,
                    write.null_value && write.value.empty()});
+    if (kind == Op::Kind::kCreate && write.access_list) ops.back().acl = *write.access_list;
   };
 
   if (write.remove) {

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "backends/zookeeper/quota.h"
+#include "backends/zookeeper/record_limits.h"
 #include "backends/zookeeper/transaction_batch.h"
 #include "core/path.h"
 #include "core/text.h"
@@ -159,6 +160,13 @@ Future<void> Writer::Advance(Planner& batch, bool first) {
 
 // Whether the plan may be sent. If not, the next one is smaller, or lacks the writes at fault.
 Future<bool> Writer::CheckSizes(Planner& batch, const std::vector<Op>& ops, RequestLimit& limit) {
+  // A restore brings such a value, which may be as large as the server allows to the byte.
+  if (ops.size() == 1 && ops[0].kind == Op::Kind::kSet && ops[0].data.size() > kMaxValueBytes) {
+    const std::size_t bytes = BytesOfSet(ops[0].path.size(), ops[0].data.size());
+    const Result<bool> fits = co_await limit.Admits(bytes);
+    if (fits.ok() && !*fits) batch.FailPlan(TooLarge(ops[0].path, bytes));
+    co_return fits;
+  }
   // Only a transaction can be this large, by the creates of its parents.
   if (batch.plan_bytes() > kLargestRequest) {
     batch.FailPlan(
@@ -180,7 +188,8 @@ Future<bool> Writer::CheckSizes(Planner& batch, const std::vector<Op>& ops, Requ
   // The store keeps a session's ephemeral paths within the default limit. This is for a lower one.
   // The sum is rounded up, or each new path would be a new size to try.
   constexpr std::size_t kStep = 4 << 10;
-  const Result<bool> end_fits = co_await limit.Admits((ephemeral_bytes_ / kStep + 1) * kStep);
+  const std::size_t end_bytes = std::min((ephemeral_bytes_ / kStep + 1) * kStep, kLargestRequest);
+  const Result<bool> end_fits = co_await limit.Admits(end_bytes);
   METASTORE_CO_CHECK(end_fits);
   if (!*end_fits) {
     batch.FailCreates(MakeError(Error::kOverloaded,
