@@ -98,6 +98,8 @@ Future<std::vector<std::uint32_t>> Backend::ShardStarts() {
 
 Future<std::string> Backend::ServerVersion() { co_return std::string(); }
 
+Future<Diagnosis> Backend::Diagnose() { co_return Diagnosis(); }
+
 Future<std::string> Backend::OpenFence() { co_return NoFences(); }
 Future<void> Backend::CloseFence(std::string /*fence*/) { co_return NoFences(); }
 Future<void> Backend::ShutOutFormerMembers() { co_return NoFences(); }

@@ -239,6 +239,25 @@ struct ScanOptions {
   bool placements = false;
 };
 
+// Something that an operator should mend.
+struct Finding {
+  // A stable name in lower case, such as "quota".
+  std::string check;
+  // These two are for people: what was seen, and what to do about it.
+  std::string problem;
+  std::string remedy;
+};
+
+struct Diagnosis {
+  Diagnosis() = default;
+
+  std::vector<Finding> findings;
+  // For people: each check that could not be made, and why.
+  std::vector<std::string> unchecked;
+  // With Traits::ordered_revisions, the latest revision of the whole system. 0 if it is not known.
+  std::int64_t revision = 0;
+};
+
 // Takes a page of a scan. The scan waits for the returned future, and ends with its error.
 using PageHandler = std::function<Future<void>(std::vector<Entry>)>;
 
@@ -398,6 +417,10 @@ class Backend {
 
   // The release of the system, such as "3.8.0", for people. By default empty: it does not tell.
   virtual Future<std::string> ServerVersion();
+
+  // Looks for faults in the servers' releases, settings and data, and changes nothing. It may take
+  // as long as a scan of each server. By default it finds none.
+  virtual Future<Diagnosis> Diagnose();
 
   // The next five are needed with `fences`. A fence is a permit to write that anyone can revoke.
 
