@@ -277,22 +277,6 @@ std::vector<Command> MigrationCommands() {
        .run = MigrateRetire,
        .summary = "say whether the old store can be shut down",
        .examples = {"--store zk://zk1/prod migrate retire"}},
-      {.name = "dump",
-       .operands = "[PATH]",
-       .run = DumpRecords,
-       .summary = "write records to standard output as JSON Lines",
-       .examples = {"dump > backup.jsonl", "dump /app | gzip > app.jsonl.gz"}},
-      {.name = "restore",
-       .operands = "[FILE]",
-       .run = RestoreRecords,
-       .summary = "write a dump into the store",
-       .details = "A file is checked in full before anything is written. Standard input is "
-                  "checked as it is read.",
-       .options = {{"overwrite", "", "replace records that exist"},
-                   {"above-token", "TOKEN",
-                    "raise fencing tokens past one issued after a later move"},
-                   kLargeCounters},
-       .examples = {"--store zk://zk1/copy restore backup.jsonl"}},
   };
 }
 
@@ -363,7 +347,7 @@ const std::vector<Command>& Commands() {
   static const std::vector<Command> all = [] {
     std::vector<Command> commands;
     for (auto* group : {RecordCommands, TransactionCommands, CoordinationCommands,
-                        MigrationCommands, OtherCommands}) {
+                        MigrationCommands, BackupCommands, OtherCommands}) {
       for (Command& command : group()) commands.push_back(std::move(command));
     }
     return commands;

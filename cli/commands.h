@@ -35,6 +35,8 @@ struct Command {
 
 const std::vector<Command>& Commands();
 const std::vector<Option>& GlobalOptions();
+// The part of Commands that is in backup.cc.
+std::vector<Command> BackupCommands();
 
 // Null if there is none.
 const Command* FindCommand(std::string_view name);
@@ -50,7 +52,7 @@ Action Txn, Begin, Check, CommitTransaction, Rollback;
 Action RunUnderLock, Hold, ListLocks, Elect, ConfigGet, ConfigSet, ConfigUnset, ConfigWatch;
 Action MigratePlan, MigrateStart, MigrateStatus, MigrateAbort, MigrateVerify, MigrateRetire;
 Action MigrateBridge;
-Action DumpRecords, RestoreRecords, EnsembleShow, EnsembleAdd, EnsembleRemove, Serve;
+Action EnsembleShow, EnsembleAdd, EnsembleRemove, Serve;
 Action TokensRaise, Bench, Help, Manual, Completion;
 
 }  // namespace metastore::cli

@@ -9,6 +9,7 @@ metrics_flags = have_server and prometheus_dep.found() ? ['-DMETASTORE_WITH_PROM
 # All but main, so that tests can call the parsers.
 cli_dep = declare_dependency(dependencies: [internal_dep, libedit_dep],
   link_with: static_library('cli',
+    'backup.cc',
     'arguments.cc', 'bench.cc', 'commands.cc', 'context.cc', 'coordination.cc', 'help.cc', 'info.cc',
     'lock.cc', 'metrics.cc', 'migrate.cc', 'process.cc', 'progress.cc', 'records.cc', 'script.cc',
     'servers.cc', 'shell.cc', 'transactions.cc',

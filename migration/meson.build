@@ -1,7 +1,6 @@
+subdir('backup')
+
 parts += static_library('migration',
-  'backup/dump.cc',
-  'backup/dump_format.cc',
-  'backup/restore.cc',
   'client/dual_store.cc',
   'client/ephemeral_copies.cc',
   'client/known_store.cc',
