@@ -9,6 +9,7 @@
 
 #include "backends/schemes.h"
 #include "backends/zookeeper/access_lists.h"
+#include "backends/zookeeper/acl_check.h"
 #include "backends/zookeeper/count.h"
 #include "backends/zookeeper/quota.h"
 #include "backends/zookeeper/reader.h"
@@ -158,7 +159,8 @@ class ZooKeeperBackend final : public Backend,
   }
 
   Future<std::vector<std::string>> Restricted(std::vector<std::string> paths) override {
-    const auto restricted = co_await AreRestricted(*session_, chroot_.ToServer(paths));
+    AclCheck check(*context_.loop, *session_);
+    const auto restricted = co_await check.AreRestricted(chroot_.ToServer(paths));
     METASTORE_CO_CHECK(restricted);
     std::vector<std::string> found;
     for (std::size_t i = 0; i < paths.size(); ++i) {

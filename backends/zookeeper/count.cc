@@ -11,19 +11,54 @@ namespace {
 
 // The server answers each count by going through every node that it holds, so many would stall it.
 constexpr std::size_t kMaxCountsAtOnce = 16;
+// Listing more nodes than this costs more than a count.
+constexpr std::size_t kMostNodesToList = 5000;
+
+// Whether `path` holds the library's or the server's own records, which are few.
+bool IsBookkeeping(std::string_view path) {
+  return path == kSystemPath || path.ends_with(kPrivateRoot);
+}
+
+// The nodes at and below `root`. Nullopt if they are many, or some may not be listed.
+Future<std::optional<std::int64_t>> CountFewNodes(Reader& reader, std::string root) {
+  std::optional<std::int64_t> unknown;
+  std::int64_t count = 0;
+  std::vector<std::string> level(1, root);
+  while (!level.empty()) {
+    if (count + level.size() > kMostNodesToList) co_return unknown;
+    const auto lists = co_await reader.Read(Query::kChildren, level, /*fresh=*/count == 0);
+    METASTORE_CO_CHECK(lists);
+    std::vector<std::string> below;
+    for (std::size_t i = 0; i < level.size(); ++i) {
+      const Node& list = (*lists)[i];
+      if (list.code == Code::kNoNode) continue;
+      if (list.code != Code::kOk) co_return unknown;
+      ++count;
+      for (const std::string& name : list.children) below.push_back(JoinPath(level[i], name));
+    }
+    level = std::move(below);
+  }
+  co_return std::optional(count);
+}
 
 // The count of `root`, less that of each subtree. Nullopt if the server will not give them all.
 Future<std::optional<std::int64_t>> CountBySubtraction(Reader& reader, const std::string& root,
                                                        const std::set<std::string>& skip) {
   std::optional<std::int64_t> unknown;
   if (skip.size() >= kMaxCountsAtOnce) co_return unknown;
+  std::int64_t count = 0;
   std::vector<std::string> paths(1, root);
-  paths.insert(paths.end(), skip.begin(), skip.end());
+  for (const std::string& subtree : skip) {
+    Result<std::optional<std::int64_t>> listed = unknown;
+    if (IsBookkeeping(subtree)) listed = co_await CountFewNodes(reader, subtree);
+    METASTORE_CO_CHECK(listed);
+    count -= listed->value_or(0);
+    if (!*listed) paths.push_back(subtree);
+  }
   const auto nodes = co_await reader.Read(Query::kDescendants, std::move(paths), true);
   if (ErrorOf(nodes) == Error::kUnsupported) co_return unknown;
   METASTORE_CO_CHECK(nodes);
 
-  std::int64_t count = 0;
   for (std::size_t i = 0; i < nodes->size(); ++i) {
     const Node& node = (*nodes)[i];
     if (node.code == Code::kNoNode) continue;

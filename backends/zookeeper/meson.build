@@ -3,7 +3,7 @@ have_zookeeper = zookeeper_c.found()
 
 if have_zookeeper
   parts += static_library('zookeeper',
-    'access_lists.cc', 'record_limits.cc',
+    'access_lists.cc', 'acl_check.cc', 'record_limits.cc',
     'backend.cc', 'batch.cc', 'client_log.cc', 'connection.cc', 'count.cc', 'ensemble.cc',
     'inheritance.cc', 'listing_audit.cc', 'multi.cc', 'protocol.cc', 'quota.cc', 'reader.cc',
     'request_limit.cc', 'scan.cc', 'server_list.cc', 'session.cc', 'side_connection.cc',

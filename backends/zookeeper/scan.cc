@@ -13,8 +13,8 @@ constexpr std::size_t kPageEntries = 2000;
 constexpr std::size_t kPageBytes = 2 << 20;
 // A request lists no further parent once it has this many children to expect.
 constexpr std::int64_t kNamesPerRequest = 50'000;
-// Heartbeats queue behind these.
-constexpr std::size_t kAclsAtOnce = 256;
+// So that the server has the next request while we work on a reply.
+constexpr std::size_t kVisitsAtOnce = 3;
 
 template <typename T>
 void Append(std::vector<T>& to, std::vector<T>& from) {
@@ -26,13 +26,17 @@ void Append(std::vector<T>& to, std::vector<T>& from) {
 Future<void> Scanner::Run(std::string root, PageHandler handler) {
   if (Enters(root)) unvisited_.push_back(chroot_.ToServer(root));
   Future<void> handling = Succeeded();
+  absl::Status status;
   while (true) {
     Result<std::vector<Entry>> page = co_await NextPage();
-    const absl::Status handled = co_await handling;
-    METASTORE_CO_CHECK(handled);
-    if (!page.ok() || page->empty()) co_return page.status();
+    status = co_await handling;
+    status.Update(page.status());
+    if (!status.ok() || page->empty()) break;
     handling = handler(*std::move(page));
   }
+  // They use this scanner.
+  for (Visiting& visit : visits_) (void)co_await visit.findings;
+  co_return status;
 }
 
 bool Scanner::Enters(std::string_view path) const {
@@ -40,28 +44,44 @@ bool Scanner::Enters(std::string_view path) const {
   return !chroot_.Hides(path) && std::ranges::none_of(options_.skip, covers);
 }
 
-// Empty at the end.
+void Scanner::StartVisits() {
+  while (!unvisited_.empty() && visits_.size() < kVisitsAtOnce) {
+    const auto first = unvisited_.end() -
+                       static_cast<std::ptrdiff_t>(std::min(unvisited_.size(), reader_.window()));
+    std::vector<std::string> paths(std::make_move_iterator(first),
+                                   std::make_move_iterator(unvisited_.end()));
+    unvisited_.erase(first, unvisited_.end());
+    visits_.push_back({paths, Visit(paths)});
+  }
+}
+
+// Empty at the end. Starting over would give records twice, so this waits out a broken connection.
 Future<std::vector<Entry>> Scanner::NextPage() {
   Backoff backoff(kRequestRetry);
   std::vector<Entry> page;
   std::size_t bytes = 0;
-  while (!unvisited_.empty() && page.size() < kPageEntries && bytes < kPageBytes) {
-    const auto first = unvisited_.end() -
-                       static_cast<std::ptrdiff_t>(std::min(unvisited_.size(), reader_.window()));
-    std::vector<std::string> paths(first, unvisited_.end());
-    Result<Findings> found = co_await Visit(std::move(paths));
-    // Starting over would give records twice, so wait for the connection, or the session's end.
+  for (StartVisits(); !visits_.empty() && page.size() < kPageEntries && bytes < kPageBytes;
+       StartVisits()) {
+    Visiting visit = std::move(visits_.front());
+    visits_.pop_front();
+    Result<Findings> found = co_await visit.findings;
     if (ErrorOf(found) == Error::kUnavailable) {
+      Append(unvisited_, visit.paths);
       (co_await Sleep(loop_, backoff.Next(loop_))).IgnoreError();
       continue;
     }
     METASTORE_CO_CHECK(found);
     caught_up_ = true;
-    unvisited_.erase(first, unvisited_.end());
     Append(unvisited_, found->below);
     for (const Entry& entry : found->entries)
       bytes += entry.path.size() + entry.record.value.size();
     Append(page, found->entries);
+  }
+  while (options_.acls && !page.empty()) {
+    const absl::Status marked = co_await MarkRestricted(page);
+    if (marked.ok()) break;
+    if (ErrorOf(marked) != Error::kUnavailable) co_return marked;
+    (co_await Sleep(loop_, backoff.Next(loop_))).IgnoreError();
   }
   co_return page;
 }
@@ -95,8 +115,7 @@ Future<Scanner::Findings> Scanner::Visit(std::vector<std::string> paths) {
       names = 0;
     }
   }
-  absl::Status status = co_await ListChildren(std::move(parents), findings);
-  if (status.ok() && options_.acls) status = co_await MarkRestricted(findings.entries);
+  const absl::Status status = co_await ListChildren(std::move(parents), findings);
   METASTORE_CO_CHECK(status);
   co_return findings;
 }
@@ -128,27 +147,10 @@ Future<void> Scanner::MarkRestricted(std::vector<Entry>& entries) {
   std::vector<std::string> paths;
   paths.reserve(entries.size());
   for (const Entry& entry : entries) paths.push_back(chroot_.ToServer(entry.path));
-  const auto restricted = co_await AreRestricted(session_, std::move(paths));
+  const auto restricted = co_await acls_.AreRestricted(std::move(paths));
   METASTORE_CO_CHECK(restricted);
   for (std::size_t i = 0; i < entries.size(); ++i) entries[i].restricted = (*restricted)[i];
   co_return absl::OkStatus();
-}
-
-Future<std::vector<bool>> AreRestricted(ZooKeeperSession& session, std::vector<std::string> paths) {
-  std::vector<bool> restricted;
-  while (restricted.size() < paths.size()) {
-    const auto connection = session.connection();
-    METASTORE_CO_CHECK(connection);
-    const auto rest = std::span(paths).subspan(restricted.size());
-    const auto some = rest.first(std::min(rest.size(), kAclsAtOnce));
-    const auto replies = co_await (*connection)->ReadAcls(some);
-    METASTORE_CO_CHECK(replies);
-    for (const Connection::AclReply& reply : *replies) {
-      if (IsAboutSession(reply.code)) co_return ToStatus(reply.code, "/");
-      restricted.push_back(reply.code != Code::kNoNode && !IsOpen(reply.acl));
-    }
-  }
-  co_return restricted;
 }
 
 }  // namespace metastore::internal::zk

@@ -2,9 +2,11 @@
 
 #include <metastore/backend.h>
 
+#include <deque>
 #include <string>
 #include <vector>
 
+#include "backends/zookeeper/acl_check.h"
 #include "backends/zookeeper/reader.h"
 #include "backends/zookeeper/session.h"
 
@@ -16,7 +18,12 @@ class Scanner {
  public:
   Scanner(EventLoop& loop, const Chroot& chroot, ZooKeeperSession& session, Reader& reader,
           ScanOptions options)
-      : loop_(loop), chroot_(chroot), session_(session), reader_(reader), options_(options) {}
+      : loop_(loop),
+        chroot_(chroot),
+        session_(session),
+        reader_(reader),
+        options_(options),
+        acls_(loop, session) {}
 
   Future<void> Run(std::string root, PageHandler handler);
 
@@ -27,7 +34,13 @@ class Scanner {
     std::vector<std::string> below;
   };
 
+  struct Visiting {
+    std::vector<std::string> paths;
+    Future<Findings> findings;
+  };
+
   bool Enters(std::string_view path) const;
+  void StartVisits();
   Future<std::vector<Entry>> NextPage();
   Future<Findings> Visit(std::vector<std::string> paths);
   Future<void> ListChildren(std::vector<std::string> parents, Findings& findings);
@@ -38,13 +51,12 @@ class Scanner {
   ZooKeeperSession& session_;
   Reader& reader_;
   const ScanOptions options_;
+  AclCheck acls_;
 
   // The server's paths.
   std::vector<std::string> unvisited_;
+  std::deque<Visiting> visits_;
   bool caught_up_ = false;
 };
-
-// For each of the server's `paths`: whether it exists, with an access list that is not open to all.
-Future<std::vector<bool>> AreRestricted(ZooKeeperSession& session, std::vector<std::string> paths);
 
 }  // namespace metastore::internal::zk

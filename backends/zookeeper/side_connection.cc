@@ -15,6 +15,7 @@
 #include <system_error>
 #include <utility>
 
+#include "backends/zookeeper/syntax.h"
 #include "core/text.h"
 
 namespace metastore::internal::zk {
@@ -146,6 +147,33 @@ Future<Node> SideConnection::ReadAlone(Query query, const std::string& path) {
   };
   const wire::Xid xid = NextXid();
   return Request<Node>(xid, wire::EncodeReadAlone(xid, query, path), std::move(decode));
+}
+
+// The requests leave in one write, and only the last has a future.
+Future<std::vector<bool>> SideConnection::AreRestricted(std::span<const std::string> paths) {
+  if (!ended_.ok()) return Future<std::vector<bool>>::Ready(ended_);
+  const auto restricted = std::make_shared<std::vector<bool>>();
+  const auto note = [restricted](const wire::Reply* reply) {
+    if (reply == nullptr) return absl::OkStatus();
+    if (IsAboutSession(reply->code)) return ToStatus(reply->code, "/");
+    std::optional<std::vector<Acl>> acl = std::vector<Acl>();
+    if (reply->code == Code::kOk) acl = wire::DecodeAcl(reply->body);
+    if (!acl) return Malformed();
+    restricted->push_back(reply->code != Code::kNoNode && !IsOpen(*acl));
+    return absl::OkStatus();
+  };
+  std::string frames;
+  for (const std::string& path : paths.first(paths.size() - 1)) {
+    pending_.push_back({NextXid(), note});
+    frames += wire::EncodeReadAcl(last_xid_, path);
+  }
+  const wire::Xid xid = NextXid();
+  frames += wire::EncodeReadAcl(xid, paths.back());
+  const auto conclude = [restricted, note](const wire::Reply& reply) -> Result<std::vector<bool>> {
+    if (absl::Status noted = note(&reply); !noted.ok()) return noted;
+    return std::move(*restricted);
+  };
+  return Request<std::vector<bool>>(xid, frames, conclude);
 }
 
 Future<void> SideConnection::Watch(std::string_view path) {

@@ -9,6 +9,7 @@ enum class Opcode : std::int32_t {
   kCloseSession = -11,
   kError = -1,
   kGetData = 4,
+  kGetAcl = 6,
   kGetChildren = 8,
   kPing = 11,
   kCheck = 13,
@@ -200,6 +201,10 @@ std::string EncodeReadAlone(Xid xid, Query query, std::string_view path) {
   return Encoder(xid, Opcode::kGetChildren).String(path).Bool(true /* watch */).Finish();
 }
 
+std::string EncodeReadAcl(Xid xid, std::string_view path) {
+  return Encoder(xid, Opcode::kGetAcl).String(path).Finish();
+}
+
 std::string EncodeWatch(Xid xid, std::string_view path) {
   constexpr std::int32_t kPersistentRecursive = 1;
   return Encoder(xid, Opcode::kAddWatch).String(path).Int(kPersistentRecursive).Finish();
@@ -263,6 +268,19 @@ std::optional<Node> DecodeReadAlone(Query query, const Reply& reply) {
   }
   if (!in.ok() || node.descendants < 0) return std::nullopt;
   return node;
+}
+
+std::optional<std::vector<Acl>> DecodeAcl(std::string_view body) {
+  Decoder in(body);
+  std::vector<Acl> acl;
+  for (std::size_t left = in.Count(); left > 0 && in.ok(); --left) {
+    Acl& entry = acl.emplace_back();
+    entry.permissions = in.Int();
+    entry.scheme = in.String();
+    entry.id = in.String();
+  }
+  if (!in.ok()) return std::nullopt;
+  return acl;
 }
 
 std::optional<std::vector<Node>> DecodeResults(std::string_view body, std::size_t count) {

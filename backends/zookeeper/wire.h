@@ -33,6 +33,7 @@ std::string EncodeBarrier(Xid xid);
 std::string EncodeRead(Xid xid, Query query, std::span<const std::string> paths);
 // For the other queries.
 std::string EncodeReadAlone(Xid xid, Query query, std::string_view path);
+std::string EncodeReadAcl(Xid xid, std::string_view path);
 // A persistent, recursive watch.
 std::string EncodeWatch(Xid xid, std::string_view path);
 std::string EncodeUnwatch(Xid xid, std::string_view path);
@@ -65,6 +66,7 @@ std::optional<Handshake> DecodeHandshake(std::string_view frame);
 std::optional<Reply> DecodeReply(std::string_view frame);
 std::optional<Notification> DecodeNotification(std::string_view body);
 std::optional<Node> DecodeReadAlone(Query query, const Reply& reply);
+std::optional<std::vector<Acl>> DecodeAcl(std::string_view body);
 // The reply to a read or a barrier, which must have exactly `count` results.
 std::optional<std::vector<Node>> DecodeResults(std::string_view body, std::size_t count);
 

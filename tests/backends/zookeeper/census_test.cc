@@ -118,6 +118,36 @@ TEST_F(CensusTest, RecordsOutsideTheChrootAndAccessListsCanBeAskedFor) {
       ElementsAre("/hidden", "/readable"));
 }
 
+TEST_F(CensusTest, ManyAccessListsAreCheckedWhetherOrNotTheServerSparesConnections) {
+  for (const char* connections : {"0", "6"}) {
+    Use(Launch({{"maxClientCnxns", connections}}));
+    BareSession session(url_, options_);
+    Paths paths = {"/absent"};
+    for (int batch = 0; batch < 10; ++batch) {
+      std::vector<Write> writes;
+      for (int i = 0; i < 250; ++i) {
+        writes.push_back(Write::Put(paths.emplace_back(fmt::format("/{}/{}", batch, i)), ""));
+      }
+      ASSERT_THAT(session.Apply(writes), ::testing::Each(Error::kNone));
+    }
+    const Paths closed = {"/0/0", "/0/30", "/0/31", "/9/249"};
+    for (const std::string& path : closed) {
+      Admin("set_acl", {root_ + path, path == "/0/30" ? "other:cdrwa" : "anyone:r"});
+    }
+    EXPECT_EQ(Must(session.Call(&Backend::Restricted, paths)), closed) << connections;
+
+    Paths scanned;
+    const PageHandler collect = [&](const std::vector<Entry>& page) {
+      for (const Entry& entry : page) {
+        if (entry.restricted) scanned.push_back(entry.path);
+      }
+      return Future<void>::Ready(absl::OkStatus());
+    };
+    Must(session.Call(&Backend::Scan, "/", ScanOptions{.acls = true, .census = true}, collect));
+    EXPECT_THAT(scanned, ::testing::UnorderedElementsAreArray(closed)) << connections;
+  }
+}
+
 TEST_F(CensusTest, OnlyAHardQuotaLeavesNoRoomAndItIsNamed) {
   Admin("set_quota", {root_ + "/soft", "count=1,bytes=1"});
   Must(BareSession(url_ + "/soft", options_).Call(&Backend::CheckRoom, 100, 100).Get());
