@@ -1,6 +1,7 @@
 #include "core/delete_tree.h"
 
 #include <algorithm>
+#include <set>
 #include <vector>
 
 #include "core/path.h"
@@ -8,6 +9,29 @@
 
 namespace metastore::internal {
 namespace {
+
+// Another client's key may be no valid path, as "/a/" is. No listing shows it, and yet it keeps
+// "/a" from being deleted. Gives whether there were any at or below `path`.
+Future<bool> DeleteStrayKeys(std::shared_ptr<StoreCore> core, std::string path, Deleter remove) {
+  const auto route = co_await core->CurrentRoute();
+  METASTORE_CO_CHECK(route);
+  // Each comes before the keys that it starts with.
+  std::set<std::string, std::greater<>> keys;
+  const PageHandler note = [&keys](std::vector<Entry> page) {
+    for (Entry& entry : page) {
+      if (!ValidatePath(entry.path).ok()) keys.insert(std::move(entry.path));
+    }
+    return Succeeded();
+  };
+  const absl::Status scanned = co_await route->session->Scan(path, ScanOptions(), note);
+  if (!scanned.ok()) co_return false;
+  for (const std::string& key : keys) {
+    Future<Written> deleting = remove(key);
+    const auto deleted = co_await deleting;
+    if (!deleted.ok() && ErrorOf(deleted) != Error::kNotFound) co_return deleted.status();
+  }
+  co_return !keys.empty();
+}
 
 // Gives whether it deleted anything.
 Future<bool> DeleteSubtree(std::shared_ptr<StoreCore> core, std::string path, Deleter remove) {
@@ -33,8 +57,16 @@ Future<bool> DeleteSubtree(std::shared_ptr<StoreCore> core, std::string path, De
   }
   if (path == "/") co_return true;
   Future<Written> last = remove(path);
-  const auto deleted = co_await last;
-  if (ErrorOf(deleted) == Error::kNotFound) co_return !names->empty();
+  auto deleted = co_await last;
+  Result<bool> had_strays = false;
+  if (ErrorOf(deleted) == Error::kNotEmpty)
+    had_strays = co_await DeleteStrayKeys(core, path, remove);
+  METASTORE_CO_CHECK(had_strays);
+  if (*had_strays) {
+    last = remove(path);
+    deleted = co_await last;
+  }
+  if (ErrorOf(deleted) == Error::kNotFound) co_return *had_strays || !names->empty();
   METASTORE_CO_CHECK(deleted);
   co_return true;
 }
