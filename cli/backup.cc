@@ -44,16 +44,44 @@ std::unique_ptr<std::streambuf> OpenDump(const Arguments& arguments) {
 }
 
 void DumpRecords(Context& context, const Arguments& arguments) {
+  const ProgressScope scope;
   DumpOptions options;
   options.path = RootOf(arguments);
-  const ProgressScope scope;
+  options.exclude = arguments.Texts("exclude");
+  options.drop_acls = arguments.Has("drop-acls");
+  options.keep_going = arguments.Has("keep-going");
+  std::uint64_t faults = 0;
+  options.on_fault = [&](const absl::Status& fault) {
+    ++faults;
+    Complain(MessageOf(fault));
+  };
   // A bar would be drawn across the records.
   if (isatty(STDOUT_FILENO) == 0) {
     options.on_progress = [&](std::uint64_t done) { scope.progress->Update("dumping", done, 0); };
   }
   ReleaseSignals();
   Must(Dump(context.url(), std::cout, options, context.options()));
-  if (!std::cout.flush()) Fail(Error::kInternal, "cannot write the dump to standard output");
+  if (faults == 0) return;
+  // Standard output is the dump, so even --json prints no error there.
+  scope.progress->Finish();
+  Complain("the dump is written, but is incomplete; faults: " + FormatCount(faults));
+  context.set_exit_code(4);
+}
+
+RestoreOptions RestoreOptionsFrom(const Arguments& arguments) {
+  RestoreOptions options;
+  options.overwrite = arguments.Has("overwrite");
+  options.prune = arguments.Has("prune");
+  options.exclude = arguments.Texts("exclude");
+  options.drop_acls = arguments.Has("drop-acls");
+  options.drop_placement = arguments.Has("drop-placement");
+  options.large_counters = arguments.Has("large-counters");
+  if (const auto text = arguments.Text("above-token")) {
+    const auto token = ParsePositive(*text);
+    if (!token) Refuse("--above-token takes a fencing token, which is a positive number");
+    options.above_token = *token;
+  }
+  return options;
 }
 
 void RestoreRecords(Context& context, const Arguments& arguments) {
@@ -61,18 +89,15 @@ void RestoreRecords(Context& context, const Arguments& arguments) {
   const std::unique_ptr<std::streambuf> buffer = OpenDump(arguments);
   std::istream in(buffer.get());
   const ProgressScope scope;
-  RestoreOptions options;
-  options.overwrite = arguments.Has("overwrite");
-  if (const auto text = arguments.Text("above-token")) {
-    const auto token = ParsePositive(*text);
-    if (!token) Refuse("--above-token takes a fencing token, which is a positive number");
-    options.above_token = *token;
-  }
+  RestoreOptions options = RestoreOptionsFrom(arguments);
+  options.should_stop = [] { return PendingSignal() != 0; };
   options.on_progress = [&](std::uint64_t done, std::uint64_t total) {
     scope.progress->Update("restoring", done, total);
-    if (PendingSignal() != 0) in.setstate(std::ios::badbit);
   };
-  options.large_counters = arguments.Has("large-counters");
+  std::uint64_t pruned = 0;
+  options.on_pruned = [&](std::string_view /*path*/) {
+    scope.progress->Update("pruning", ++pruned, 0);
+  };
   options.on_counting = [&](std::uint64_t done, std::uint64_t total) {
     if (done != 0) scope.progress->Update("counting", done, total);
     return PendingSignal() == 0;
@@ -84,8 +109,10 @@ void RestoreRecords(Context& context, const Arguments& arguments) {
     FailInterrupted();
   }
   const std::uint64_t records = Must(restored);
-  context.Print(Json::Object().Set("records", records),
-                fmt::format("restored {} records\n", FormatCount(records)));
+  Json json = Json::Object().Set("records", records);
+  if (options.prune) json.Set("pruned", pruned);
+  context.Print(json, fmt::format("restored {} records{}\n", FormatCount(records),
+                                  options.prune ? ", and pruned " + FormatCount(pruned) : ""));
 }
 
 }  // namespace
@@ -96,19 +123,29 @@ std::vector<Command> BackupCommands() {
        .operands = "[PATH]",
        .run = DumpRecords,
        .summary = "write records to standard output as JSON Lines",
-       .examples = {"dump > backup.jsonl", "dump /app | gzip > app.jsonl.gz"}},
+       .details = "The lines are sorted by path. A dump holds protected values in the clear, so "
+                  "keep it where only their owners can read it.",
+       .options = {{"exclude", "PATH", "leave out a subtree or key; may be repeated"},
+                   {"keep-going", "", "name what cannot be read, dump the rest, and exit 4"},
+                   {"drop-acls", "", "leave out ACLs, which is faster"}},
+       .examples = {"dump > backup.jsonl", "dump /app | gzip > app.jsonl.gz",
+                    "dump --exclude /kafka --keep-going > backup.jsonl"}},
       {.name = "restore",
        .operands = "[FILE]",
        .run = RestoreRecords,
        .summary = "write a dump into the store",
-       .details = "A file is checked in full before anything is written. Standard input is "
-                  "checked as it is read.",
-       .options = {{"overwrite", "", "replace records that exist"},
-                   {"above-token", "TOKEN",
-                    "raise fencing tokens past one issued after a later move"},
-                   {"large-counters", "",
-                    "carry counters however long the store takes to count up"}},
-       .examples = {"--store zk://zk1/copy restore backup.jsonl"}},
+       .details = "The dump is checked in full, against the store too, before anything is written.",
+       .options =
+           {{"overwrite", "", "replace records that exist"},
+            {"prune", "", "also delete what the dump lacks, below the dumped path"},
+            {"exclude", "PATH", "neither write nor prune this subtree or key; may be repeated"},
+            {"drop-acls", "", "restore records although their ACLs are lost"},
+            {"drop-placement", "",
+             "restore records although their partition keys and indexes are lost"},
+            {"above-token", "TOKEN", "raise fencing tokens past one issued after a later move"},
+            {"large-counters", "", "carry counters however long the store takes to count up"}},
+       .examples = {"--store zk://zk1/copy restore backup.jsonl",
+                    "--store zk://zk1/prod restore --overwrite --prune backup.jsonl"}},
   };
 }
 

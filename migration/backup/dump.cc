@@ -1,128 +1,258 @@
-// The stream is written on the caller's thread, which may block.
+// The loop reads the store. The caller's thread, which may block, sorts and writes the lines.
 #include <fmt/core.h>
 #include <metastore/dump.h>
 
+#include <algorithm>
 #include <ostream>
 
+#include "core/path.h"
 #include "core/store_core.h"
 #include "core/text.h"
 #include "migration/backup/dump_format.h"
+#include "migration/backup/line_sorter.h"
 #include "migration/client/dual_store.h"
 #include "migration/control.h"
 #include "migration/roots.h"
+#include "migration/selection.h"
 
 namespace metastore {
+namespace internal::backup {
 namespace {
 
-using internal::DumpedRecord;
-using internal::Quote;
-using internal::StoreCore;
+constexpr std::size_t kSortedInMemory = 64 << 20;
 
-// Text on its way from the loop to the caller, who answers with the next parcel's promise.
+// Records on their way from the loop to the caller, who answers with the next parcel's promise.
 struct Parcel {
-  std::string text;
-  std::uint64_t records = 0;
-  // Absent in the last.
+  Parcel() = default;
+
+  std::vector<DumpedRecord> records;
+  std::vector<Omission> omissions;
+  std::vector<absl::Status> faults;
+  // Absent in the last, which has the header.
   std::optional<Promise<Promise<Parcel>>> taken;
+  DumpHeader header;
 };
 
+// kMigrationFailed unless the store is the one in service for `path`.
+Future<void> CheckIsCurrent(Route route, std::string path) {
+  const auto control = co_await ReadControl(route.session);
+  METASTORE_CO_CHECK(control);
+  // A store that forwarded here has shown the commit, and with it a later epoch.
+  if (control->marker.state == Marker::State::kProposed && control->marker.epoch == route.epoch) {
+    co_return MakeError(Error::kMigrationFailed,
+                        "the store holds a partial copy; dump " + control->marker.source);
+  }
+  const auto moved = co_await MovedSubtrees::Read(route.session, *control);
+  METASTORE_CO_CHECK(moved);
+  const std::string* news = moved->NewsOf(path);
+  if (news == nullptr) co_return absl::OkStatus();
+  co_return MakeError(Error::kMigrationFailed,
+                      fmt::format("{} may be stale here: {}; dump that store", Quote(path), *news));
+}
+
+DumpedRecord ToDumped(Entry entry) {
+  DumpedRecord record;
+  record.null_value = entry.record.stat.null_value && entry.path != "/";
+  if (entry.next_sequence > 0 && ValidatePath(entry.path).ok()) {
+    record.next_sequence = entry.next_sequence;
+  }
+  record.path = std::move(entry.path);
+  record.value = std::move(entry.record.value);
+  record.placement = std::move(entry.placement);
+  record.guessed_key = entry.guessed_key;
+  return record;
+}
+
+bool IsBareRoot(const DumpedRecord& record) {
+  return record.path == "/" && record.value.empty() && record.next_sequence == 0 && !record.acl &&
+         !record.acl_hidden;
+}
+
+// Belongs to the loop.
 class Dumper {
  public:
-  explicit Dumper(Promise<Parcel> first) : next_(std::move(first)) {}
+  // It copies what it needs of `options`, and calls none of their callbacks.
+  Dumper(const DumpOptions& options, Promise<Parcel> first)
+      : path_(options.path),
+        typed_exclusions_(options.exclude),
+        keep_going_(options.keep_going),
+        drop_acls_(options.drop_acls),
+        next_(std::move(first)) {}
 
-  static internal::Background Run(std::shared_ptr<StoreCore> core, std::string path,
-                                  Promise<Parcel> first) {
-    Dumper dumper(std::move(first));
-    const absl::Status status = co_await dumper.Scan(core, path);
-    if (!status.ok()) dumper.next_.Set(status);
+  static Background Run(std::shared_ptr<StoreCore> core, std::unique_ptr<Dumper> dumper) {
+    const absl::Status status = co_await dumper->Scan(core);
+    if (!status.ok()) dumper->next_.Set(status);
   }
 
  private:
-  Future<void> Scan(std::shared_ptr<StoreCore> core, std::string path) {
+  Future<void> Scan(std::shared_ptr<StoreCore> core) {
     const auto route = co_await core->CurrentRoute();
     METASTORE_CO_CHECK(route);
-    const auto control = co_await internal::ReadControl(route->session);
-    METASTORE_CO_CHECK(control);
-    // A store that forwarded here has shown the commit, and with it a later epoch.
-    if (control->marker.state == internal::Marker::State::kProposed &&
-        control->marker.epoch == route->epoch) {
-      co_return MakeError(Error::kMigrationFailed,
-                          "the store holds a partial copy; dump " + control->marker.source);
-    }
-    const auto moved = co_await internal::MovedSubtrees::Read(route->session, *control);
-    METASTORE_CO_CHECK(moved);
-    if (const std::string* news = moved->NewsOf(path)) {
-      co_return MakeError(
-          Error::kMigrationFailed,
-          fmt::format("{} may be stale here: {}; dump that store", Quote(path), *news));
-    }
-    text_ = internal::DumpHeader(path, route->epoch);
+    session_ = route->session;
+    absl::Status status = co_await CheckIsCurrent(*route, path_);
+    if (status.ok()) status = co_await Exclude();
+    METASTORE_CO_CHECK(status);
+
+    ScanOptions options;
+    options.census = options.placements = true;
+    options.skip = skipped_;
     const PageHandler take = [this](std::vector<Entry> page) { return Take(std::move(page)); };
-    absl::Status status = co_await route->session->Scan(path, ScanOptions(), take);
+    status = co_await session_->Scan(path_, options, take);
+    if (status.ok() && path_ == "/" && !has_root_) status = co_await TakeRoot();
+    if (status.ok()) status = co_await Describe(route->epoch);
     if (status.ok()) status = co_await route->confirm();
     METASTORE_CO_CHECK(status);
-    if (!found_ && path != "/") {
-      co_return MakeError(Error::kNotFound, Quote(path) + " does not exist");
-    }
-    Parcel last;
-    last.text = text_ + internal::DumpTrailer(records_);
-    last.records = records_;
-    next_.Set(std::move(last));
+    if (!found_) co_return MakeError(Error::kNotFound, Quote(path_) + " does not exist");
+    parcel_.header = header_;
+    next_.Set(std::move(parcel_));
     co_return absl::OkStatus();
+  }
+
+  Future<void> Exclude() {
+    const auto exclusions = co_await ResolveExclusions(session_, typed_exclusions_);
+    METASTORE_CO_CHECK(exclusions);
+    exclusions_ = *exclusions;
+    if (path_ != "/" && exclusions_.Find(path_) != nullptr) {
+      co_return MakeError(Error::kInvalidArgument, "all of " + Quote(path_) + " is excluded");
+    }
+    skipped_.emplace_back(kPrivateRoot);
+    for (const std::string& name : exclusions_.names()) {
+      parcel_.omissions.emplace_back().name = name;
+      // A backend knows neither escapes, nor "/" as a name for the root alone.
+      if (name != "/" && name.find('\\') == std::string::npos) skipped_.push_back(name);
+    }
+    co_return absl::OkStatus();
+  }
+
+  // A scan may leave the root out, although it has an access list or a value.
+  Future<void> TakeRoot() {
+    auto root = co_await retrying::Read(session_, path_);
+    METASTORE_CO_CHECK(root);
+    std::vector<Entry> page(1);
+    page[0].path = path_;
+    if (*root) page[0].record = **std::move(root);
+    co_return co_await Take(std::move(page));
   }
 
   Future<void> Take(std::vector<Entry> page) {
     for (Entry& entry : page) {
-      if (!internal::IsData(entry.path)) continue;
-      found_ = true;
-      if (entry.record.stat.ephemeral) continue;
-      absl::Status valid = ValidatePath(entry.path);
-      if (valid.ok() && entry.record.value.size() > kMaxValueBytes) {
-        valid = MakeError(Error::kInvalidArgument, Quote(entry.path) + " has an oversized value");
-      }
-      if (!valid.ok()) co_return Annotate(valid, "a record could not be restored");
-      if (entry.path == "/") {
-        entry.record.value.clear();
-      } else {
-        ++records_;
-      }
-      text_ += internal::DumpLine(
-          DumpedRecord{std::move(entry.path), std::move(entry.record.value), entry.next_sequence});
+      const absl::Status added = Add(std::move(entry));
+      METASTORE_CO_CHECK(added);
     }
-    if (!found_) co_return absl::OkStatus();
-    Parcel parcel;
-    parcel.text = std::exchange(text_, "");
-    parcel.records = records_;
-    auto taking = parcel.taken.emplace().future();
-    next_.Set(std::move(parcel));
+    if (session_->traits().access_lists && !drop_acls_) {
+      const absl::Status read = co_await ReadLists();
+      METASTORE_CO_CHECK(read);
+    }
+    std::erase_if(parcel_.records, IsBareRoot);
+    auto taking = parcel_.taken.emplace().future();
+    next_.Set(std::exchange(parcel_, Parcel()));
     auto next = co_await taking;
     METASTORE_CO_CHECK(next);
     next_ = *std::move(next);
     co_return absl::OkStatus();
   }
 
+  absl::Status Add(Entry entry) {
+    if (!IsData(entry.path)) return absl::OkStatus();
+    const bool root = entry.path == "/";
+    found_ = true;
+    has_root_ = has_root_ || root;
+    if (exclusions_.Find(entry.path) != nullptr) {
+      if (!root) return absl::OkStatus();
+      entry.record.value.clear();
+    }
+    if (entry.unreadable) {
+      absl::Status denied = MakeError(Error::kPermissionDenied,
+                                      Quote(entry.path) + " may not be read by this client");
+      if (root) return denied;
+      parcel_.omissions.push_back({Printable(entry.path), /*unreadable=*/true});
+      return Tolerate(denied, "use a login that may, --exclude it");
+    }
+    if (entry.record.stat.ephemeral) return absl::OkStatus();
+    if (entry.duplicated) {
+      const std::string fault = fmt::format(
+          "several shards hold a record named {}, and a dump has only one", Quote(entry.path));
+      absl::Status tolerated = Tolerate(MakeError(Error::kUnsupported, fault),
+                                        "delete the others by their partition keys, --exclude it");
+      if (!tolerated.ok()) return tolerated;
+    }
+    parcel_.records.push_back(ToDumped(std::move(entry)));
+    return absl::OkStatus();
+  }
+
+  // Notes `fault` and goes on, or gives the error that ends the dump.
+  absl::Status Tolerate(const absl::Status& fault, std::string_view remedy) {
+    if (!keep_going_) {
+      return MakeError(ErrorOf(fault),
+                       fmt::format("{}; {}, or pass --keep-going", MessageOf(fault), remedy));
+    }
+    parcel_.faults.push_back(fault);
+    return absl::OkStatus();
+  }
+
+  Future<void> ReadLists() {
+    std::vector<std::string> paths;
+    paths.reserve(parcel_.records.size());
+    for (const DumpedRecord& record : parcel_.records) paths.push_back(record.path);
+    auto lists = co_await retrying::Call(session_, &Backend::GetAccessLists, std::move(paths));
+    METASTORE_CO_CHECK(lists);
+    auto list = lists->begin();
+    for (DumpedRecord& record : std::exchange(parcel_.records, {})) {
+      Result<AccessList>& found = *list++;
+      // It has been deleted since its value was read, and no one can tell who was meant to see it.
+      if (ErrorOf(found) == Error::kNotFound) continue;
+      record.acl_hidden = ErrorOf(found) == Error::kPermissionDenied;
+      const absl::Status status =
+          record.acl_hidden ? Tolerate(found.status(), "use a login with that right, --drop-acls")
+                            : found.status();
+      METASTORE_CO_CHECK(status);
+      if (found.ok() && *found != *OpenList()) {
+        record.acl = std::make_shared<AccessList>(*std::move(found));
+      }
+      header_.acls = header_.acls || record.acl || record.acl_hidden;
+      parcel_.records.push_back(std::move(record));
+    }
+    co_return absl::OkStatus();
+  }
+
+  // Fills in the rest of the header.
+  Future<void> Describe(std::uint32_t epoch) {
+    header_.epoch = epoch;
+    header_.root = path_;
+    if (session_->traits().places_records) {
+      const auto starts = co_await retrying::Call(session_, &Backend::ShardStarts);
+      METASTORE_CO_CHECK(starts);
+      header_.shards = *starts;
+    }
+    if (!header_.acls || path_ != "/") co_return absl::OkStatus();
+    const std::vector<std::string> own(1, std::string(kPrivateRoot));
+    const auto lists = co_await retrying::Call(session_, &Backend::GetAccessLists, own);
+    METASTORE_CO_CHECK(lists);
+    const Result<AccessList>& list = lists->front();
+    if (list.ok() && *list != *OpenList()) header_.own_acl = std::make_shared<AccessList>(*list);
+    co_return absl::OkStatus();
+  }
+
+  const std::string path_;
+  const std::vector<std::string> typed_exclusions_;
+  const bool keep_going_;
+  const bool drop_acls_;
   Promise<Parcel> next_;
-  std::string text_;
-  std::uint64_t records_ = 0;
+
+  std::shared_ptr<Session> session_;
+  Exclusions exclusions_;
+  std::vector<std::string> skipped_;
+  Parcel parcel_;
+  DumpHeader header_;
   bool found_ = false;
+  bool has_root_ = false;
 };
 
-}  // namespace
-
-absl::StatusOr<std::uint64_t> Dump(std::string_view url, std::ostream& out, const DumpOptions& dump,
-                                   const Options& options) {
-  if (absl::Status status = ValidatePath(dump.path); !status.ok()) return status;
-  Options reading = options;
-  reading.read_only = true;
-  const absl::StatusOr<Store> store = internal::OpenDualStore(url, reading);
-  if (!store.ok()) return store.status();
-
-  Promise<Parcel> first;
-  Future<Parcel> coming = first.future();
-  const auto core = internal::StoreAccess::CoreOf(*store);
-  core->loop()->Post([core, path = dump.path, first = std::move(first)]() mutable {
-    Dumper::Run(core, path, std::move(first));
-  });
+// Takes parcels until the last, and then writes the dump.
+absl::StatusOr<std::uint64_t> Receive(Future<Parcel> coming, std::ostream& out,
+                                      const DumpOptions& options, const Log& log) {
+  LineSorter lines(kSortedInMemory);
+  std::uint64_t records = 0;
   while (true) {
     absl::StatusOr<Parcel> parcel = coming.Get();
     if (!parcel.ok()) return parcel.status();
@@ -131,12 +261,51 @@ absl::StatusOr<std::uint64_t> Dump(std::string_view url, std::ostream& out, cons
       coming = next.future();
       parcel->taken->Set(std::move(next));
     }
-    if (!out.write(parcel->text.data(), std::ssize(parcel->text)).flush()) {
-      return MakeError(Error::kInternal, "cannot write the dump");
+    absl::Status status;
+    for (const Omission& omission : parcel->omissions) {
+      status.Update(lines.Add(omission.name, OmissionLine(omission)));
     }
-    if (dump.on_progress) dump.on_progress(parcel->records);
-    if (!parcel->taken) return parcel->records;
+    for (const DumpedRecord& record : parcel->records) {
+      if (record.path != "/") ++records;
+      status.Update(lines.Add(record.path, RecordLine(record)));
+    }
+    if (!status.ok()) return status;
+    for (const absl::Status& fault : parcel->faults) {
+      options.on_fault ? options.on_fault(fault) : log.Warn(MessageOf(fault));
+    }
+    if (options.on_progress) options.on_progress(records);
+    if (parcel->taken) continue;
+
+    out << HeaderLine(parcel->header);
+    if (status = lines.WriteTo(out); !status.ok()) return status;
+    if (out << TrailerLine(records) << std::flush) return records;
+    return MakeError(Error::kInternal, "cannot write the dump");
   }
+}
+
+absl::StatusOr<std::uint64_t> DumpStore(const Store& store, std::ostream& out,
+                                        const DumpOptions& options) {
+  Promise<Parcel> first;
+  Future<Parcel> coming = first.future();
+  const auto core = StoreAccess::CoreOf(store);
+  core->loop()->Post(
+      [core, dumper = std::make_unique<Dumper>(options, std::move(first))]() mutable {
+        Dumper::Run(core, std::move(dumper));
+      });
+  return Receive(std::move(coming), out, options, core->log());
+}
+
+}  // namespace
+}  // namespace internal::backup
+
+absl::StatusOr<std::uint64_t> Dump(std::string_view url, std::ostream& out, const DumpOptions& dump,
+                                   const Options& options) {
+  if (absl::Status status = ValidatePath(dump.path); !status.ok()) return status;
+  Options reading = options;
+  reading.read_only = true;
+  const absl::StatusOr<Store> store = internal::OpenDualStore(url, reading);
+  if (!store.ok()) return store.status();
+  return internal::backup::DumpStore(*store, out, dump);
 }
 
 }  // namespace metastore

@@ -1,52 +1,76 @@
 // The lines of a dump. docs/formats.md describes them.
 #pragma once
 
-#include <absl/status/statusor.h>
+#include <metastore/backend.h>
 
 #include <cstdint>
-#include <iosfwd>
 #include <memory>
-#include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
-namespace metastore::internal {
+namespace metastore::internal::backup {
+
+inline constexpr std::string_view kDumpFormatName = "metastore-dump";
+inline constexpr int kDumpVersion = 2;
+
+// In the order in which ZooKeeper's own tools write them.
+inline constexpr std::pair<char, std::int32_t> kRightLetters[] = {{'c', AccessEntry::kCreate},
+                                                                  {'d', AccessEntry::kDelete},
+                                                                  {'r', AccessEntry::kRead},
+                                                                  {'w', AccessEntry::kWrite},
+                                                                  {'a', AccessEntry::kAdmin}};
+
+struct DumpHeader {
+  DumpHeader() = default;
+
+  int version = kDumpVersion;
+  std::uint32_t epoch = 0;
+  // The path that was dumped; empty if the header does not say.
+  std::string root;
+  // Some record has an access list. Those without one are then known to be open to all.
+  bool acls = false;
+  // That of "/.metastore", with `acls`. Null if it is open or unknown.
+  std::shared_ptr<const AccessList> own_acl;
+  // As Backend::ShardStarts. Empty unless the store places records.
+  std::vector<std::uint32_t> shards;
+};
 
 struct DumpedRecord {
-  std::string path;  // "/" has a sequence, but no value
-  std::string value;
-  std::int64_t next_sequence = 0;
+  DumpedRecord() = default;
 
-  friend bool operator==(const DumpedRecord&, const DumpedRecord&) = default;
+  // Any key that a store can hold, and so not always a valid path.
+  std::string path;
+  std::string value;
+  bool null_value = false;
+  std::int64_t next_sequence = 0;
+  // Null if it is open to all, or hidden.
+  std::shared_ptr<const AccessList> acl;
+  // It has a list that the dumping client could not read.
+  bool acl_hidden = false;
+  // These two are as in Entry.
+  std::shared_ptr<const Placement> placement;
+  bool guessed_key = false;
 };
+
+// A subtree that the dump says nothing about.
+struct Omission {
+  // As Exclusions spells it.
+  std::string name;
+  // Otherwise it was excluded.
+  bool unreadable = false;
+};
+
+// The list that lets everyone do anything.
+const std::shared_ptr<const AccessList>& OpenList();
+// "scheme:id:rights".
+std::string FormatEntry(const AccessEntry& entry);
 
 // Each ends with a line feed. The trailer counts the records other than "/".
-std::string DumpHeader(std::string_view path, std::uint32_t epoch);
-std::string DumpLine(const DumpedRecord& record);
-std::string DumpTrailer(std::uint64_t records);
+std::string HeaderLine(const DumpHeader& header);
+std::string OmissionLine(const Omission& omission);
+std::string RecordLine(const DumpedRecord& record);
+std::string TrailerLine(std::uint64_t records);
 
-class DumpReader {
- public:
-  explicit DumpReader(std::istream& in) : in_(in) {}
-
-  // The next record, or nullopt after the trailer. kInvalidArgument names the line at fault.
-  absl::StatusOr<std::optional<DumpedRecord>> Next();
-
-  // Known once Next has been called.
-  std::uint32_t epoch() const { return epoch_; }
-  std::uint64_t records() const { return records_; }
-
- private:
-  absl::StatusOr<std::optional<std::string_view>> NextLine();
-  absl::StatusOr<std::optional<DumpedRecord>> Advance();
-
-  std::istream& in_;
-  std::unique_ptr<char[]> buffer_;
-  std::uint64_t line_ = 0;
-  std::uint64_t records_ = 0;
-  std::uint32_t epoch_ = 0;
-  bool started_ = false;
-  bool ended_ = false;
-};
-
-}  // namespace metastore::internal
+}  // namespace metastore::internal::backup

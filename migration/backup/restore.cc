@@ -1,39 +1,41 @@
-// The stream is read on the caller's thread, which may block.
+// A restore reads the dump twice: once to check it, and once to write it. The caller's thread,
+// which may block, parses some records while the loop works on those before.
 #include <fmt/core.h>
 #include <metastore/dump.h>
 
 #include <istream>
+#include <set>
 
+#include "core/path.h"
 #include "core/store_core.h"
 #include "core/text.h"
-#include "migration/backup/dump_format.h"
-#include "migration/client/dual_store.h"
+#include "migration/backup/dump_reader.h"
+#include "migration/backup/list_restorer.h"
+#include "migration/backup/obstacles.h"
+#include "migration/backup/open_target.h"
+#include "migration/backup/pruner.h"
+#include "migration/backup/record_writer.h"
+#include "migration/backup/spool.h"
 #include "migration/control.h"
-#include "migration/coordinator/access.h"
 #include "migration/coordinator/counters.h"
-#include "migration/pulsar/pulsar.h"
+#include "migration/selection.h"
 
 namespace metastore {
+namespace internal::backup {
 namespace {
 
-using internal::Counters;
-using internal::DumpedRecord;
-using internal::DumpReader;
-using internal::Quote;
-using internal::Route;
-using internal::StoreAccess;
-using internal::StoreCore;
-
-constexpr std::size_t kRecordsAtOnce = 2000;
+constexpr std::size_t kRecordsAtOnce = 4000;
 constexpr std::size_t kBytesAtOnce = 8 << 20;
-constexpr int kMostTries = 10;
+constexpr std::size_t kSpooledInMemory = 64 << 20;
+
+using Records = std::vector<DumpedRecord>;
 
 // Clients learn of a new epoch one by one, so under running clients tokens could go back.
 Future<void> RaiseEpoch(std::shared_ptr<StoreCore> core, Route route, std::uint32_t epoch) {
   if (route.epoch >= epoch) co_return absl::OkStatus();
-  const auto members = co_await internal::ReadMembers(route.session);
+  const auto members = co_await ReadMembers(route.session);
   METASTORE_CO_CHECK(members);
-  for (const internal::Member& member : *members) {
+  for (const Member& member : *members) {
     if (member.session == route.session->id()) continue;
     core->log().Warn(fmt::format(
         "fencing tokens were not raised past the dumped store's, because {} is connected; if they "
@@ -41,9 +43,9 @@ Future<void> RaiseEpoch(std::shared_ptr<StoreCore> core, Route route, std::uint3
         member.label));
     co_return absl::OkStatus();
   }
-  internal::Marker marker;
+  Marker marker;
   marker.epoch = epoch;
-  co_return co_await internal::Activate(route.session, marker);
+  co_return co_await Activate(route.session, marker);
 }
 
 // The store's present route, for the caller's thread. A session must be destroyed on its loop.
@@ -61,32 +63,31 @@ Future<std::uint64_t> CheckCounters(Route route, Counters counters, bool large) 
   std::uint64_t numbers = 0;
   for (const auto& counter : counters) {
     std::int64_t gap = traits.steps_sequences ? counter.second : 0;
-    if (gap > internal::kLargeCounter) {
+    if (gap > kLargeCounter) {
       const auto present =
-          co_await internal::retrying::Call(route.session, &Backend::NextSequence, counter.first);
+          co_await retrying::Call(route.session, &Backend::NextSequence, counter.first);
       METASTORE_CO_CHECK(present);
       gap -= std::min(gap, *present);
     }
     numbers += gap;
     const bool reachable = counter.second <= traits.max_sequence;
-    if (reachable && (large || gap <= internal::kLargeCounter)) continue;
+    if (reachable && (large || gap <= kLargeCounter)) continue;
     co_return MakeError(
         Error::kUnsupported,
         fmt::format("the sequence of {} is at {}, and {}", Quote(counter.first),
-                    internal::FormatCount(counter.second),
-                    reachable
-                        ? "this store must count up to it one by one; pass --large-counters "
-                          "to wait for that"
-                        : "this store's end at " + internal::FormatCount(traits.max_sequence)));
+                    FormatCount(counter.second),
+                    reachable ? "this store must count up to it one by one; pass --large-counters "
+                                "to wait for that"
+                              : "this store's end at " + FormatCount(traits.max_sequence)));
   }
   co_return numbers;
 }
 
 // The counters' writes pass by the store's gate, so they must not have met a migration.
 Future<void> ConcludeRestore(std::shared_ptr<StoreCore> core, Route route, std::uint32_t epoch) {
-  const auto control = co_await internal::ReadControl(route.session);
+  const auto control = co_await ReadControl(route.session);
   METASTORE_CO_CHECK(control);
-  if (control->marker.state == internal::Marker::State::kProposed || control->claim ||
+  if (control->marker.state == Marker::State::kProposed || control->claim ||
       control->flag.pauses() || control->flag.phase == MigrationPhase::kCompleted) {
     co_return MakeError(
         Error::kMigrationFailed,
@@ -97,160 +98,252 @@ Future<void> ConcludeRestore(std::shared_ptr<StoreCore> core, Route route, std::
 
 class Restorer {
  public:
-  Restorer(Store store, const RestoreOptions& options)
-      : store_(std::move(store)), core_(*StoreAccess::CoreOf(store_)), options_(options) {}
+  Restorer(Target target, DumpHeader header, const RestoreOptions& options)
+      : target_(std::move(target)),
+        core_(*StoreAccess::CoreOf(target_.store)),
+        header_(std::move(header)),
+        options_(options),
+        excluded_(options.exclude),
+        obstacles_(core_, header_, options.drop_acls, options.drop_placement),
+        lists_(core_),
+        writer_(core_, target_.keeps_lists ? &lists_ : nullptr, options.overwrite),
+        pruner_(core_) {}
 
-  // Reads the dump to its end, checking it against the store, and writing it if `write`.
-  absl::Status Pass(std::istream& in, bool write) {
-    DumpReader reader(in);
-    for (bool more = true; more;) {
-      std::vector<DumpedRecord> records;
-      for (std::size_t bytes = 0;
-           more && records.size() < kRecordsAtOnce && bytes < kBytesAtOnce;) {
-        auto record = reader.Next();
-        if (!record.ok()) return record.status();
-        more = record->has_value();
-        if (!more) break;
-        if ((*record)->next_sequence > 0) counters_[(*record)->path] = (*record)->next_sequence;
-        if (absl::Status status = CheckPlacement(**record); !status.ok()) return status;
-        bytes += (*record)->value.size();
-        if ((*record)->path != "/") records.push_back(**std::move(record));
-      }
-      for (int tries = 1; !records.empty() && (write || !options_.overwrite); ++tries) {
-        if (absl::Status status = Apply(records, write, tries < kMostTries); !status.ok())
-          return status;
-      }
-      if (write && options_.on_progress) options_.on_progress(reader.records(), records_);
-    }
-    records_ = reader.records();
-    const std::uint32_t epoch =
-        std::max<std::int64_t>(reader.epoch(), options_.above_token >> internal::kRevisionBits) + 1;
-    return FinishPass(epoch, write);
+  // Reads the rest of the dump, and changes no record.
+  absl::Status Check(DumpReader& reader) {
+    absl::Status status;
+    if (target_.keeps_lists) status = OnLoop([this] { return lists_.Start(); });
+    if (status.ok()) status = Pass(reader, &Restorer::CheckSome);
+    total_ = done_;
+    if (status.ok()) status = CheckExclusions();
+    if (status.ok()) status = obstacles_.Verdict();
+    if (status.ok()) status = CountersToPass().status();
+    if (status.ok() && options_.prune) status = SurveySurplus(reader.omissions());
+    if (status.ok()) Warn(reader.omissions());
+    return status;
   }
 
-  std::uint64_t records() const { return records_; }
+  absl::StatusOr<std::uint64_t> Restore(DumpReader& reader) {
+    absl::Status status = Pass(reader, &Restorer::WriteSome);
+    if (status.ok()) status = Prune();
+    if (status.ok()) status = RestoreCountersAndEpoch();
+    // After a failure the interim lists stay, so that the same login can go on.
+    if (status.ok() || target_.temporary_login) {
+      status.Update(OnLoop([this] { return lists_.Finish(); }));
+    }
+    if (status.ok() && target_.keeps_lists && header_.own_acl) {
+      status =
+          OnLoop([this] { return lists_.ProtectOwnRecords(header_.own_acl, options_.overwrite); });
+    }
+    if (!status.ok()) return status;
+    return total_;
+  }
 
  private:
-  // A plain copy of Pulsar's transactions makes a broker on Oxia deliver aborted messages.
-  absl::Status CheckPlacement(const DumpedRecord& record) const {
-    const auto placement = internal::pulsar::PlacementOf(record.path, record.value);
-    if (!placement.ok() || !*placement || !(*placement)->partition_key) return absl::OkStatus();
-    const auto route = HoldRoute(core_);
-    if (!route.ok() || !(*route)->session->traits().places_records) return route.status();
-    return MakeError(Error::kUnsupported,
-                     fmt::format("{} belongs to Pulsar's transactions, which need partition keys "
-                                 "here that a dump lacks; restore into ZooKeeper, and migrate that",
-                                 Quote(record.path)));
+  using Handler = Future<void> (Restorer::*)(Records);
+
+  template <typename Work>
+  absl::Status OnLoop(Work work) {
+    return core_.Run(std::move(work)).Get();
   }
 
-  // Checks the counters, and if `write`, restores them and the epoch.
-  absl::Status FinishPass(std::uint32_t epoch, bool write) {
+  // Gives the rest of the dump to `handler`, on the loop and one part at a time.
+  absl::Status Pass(DumpReader& reader, Handler handler) {
+    done_ = 0;
+    absl::StatusOr<Records> next = ReadSome(reader);
+    while (next.ok() && !next->empty()) {
+      if (options_.should_stop && options_.should_stop()) {
+        return MakeError(Error::kCancelled, "the restore was stopped");
+      }
+      done_ += std::ranges::count_if(*next, [](const auto& record) { return record.path != "/"; });
+      Future<void> handling = core_.Run([this, handler, records = *std::move(next)]() mutable {
+        return (this->*handler)(std::move(records));
+      });
+      try {
+        next = ReadSome(reader);
+      } catch (...) {
+        // The stream may throw, and the loop is using this object.
+        handling.Get().IgnoreError();
+        throw;
+      }
+      if (absl::Status handled = handling.Get(); !handled.ok()) return handled;
+      if (handler == &Restorer::WriteSome && options_.on_progress) {
+        options_.on_progress(done_, total_);
+      }
+    }
+    return next.status();
+  }
+
+  // Empty at the end.
+  absl::StatusOr<Records> ReadSome(DumpReader& reader) {
+    Records records;
+    for (std::size_t bytes = 0; records.size() < kRecordsAtOnce && bytes < kBytesAtOnce;) {
+      auto record = reader.Next();
+      if (!record.ok()) return record.status();
+      if (!*record) break;
+      if (const std::string* name = excluded_.Find((*record)->path)) {
+        matched_.insert(*name);
+        if (*name != "/") continue;
+        (*record)->value.clear();
+      }
+      bytes += (*record)->value.size();
+      records.push_back(**std::move(record));
+    }
+    return records;
+  }
+
+  Future<void> CheckSome(Records records) {
+    for (const DumpedRecord& record : records) {
+      if (record.next_sequence > 0) counters_[record.path] = record.next_sequence;
+      if (!options_.prune || (record.path == "/" && record.value.empty())) continue;
+      if (!IsWithin(record.path, header_.root)) {
+        co_return MakeError(Error::kInvalidArgument,
+                            fmt::format("cannot prune: the dump is of {}, yet it has {}",
+                                        Quote(header_.root), Quote(record.path)));
+      }
+      pruner_.Keep(record.path);
+    }
+    const absl::Status searched = co_await obstacles_.Search(records);
+    if (!searched.ok() || obstacles_.any()) co_return searched;
+    co_return co_await writer_.Check(records);
+  }
+
+  Future<void> WriteSome(Records records) {
+    if (options_.drop_placement || !core_.traits().places_records) {
+      for (DumpedRecord& record : records) record.placement = nullptr;
+    }
+    co_return co_await writer_.Restore(records);
+  }
+
+  // "/a/" is a key of its own. If it was meant for the subtree, that would be written or pruned.
+  absl::Status CheckExclusions() const {
+    for (const std::string& name : excluded_.names()) {
+      if (matched_.contains(name) || (ValidatePath(name).ok() && Trim(name) == name)) continue;
+      if (*excluded_.Find(name) != name) continue;
+      return MakeError(Error::kInvalidArgument,
+                       fmt::format("cannot exclude {}: the dump has no such key, and a subtree is "
+                                   "named like \"/a/b\"",
+                                   Quote(name)));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status SurveySurplus(const std::vector<Omission>& omissions) {
+    std::vector<std::string> spared = options_.exclude;
+    for (const Omission& omission : omissions) spared.push_back(omission.name);
+    return OnLoop(
+        [&] { return pruner_.Survey(header_.root, Exclusions(spared), header_.version > 1); });
+  }
+
+  void Warn(const std::vector<Omission>& omissions) const {
+    if (const std::string caveat = obstacles_.Caveat(); !caveat.empty()) core_.log().Warn(caveat);
+    const auto first = std::ranges::find(omissions, true, &Omission::unreadable);
+    if (first == omissions.end()) return;
+    core_.log().Warn(
+        fmt::format("the dump lacks subtrees that it could not read: {} in all, first {}",
+                    FormatCount(std::ranges::count(omissions, true, &Omission::unreadable)),
+                    Quote(first->name)));
+  }
+
+  absl::Status Prune() {
+    while (!pruner_.finished()) {
+      if (options_.should_stop && options_.should_stop()) {
+        return MakeError(Error::kCancelled, "not all records have been pruned");
+      }
+      const auto paths = core_.Run([this] { return pruner_.Step(); }).Get();
+      if (!paths.ok()) return paths.status();
+      for (const std::string& path : *paths) {
+        if (options_.on_pruned) options_.on_pruned(path);
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  // How many numbers the store must count through, if it can reach the counters at all.
+  absl::StatusOr<std::uint64_t> CountersToPass() {
     const auto route = HoldRoute(core_);
     if (!route.ok()) return route.status();
     // The store may have moved away as part of a larger one.
     const absl::Status admitted =
-        core_.Run([&] { return Future<void>::Ready((*route)->admit(internal::kMarkerPath)); })
-            .Get();
+        OnLoop([&] { return Future<void>::Ready((*route)->admit(kMarkerPath)); });
     if (!admitted.ok()) return admitted;
-    const auto total =
-        core_.Run([&] { return CheckCounters(**route, counters_, options_.large_counters); }).Get();
-    if (!total.ok() || !write) return total.status();
-    for (internal::SequenceAdvancer advancer((*route)->session, counters_); !advancer.finished();) {
-      const absl::Status stepped = core_.Run([&] { return advancer.Step(); }).Get();
+    return core_.Run([&] { return CheckCounters(**route, counters_, options_.large_counters); })
+        .Get();
+  }
+
+  absl::Status RestoreCountersAndEpoch() {
+    const auto total = CountersToPass();
+    if (!total.ok()) return total.status();
+    const auto route = HoldRoute(core_);
+    if (!route.ok()) return route.status();
+    for (SequenceAdvancer advancer((*route)->session, counters_); !advancer.finished();) {
+      const absl::Status stepped = OnLoop([&] { return advancer.Step(); });
       if (!stepped.ok()) return stepped;
       if (options_.on_counting && !options_.on_counting(advancer.counted(), *total)) {
         return MakeError(Error::kCancelled, "not all sequence counters have been restored");
       }
     }
-    return core_.Run([&] { return ConcludeRestore(core_.shared_from_this(), **route, epoch); })
-        .Get();
+    const std::uint32_t epoch =
+        std::max<std::int64_t>(header_.epoch, options_.above_token >> kRevisionBits) + 1;
+    return OnLoop([&] { return ConcludeRestore(core_.shared_from_this(), **route, epoch); });
   }
 
-  // Leaves in `records` those to look at again, if `may_repeat`.
-  absl::Status Apply(std::vector<DumpedRecord>& records, bool write, bool may_repeat) {
-    std::vector<Future<std::optional<Record>>> reads;
-    reads.reserve(records.size());
-    for (const DumpedRecord& record : records)
-      reads.push_back(store_.Get(record.path, {.fresh = true}));
-    std::vector<std::pair<std::size_t, PutOptions>> needed;
-    for (std::size_t i = 0; i < records.size(); ++i) {
-      const auto found = reads[i].Get();
-      if (!found.ok()) return found.status();
-      if (!*found) {
-        if (absl::Status status = MayCreate(); !status.ok()) return status;
-        needed.emplace_back(i, PutOptions{.if_absent = true});
-      } else if ((*found)->value != records[i].value) {
-        if (absl::Status status = MayReplace(records[i].path, **found); !status.ok()) return status;
-        needed.emplace_back(i, PutOptions{.if_version = (*found)->stat.version});
-      }
-    }
-    std::vector<Future<Written>> puts;
-    for (const auto& [i, how] : needed) {
-      if (write) puts.push_back(store_.Put(records[i].path, records[i].value, how));
-    }
-    std::vector<DumpedRecord> again;
-    for (std::size_t i = 0; i < puts.size(); ++i) {
-      const absl::Status status = puts[i].Get().status();
-      const Error kind = ErrorOf(status);
-      if (may_repeat && (kind == Error::kBadVersion || kind == Error::kOutcomeUnknown)) {
-        again.push_back(std::move(records[needed[i].first]));
-      } else if (!status.ok()) {
-        return status;
-      }
-    }
-    records = std::move(again);
-    return absl::OkStatus();
-  }
-
-  absl::Status MayCreate() {
-    if (std::exchange(lockout_checked_, true)) return absl::OkStatus();
-    const auto route = HoldRoute(core_);
-    if (!route.ok()) return route.status();
-    return core_.Run([&] { return CheckNoLockout((*route)->session, core_.options()); }).Get();
-  }
-
-  absl::Status MayReplace(const std::string& path, const Record& found) const {
-    if (options_.overwrite) return absl::OkStatus();
-    // An implied parent, which a child earlier in the dump may have made.
-    if (found.value.empty()) {
-      const auto children = store_.Children(path).Get();
-      if (!children.ok() || !children->empty()) return children.status();
-    }
-    return MakeError(Error::kBadVersion,
-                     fmt::format("{} exists with another value; restore into an empty store, or "
-                                 "pass --overwrite",
-                                 Quote(path)));
-  }
-
-  const Store store_;
+  const Target target_;
   StoreCore& core_;
+  const DumpHeader header_;
   const RestoreOptions& options_;
+  const Exclusions excluded_;
+
+  // The caller's thread alone uses these.
+  std::set<std::string> matched_;
+  std::uint64_t done_ = 0;
+  std::uint64_t total_ = 0;
+
+  // The loop uses these, and the caller's thread only while the loop has no work of ours.
   Counters counters_;
-  bool lockout_checked_ = false;
-  std::uint64_t records_ = 0;
+  Obstacles obstacles_;
+  ListRestorer lists_;
+  RecordWriter writer_;
+  Pruner pruner_;
 };
 
+absl::StatusOr<std::uint64_t> RestoreStream(std::string_view url, std::istream& in,
+                                            const RestoreOptions& restore, const Options& options) {
+  const std::streampos start = in.tellg();
+  const bool seeks = start != std::streampos(-1);
+  Spool copy(kSpooledInMemory);
+  DumpReader first(in, seeks ? nullptr : &copy);
+  if (absl::Status status = first.ReadHeader(); !status.ok()) return status;
+  if (restore.prune && first.header().root.empty()) {
+    return MakeError(Error::kInvalidArgument,
+                     "cannot prune: the dump's header does not name the \"root\" that was dumped");
+  }
+  absl::StatusOr<Target> target =
+      OpenTarget(url, options, first.header().acls && !restore.drop_acls);
+  if (!target.ok()) return target.status();
+  Restorer restorer(*std::move(target), first.header(), restore);
+  absl::Status status = restorer.Check(first);
+  if (status.ok()) status = copy.Rewind();
+  if (!status.ok()) return status;
+
+  if (seeks) {
+    in.clear();
+    in.seekg(start);
+  }
+  DumpReader second(seeks ? in : copy.in());
+  if (status = second.ReadHeader(); !status.ok()) return status;
+  return restorer.Restore(second);
+}
+
 }  // namespace
+}  // namespace internal::backup
 
 absl::StatusOr<std::uint64_t> Restore(std::string_view url, std::istream& in,
                                       const RestoreOptions& restore, const Options& options) {
   if (restore.above_token >> internal::kRevisionBits >= internal::kMaxEpoch) {
     return MakeError(Error::kInvalidArgument, "fencing tokens have no room above the one given");
   }
-  Options writing = options;
-  writing.inherit_acls = std::max(options.inherit_acls, InheritAcls::kOwnRecords);
-  absl::StatusOr<Store> store = internal::OpenDualStore(url, writing);
-  if (!store.ok()) return store.status();
-  Restorer restorer(*std::move(store), restore);
-  absl::Status status;
-  if (const std::streampos start = in.tellg(); start != std::streampos(-1)) {
-    status = restorer.Pass(in, /*write=*/false);
-    in.clear();
-    in.seekg(start);
-  }
-  if (status.ok()) status = restorer.Pass(in, /*write=*/true);
-  if (!status.ok()) return status;
-  return restorer.records();
+  return internal::backup::RestoreStream(url, in, restore, options);
 }
 
 }  // namespace metastore

@@ -1,5 +1,5 @@
 parsers_dep = declare_dependency(dependencies: cli_dep,
-  link_with: static_library('parsers', 'parsers.cc',
+  link_with: static_library('parsers', 'dumps.cc', 'parsers.cc',
     cpp_args: backend_flags, include_directories: includes, dependencies: common_deps))
 
 test('property', executable('property_test', 'property_test.cc',

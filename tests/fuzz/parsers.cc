@@ -1,6 +1,5 @@
 #include "tests/fuzz/parsers.h"
 
-#include <sstream>
 #include <stdexcept>
 
 #include "cli/arguments.h"
@@ -8,8 +7,8 @@
 #include "core/credentials.h"
 #include "core/path.h"
 #include "core/text.h"
-#include "migration/backup/dump_format.h"
 #include "migration/control.h"
+#include "tests/fuzz/dumps.h"
 #ifdef METASTORE_WITH_ZOOKEEPER
 #include "backends/zookeeper/wire.h"
 #endif
@@ -61,33 +60,6 @@ bool CheckControl(std::string_view input) {
   Require(Printable(LabelOf(input)) == LabelOf(input), "a member's label is printable");
   const bool marker = CheckRecord<Marker>(input);
   return CheckRecord<Flag>(input) || marker;
-}
-
-absl::StatusOr<std::vector<DumpedRecord>> ReadDump(const std::string& text) {
-  std::istringstream in(text);
-  DumpReader reader(in);
-  std::vector<DumpedRecord> records;
-  while (true) {
-    auto record = reader.Next();
-    if (!record.ok()) return record.status();
-    if (!*record) return records;
-    records.push_back(**std::move(record));
-  }
-}
-
-bool CheckDump(std::string_view input) {
-  const auto records = ReadDump(std::string(input));
-  if (!Accepted(records.status(), Error::kInvalidArgument)) return false;
-  std::string text = DumpHeader("/", 0);
-  std::uint64_t count = 0;
-  for (const DumpedRecord& record : *records) {
-    text += DumpLine(record);
-    count += record.path == "/" ? 0 : 1;
-  }
-  const auto again = ReadDump(text + DumpTrailer(count));
-  Require(again.ok() && *again == *records, "a dump reads back");
-  Require(!ReadDump(text).ok(), "a dump without its last line is refused");
-  return true;
 }
 
 bool CheckCredentials(std::string_view input) {
@@ -160,10 +132,7 @@ std::vector<Parser> Parsers() {
        {R"({"phase":"COPYING","targetUrl":"oxia://h/n","format":1,"attempt":"a","witness":"/m",)"
         R"("epoch":1,"maxPauseMs":10000})",
         R"({"format":1,"state":"proposed","epoch":0,"source":"zk://h","sourceEpoch":2})"}},
-      {"dumps",
-       CheckDump,
-       {DumpHeader("/", 1) + DumpLine({"/a", "text", 3}) + DumpLine({"/a/b", "\0\xff"s, 0}) +
-        DumpTrailer(2)}},
+      DumpParser(),
       {"credentials", CheckCredentials, {"# ours\r\n[memory:a]\nuser = u\npassword='p'\ntls=on\n"}},
       {"shell_lines", CheckShellLine, {R"(put --ephemeral '/a b' "x\n\x41" {"a":1} # note)"}},
   };

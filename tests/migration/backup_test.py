@@ -1,0 +1,398 @@
+"""Each store is filled by its own client, dumped, restored, and read by that client again."""
+
+import base64
+import bz2
+import gzip
+import importlib.util
+import json
+import lzma
+import unittest
+
+from kazoo.client import KazooClient
+from kazoo.security import ACL, OPEN_ACL_UNSAFE, Id, make_acl, make_digest_acl
+
+from tests import harness as servers
+from tests.cli.harness import PATIENCE, CommandTest
+
+OWNER = [make_digest_acl("owner", "secret", all=True)]
+OTHER = [make_digest_acl("other", "secret", all=True)]
+READABLE = [*OWNER, make_acl("world", "anyone", read=True)]
+ZOOKEEPER_REQUEST = 1_048_575
+
+
+def lines(dump):
+    return [json.loads(line) for line in dump.splitlines()]
+
+
+def joined(objects):
+    return "".join(json.dumps(each) + "\n" for each in objects).encode()
+
+
+def made_up(*records, **header):
+    first = {"format": "metastore-dump", "version": 2, "epoch": 0, "root": "/", **header}
+    return joined([first, *records, {"end": True, "records": len(records)}])
+
+
+def root_of(url):
+    return "/" + url.rsplit("/", 1)[1]
+
+
+class BackupCase(CommandTest):
+    def setUp(self):
+        super().setUp()
+        self.target = self.server.new_url()
+
+    def dump(self, *words, **how):
+        return self.call("dump", *words, **how).stdout
+
+    def restore(self, dump, *words):
+        return self.call("--store", self.target, "restore", *words, stdin=dump)
+
+    def refusal(self, code, dump, *words):
+        return self.error(code, "--store", self.target, "restore", *words, stdin=dump)
+
+
+class ZooKeeperCase(BackupCase):
+    kind = "zookeeper"
+
+    def setUp(self):
+        super().setUp()
+        self.admin = self.kazoo(self.server)
+
+    def kazoo(self, server):
+        client = KazooClient(server.address(), PATIENCE, auth_data=[("digest", "super:secret")])
+        client.start(PATIENCE)
+        self.addCleanup(client.close)
+        self.addCleanup(client.stop)
+        return client
+
+    def login(self, name):
+        file = self.folder / name
+        file.write_text(f"[zk://{self.server.address()}]\nusername = {name}\npassword = secret\n")
+        return "--credentials", str(file)
+
+    def create(self, path, value=b"", acl=None, url=None):
+        root = root_of(url or self.url)
+        self.admin.ensure_path(root)
+        self.admin.create(root + path, value, acl=acl)
+
+    def tree(self, url, path=""):
+        """The value and the list of each node."""
+        node = root_of(url) + path
+        if not self.admin.exists(node):
+            return {}
+        found = {path or "/": (self.admin.get(node)[0], self.admin.get_acls(node)[0])}
+        for name in self.admin.get_children(node):
+            if name != ".metastore":
+                found |= self.tree(url, f"{path}/{name}")
+        return found
+
+    def assert_untouched(self):
+        self.assertLessEqual(self.tree(self.target).keys(), {"/"})
+
+
+class AccessListTest(ZooKeeperCase):
+    def fill(self):
+        self.create("/open", b"for all")
+        self.create("/users", b"list", OWNER)
+        self.create("/users/a", b"secret", OWNER)
+        self.create("/users/a/deep", None, OTHER)
+        self.create("/users/open", b"below a closed parent")
+        self.create("/users/n-0000000007", b"", READABLE)
+        self.create("/frozen", b"no one may write", [make_acl("world", "anyone", read=True)])
+        self.create("/frozen/child", b"x", [make_acl("ip", "10.0.0.0/8", read=True, write=True)])
+        self.create("/nobody", b"x", [ACL(0, Id("world", "anyone"))])
+        self.admin.create(root_of(self.url) + "/users/gone-", sequence=True)
+        self.admin.delete(root_of(self.url) + "/users/gone-0000000003")
+        self.admin.set(root_of(self.url), b"the root's own")
+        self.admin.set_acls(root_of(self.url), READABLE)
+        return self.dump(*self.login("super"))
+
+    def test_every_list_comes_back_whoever_restores(self):
+        dump = self.fill()
+        for login in [(), self.login("owner"), self.login("stranger"), self.login("super")]:
+            self.target = self.server.new_url()
+            self.restore(dump, *login)
+            self.assertEqual(self.tree(self.target), self.tree(self.url), login)
+            drawn = self.admin.create(root_of(self.target) + "/users/n-", sequence=True)
+            self.assertTrue(drawn.endswith("0000000004"), drawn)
+
+    def test_the_service_can_use_what_an_operator_has_restored(self):
+        for name in "acd":
+            self.call(*self.login("owner"), "put", f"/users/{name}", "secret")
+        self.restore(self.dump(*self.login("owner")), *self.login("ops"))
+        self.call(*self.login("owner"), "--store", self.target, "put", "/users/b", "1")
+        for own in ("/.metastore", "/.metastore/stamps", "/.metastore/marker"):
+            self.assertEqual(self.admin.get_acls(root_of(self.target) + own)[0], OWNER)
+
+    def test_open_records_stay_open_beside_protected_ones(self):
+        self.create("/open", b"1")
+        self.create("/closed", b"2", OWNER)
+        self.restore(self.dump(*self.login("owner")), *self.login("owner"))
+        self.call("--store", self.target, "put", "/open", "3")
+
+    def test_a_secret_is_created_with_its_list(self):
+        self.create("/a", b"secret", OWNER)
+        self.create("/a/b", b"secret", OWNER)
+        self.restore(self.dump(*self.login("owner")), *self.login("owner"))
+        for path in ("/a", "/a/b"):
+            acl, stat = self.admin.get_acls(root_of(self.target) + path)
+            self.assertEqual((acl, stat.aversion, stat.version), (OWNER, 0, 0))
+
+    def transactions(self):
+        files = sorted(self.server.node_folder().glob("version-2/log.*"))
+        return b"".join(file.read_bytes() for file in files)
+
+    def test_an_open_record_is_closed_before_it_gets_the_secret(self):
+        keeper = [make_digest_acl("keeper", "secret", all=True)]
+        self.create("/a", b"the new secret", keeper)
+        self.create("/a", b"public", url=self.target)
+        dump = self.dump(*self.login("keeper"))
+        self.assertIn('"/a" exists', self.refusal(4, dump))
+        self.restore(dump, "--overwrite")
+        self.assertEqual(self.tree(self.target), self.tree(self.url))
+        log = self.transactions()
+        log = log[log.rindex(b"public") :]
+        self.assertLess(log.index(keeper[0].id.id.encode()), log.index(b"the new secret"))
+
+    def test_a_closed_record_loses_its_secret_before_it_is_opened(self):
+        self.create("/a", b"public", [*OPEN_ACL_UNSAFE, make_acl("ip", "10.9.8.7", read=True)])
+        self.create("/a", b"the old secret", OWNER, url=self.target)
+        self.restore(self.dump(), "--overwrite", *self.login("owner"))
+        self.assertEqual(self.tree(self.target), self.tree(self.url))
+        log = self.transactions()
+        log = log[log.rindex(b"the old secret") :]
+        emptied = (root_of(self.target) + "/a").encode() + bytes(4)
+        self.assertLess(log.index(emptied), log.index(b"10.9.8.7"))
+
+    def test_the_same_value_under_another_list_is_a_conflict(self):
+        self.create("/a", b"secret", OWNER)
+        self.create("/a", b"secret", url=self.target)
+        self.assertIn("another access list", self.refusal(4, self.dump(*self.login("owner"))))
+
+    def test_a_restore_that_failed_is_finished_by_the_same_login(self):
+        dump, ops = self.fill(), self.login("ops")
+        # No store takes a child of an ephemeral record, and no check foresees that.
+        self.admin.ensure_path(root_of(self.target))
+        self.admin.create(root_of(self.target) + "/open", b"for all", ephemeral=True)
+        objects = lines(dump)
+        at = next(i for i, each in enumerate(objects) if each.get("path") == "/open")
+        objects.insert(at + 1, {"path": "/open/child", "value": ""})
+        objects[-1]["records"] += 1
+        self.assertIn("ephemeral", self.refusal(2, joined(objects), *ops))
+        interim = [*OWNER, make_digest_acl("ops", "secret", all=True)]
+        self.assertEqual(self.tree(self.target)["/users/a"], (b"secret", interim))
+
+        self.admin.delete(root_of(self.target) + "/open")
+        self.restore(dump, *ops)
+        self.assertEqual(self.tree(self.target), self.tree(self.url))
+
+    def test_a_list_that_the_server_refuses_is_named_first(self):
+        secret = {"path": "/z", "value": "", "acl": ["no-such-scheme:a:r"]}
+        dump = made_up({"path": "/a", "value": ""}, secret, acls=True)
+        self.assertRegex(self.refusal(1, dump), '"/z".*no-such-scheme')
+        self.assert_untouched()
+
+    def test_what_cannot_be_read_ends_the_dump_unless_it_is_to_go_on(self):
+        self.create("/a", b"1")
+        self.create("/closed", b"2", OWNER)
+        self.create("/closed/below", b"3")
+        self.assertRegex(self.error(1, "dump"), '"/closed".*--keep-going')
+        self.assertNotIn(b"below", self.dump("--exclude", "/closed/"))
+        partial = self.call("dump", "--keep-going", code=4)
+        self.assertIn(b'"/closed"', partial.stderr)
+
+        self.create("/surplus", b"4")
+        self.target = self.url
+        self.restore(partial.stdout, "--prune", *self.login("super"), "--overwrite")
+        self.assertEqual(set(self.tree(self.url)), {"/", "/a", "/closed", "/closed/below"})
+
+    def test_a_list_that_is_shown_in_part_is_never_restored_in_part(self):
+        self.create("/a", b"1", READABLE)
+        self.assertRegex(self.error(1, "dump"), '"/a".*admin right')
+        self.assertNotIn(b"acl", self.dump("--drop-acls"))
+        partial = self.dump("--keep-going", code=4)
+        self.assertRegex(self.refusal(1, partial), '"/a".*--drop-acls')
+        self.assert_untouched()
+        self.restore(partial, "--drop-acls")
+        self.assertEqual(self.tree(self.target)["/a"], (b"1", OPEN_ACL_UNSAFE))
+
+    def test_another_kind_of_store_takes_secrets_only_on_request(self):
+        dump = self.fill()
+        self.target = f"rocksdb:{self.folder}/copy"
+        self.assertRegex(self.refusal(1, dump), r'"/frozen".*and \d+ more.*--drop-acls')
+        self.assertEqual(self.text("--store", self.target, "ls", "/"), "")
+        self.restore(dump, "--drop-acls")
+        self.assertEqual(self.text("--store", self.target, "get", "/users/a"), "secret")
+
+
+class ZooKeeperValueTest(ZooKeeperCase):
+    def test_null_values_long_paths_and_the_largest_value_come_back(self):
+        self.create("/null", None)
+        self.create("/null/child", b"")
+        self.create("/" + "long" * 1000, b"")
+        self.create("/" + "long" * 1000 + "/" + "longer" * 100, b"x")
+        self.create("/large", b"", OWNER)
+        longest_root = max(len(root_of(self.url)), len(root_of(self.target)))
+        largest = b"\xff" * (ZOOKEEPER_REQUEST - 20 - longest_root - len("/large"))
+        self.admin.set(root_of(self.url) + "/large", largest)
+        dump = self.dump(*self.login("owner"))
+        for _ in range(2):
+            self.restore(dump, *self.login("owner"))
+            self.assertTrue(self.tree(self.target) == self.tree(self.url))
+
+    def test_a_value_past_the_servers_limit_is_named_first(self):
+        dump = made_up({"path": "/a", "value": ""}, {"path": "/z", "value": "x" * 3_000_000})
+        self.assertRegex(self.refusal(1, dump), '"/z".*3,000,000.*jute.maxbuffer')
+        self.assert_untouched()
+        with servers.start("zookeeper", java="-Djute.maxbuffer=4000000") as roomy:
+            self.url = self.target = roomy.new_url()
+            self.restore(dump)
+            self.assertTrue(lines(self.dump())[-2] == lines(dump)[-2])
+
+    def test_a_file_that_is_not_plain_text_is_refused_by_name(self):
+        dump = made_up({"path": "/a", "value": "1"})
+        for cause, saved in [
+            ("gzip", gzip.compress(dump)),
+            ("bzip2", bz2.compress(dump)),
+            ("xz", lzma.compress(dump)),
+            ("UTF-16", dump.decode().encode("utf-16")),
+            ("UTF-16", dump.decode().encode("utf-16-le")),
+            ("UTF-16", dump.decode().encode("utf-16-be")),
+        ]:
+            self.assertIn(cause, self.refusal(2, saved))
+
+
+class EtcdTest(BackupCase):
+    kind = "etcd"
+
+    def put(self, path, value, url=None):
+        key = root_of(url or self.url) + path
+        self.server.etcdctl("put", "--", key, *([] if value else [""]), stdin=value)
+
+    def keys(self, url):
+        root = root_of(url).encode()
+        reply = json.loads(self.server.etcdctl("get", "--prefix", "-w", "json", root_of(url)))
+        found = {}
+        for pair in reply.get("kvs", []):
+            key = base64.b64decode(pair["key"]).removeprefix(root)
+            if key[:1] in (b"", b"/") and not key.startswith(b"/.metastore/"):
+                found[key] = base64.b64decode(pair.get("value", ""))
+        return found
+
+    def fill(self):
+        odd = ["", "/", "/gw/", "/gw/routes/", "/gw//x", "/gw/../y", "/gw/\U0001f600", "/gw/\udcff"]
+        for path in [*odd, "/gw/" + "long" * 1100, "/gw/routes/1", "/gw/no/parents/above"]:
+            self.put(path, b"v")
+        self.put("/gw/empty/", b"")
+        self.put("/large", bytes(1_570_000))
+
+    def test_keys_that_are_no_path_come_back_and_dump_alike(self):
+        self.fill()
+        dump = self.dump()
+        for _ in range(2):
+            self.restore(dump)
+            self.assertTrue(self.keys(self.target) == self.keys(self.url))
+        self.assertTrue(lines(self.dump("--store", self.target))[1:] == lines(dump)[1:])
+
+    def test_a_subtree_is_removed_and_pruned_with_such_keys(self):
+        self.put("/gw/routes/1", b"v")
+        clean, before = self.dump(), self.keys(self.url)
+        self.fill()
+        self.target = self.url
+        self.restore(clean, "--prune")
+        self.assertEqual(self.keys(self.url), before | {b"": b""})
+        self.fill()
+        self.call("rm", "-r", "/gw")
+        self.assertEqual(self.keys(self.url).keys(), {b"", b"/", b"/large"})
+
+    def test_zookeeper_is_told_of_each_key_that_it_cannot_take(self):
+        for path in ("/a", "/a/", "/zookeeper/x"):
+            self.put(path, b"v")
+        dump = self.dump()
+        self.target = f"zk://{self.enterContext(servers.start('zookeeper')).address()}"
+        self.assertRegex(self.refusal(1, dump), '"/a/".*"/zookeeper/x".*--exclude')
+        self.assertEqual(self.text("--store", self.target, "ls", "/"), "")
+        self.restore(dump, "--exclude", "/a/", "--exclude", "/zookeeper")
+        self.assertEqual(self.text("--store", self.target, "ls", "/"), "a\n")
+
+    def test_a_key_without_a_slash_never_lands_beside_a_prefix(self):
+        dump = made_up({"key": "-other/x", "value": "v"}, {"path": "/a", "value": "v"})
+        self.assertRegex(self.refusal(1, dump), '"-other/x".*prefix')
+        with servers.start("etcd") as whole:
+            self.url = self.target = f"etcd://{whole.address()}"
+            self.restore(dump)
+            self.assertEqual(lines(self.dump())[1:], lines(dump)[1:])
+
+    def test_a_value_past_the_servers_limit_is_named_first(self):
+        dump = made_up({"path": "/a", "value": ""}, {"path": "/z", "value": "x" * 1_600_000})
+        self.assertRegex(self.refusal(1, dump), '"/z".*max-request-bytes')
+        self.assertEqual(self.keys(self.target), {})
+
+
+class ServeTest(BackupCase):
+    """`metastore serve` stands for Oxia. The subclass uses Oxia's own server."""
+
+    kind = None
+    oxia_kind = "serve"
+
+    def setUp(self):
+        CommandTest.setUp(self)
+        if not importlib.util.find_spec("oxia"):
+            raise unittest.SkipTest("Oxia's Python client is not installed; .ci/run installs it")
+        self.url, self.source = self.namespace(4)
+
+    def namespace(self, shards):
+        server = self.enterContext(servers.start(self.oxia_kind, shards=str(shards)))
+        url = server.new_url()
+        client = importlib.import_module("oxia").Client(server.address(), url.rsplit("/", 1)[1])
+        return url, self.enterContext(client)
+
+    def fill(self):
+        for key in "abcdefgh":
+            self.source.put(f"/t/{key}", key, partition_key="one")
+            self.source.put(f"/t/{key}/child", key, partition_key=key)
+        self.source.put("/indexed", b"x", secondary_indexes={"team": "red"})
+        for name in ("no-slash", "no/slash", "/t/", "/t//b", "/emoji\U0001f600"):
+            self.source.put(name, b"odd", partition_key="one")
+        self.source.put("/large", bytes(2_000_000), partition_key="one")
+
+    def test_records_come_back_where_their_clients_look(self):
+        self.fill()
+        dump = self.dump()
+        for shards in (4, 1):
+            self.target, copy = self.namespace(shards)
+            for _ in range(2):
+                self.restore(dump)
+            for key in "abcdefgh":
+                self.assertEqual(copy.get(f"/t/{key}", partition_key="one")[1], key.encode())
+                self.assertEqual(copy.get(f"/t/{key}/child", partition_key=key)[1], key.encode())
+            self.assertEqual(copy.list("red", "ree", use_index="team"), ["/indexed"])
+            restored, dumped = (
+                {each.get("path") or each.get("key") for each in lines(text)}
+                for text in (self.dump("--store", self.target), dump)
+            )
+            self.assertEqual(restored - dumped, {"/t"})
+            self.assertEqual(dumped - restored, set())
+
+    def test_other_shards_and_other_stores_take_them_only_on_request(self):
+        self.fill()
+        dump = self.dump()
+        self.target, _ = self.namespace(3)
+        self.assertIn("as many shards", self.refusal(1, dump))
+        self.assertEqual(self.text("--store", self.target, "ls", "/"), "")
+        self.restore(dump, "--drop-placement")
+        self.target = f"rocksdb:{self.folder}/copy"
+        self.assertRegex(self.refusal(1, dump), '"/indexed".*--drop-placement')
+        self.restore(dump, "--drop-placement")
+        self.assertIn(b'"key":"no/slash"', self.dump("--store", self.target))
+
+    def test_a_key_on_several_shards_is_named(self):
+        for key in "abcdefgh":
+            self.source.put("/twice", key, partition_key=key)
+        self.assertIn('"/twice"', self.error(1, "dump"))
+        self.assertIn(b'"/twice"', self.dump("--keep-going", code=4))
+
+
+class RealOxiaTest(ServeTest):
+    oxia_kind = "oxia"
