@@ -47,6 +47,7 @@ subdir('server')
 subdir('locks')
 subdir('recipes')
 subdir('migration')
+subdir('admin')
 subdir('simulator')
 
 entry = static_library('entry', 'metastore.cc',

@@ -11,6 +11,8 @@ ClientProfile::ClientProfile(Options given) : options(std::move(given)), log(opt
   if (!options.loop) options.loop = NewEventLoop();
   // Even if it stays empty: its absence marks a client of release 0.1.0.
   member.Set("capabilities", Json::Array());
+  // This client obeys evictions, and lists the parents of its resource locks as it takes them.
+  member.Set("release", METASTORE_RELEASE).Set("evictable", true).Set("lockParents", Json::Array());
 }
 
 absl::StatusOr<Url> CheckOpening(std::string_view url, const Options& options) {

@@ -35,4 +35,5 @@ parts += static_library('core',
   'transaction.cc',
   'turns.cc',
   'url.cc',
+  cpp_args: '-DMETASTORE_RELEASE="@0@"'.format(meson.project_version()),
   include_directories: includes, dependencies: common_deps)

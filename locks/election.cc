@@ -114,6 +114,8 @@ Background Campaign::Contend() {
   if (won.ok()) {
     const absl::Status term = co_await lock->Ended();
     if (!term.ok()) Show(Leadership());
+    // An evicted leader lets the others try first, or it would often win its own place back.
+    if (lock->evicted()) (void)co_await core().Sleep(2 * kEvictionGrace);
   }
   contending_ = false;
   if (won.ok() || ErrorOf(won) == Error::kLockBusy) {

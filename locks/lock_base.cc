@@ -61,6 +61,8 @@ void LockBase::Become(LockPhase next, std::string detail) {
   if (state == LockState::kSuspended && before == state) return;
   {
     const std::lock_guard lock(mutex_);
+    // An evicted lock has reported its loss already.
+    if (snapshot_.state == LockState::kLost) return;
     // Once disowned, it has nothing to report but its release.
     if (snapshot_.state == LockState::kReleased && state != LockState::kReleased) return;
     snapshot_ = {state, token_, tenure_};
@@ -105,16 +107,44 @@ void LockBase::Grant(Token granted, std::shared_ptr<const Tenure> tenure) {
   const bool first = acquiring();
   Become(LockPhase::kHeld, "");
   if (!first) return;
+  first_token_ = granted;
   GiveUpAt(Time::max(), nullptr);
+  scheduler().evictions().Listen();
+  // An operator can see the record, and ask for it, before the grant.
+  ObeyEviction();
   acquisition_->Set(absl::OkStatus());
 }
 
+// The holder is told at once, and its token stops being valid. The phase stays as it is for the
+// grace period, so that no round deletes the record until the holder has had time to stop.
+void LockBase::ObeyEviction() {
+  if (acquiring() || ended() || evicted_ || scheduler().evictions().empty()) return;
+  const EvictionRequest* request = scheduler().evictions().Find(RecordPath(), first_token_);
+  if (request == nullptr) return;
+  const std::string detail = "it was evicted by " + Printable(request->by);
+  {
+    const std::lock_guard lock(mutex_);
+    if (snapshot_.state == LockState::kReleased) return;
+    snapshot_.state = LockState::kLost;
+  }
+  evicted_ = true;
+  writes_.Revoke();
+  loss_ = MakeError(Error::kLockLost, fmt::format("lost the lock {}: {}", Quote(path()), detail));
+  core().log().Warn(MessageOf(loss_));
+  publisher_->Publish(core(), {LockState::kLost, 0, detail});
+  awaiting_end_.Complete(loss_);
+  if (token() == 0) return End(LockPhase::kLost, loss_);
+  patience_.After(kEvictionGrace, [this] { End(LockPhase::kLost, loss_); });
+}
+
 void LockBase::Suspend(std::string detail) {
+  if (evicted_) return Lose(std::move(detail));
   if (token() != 0) Become(LockPhase::kSuspended, std::move(detail));
 }
 
 void LockBase::Lose(std::string detail) {
   if (ended()) return;
+  if (evicted_) return End(LockPhase::kLost, loss_);
   if (state() == LockState::kReleased) return End(LockPhase::kReleased, absl::OkStatus());
   loss_ = MakeError(Error::kLockLost, fmt::format("lost the lock {}: {}", Quote(path()), detail));
   core().log().Warn(MessageOf(loss_));
@@ -151,7 +181,7 @@ Future<void> LockBase::Release() {
 }
 
 Future<void> LockBase::Ended() {
-  return ended() ? Future<void>::Ready(loss_) : awaiting_end_.Add();
+  return ended() || evicted_ ? Future<void>::Ready(loss_) : awaiting_end_.Add();
 }
 
 // After a restore, others may have held the lock in the history that is gone. This holder cannot
@@ -162,6 +192,7 @@ void LockBase::LoseIfStoreChanged() {
 
 void LockBase::CheckSession() {
   LoseIfStoreChanged();
+  ObeyEviction();
   if (token() == 0) return;
   if (tenure_->ended()) return OnTenureEnded();
   // In a pause the tenure also depends on the target's session, so it can lapse and come back.
@@ -187,7 +218,7 @@ void LockBase::OnStoreClosed() {
 }
 
 void LockBase::Count(StoreStats& stats) const {
-  if (ended()) return;
+  if (ended() || evicted_) return;
   ++(acquiring() ? stats.locks_waiting : ValidToken() ? stats.locks_held : stats.locks_suspended);
 }
 

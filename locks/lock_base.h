@@ -44,6 +44,8 @@ class LockBase : public Reconciler {
   Future<void> Release();
   Future<void> Ended();
   GuardedWrites& writes() { return writes_; }
+  // An operator has evicted it. Its holder sees it as lost, though its phase may not be final yet.
+  bool evicted() const { return evicted_; }
 
  protected:
   bool acquiring() const { return phase_ == LockPhase::kAcquiring; }
@@ -92,6 +94,7 @@ class LockBase : public Reconciler {
   friend class GuardedWrites;
 
   void LoseIfStoreChanged();
+  void ObeyEviction();
   void Become(LockPhase next, std::string detail);
   void End(LockPhase last, const absl::Status& error);
 
@@ -110,7 +113,9 @@ class LockBase : public Reconciler {
   Token token_ = 0;
   std::shared_ptr<const Tenure> tenure_;
   std::uint64_t breaks_ = 0;
-  // Why the lock was lost; OK in every other phase.
+  Token first_token_ = 0;
+  bool evicted_ = false;
+  // Why the lock was lost or evicted; otherwise OK.
   absl::Status loss_;
   GuardedWrites writes_{*this};
   std::optional<Promise<void>> acquisition_;

@@ -54,6 +54,10 @@ LockScheduler::LockScheduler(std::shared_ptr<StoreCore> core)
 
 void LockScheduler::Subscribe() {
   sweeper_ = std::make_shared<QueueSweeper>(core_, [this](auto path) { return !At(path).empty(); });
+  evictions_ = std::make_shared<Evictions>(*core_, [this](std::string_view path) {
+    for (const auto& reconciler : Reconcilers(At(path))) reconciler->Wake();
+    return !At(path).empty();
+  });
   core_->BeforeClose([sweeper = sweeper_] { return sweeper->SweepAll(); });
   subscriptions_.push_back(
       core_->OnSessionEvent([this](const SessionEvent& event) { OnSessionEvent(event); }));
@@ -102,6 +106,7 @@ void LockScheduler::Attach(const std::shared_ptr<Reconciler>& reconciler) {
   if (added) entry->second.watch_root = Cover(reconciler->path());
   entry->second.reconcilers.push_back(reconciler);
   reconciler->at_path_ = &entry->second.reconcilers;
+  if (!reconciler->WatchesChildren()) lock_parents_.NoteLock(reconciler->path());
   if (!recheck_timer_.armed())
     recheck_timer_.After(kRecheckInterval, [this] { PeriodicRecheck(); });
 }
@@ -184,6 +189,7 @@ void LockScheduler::OnEvent(const Event& event) {
 
 void LockScheduler::OnSessionEvent(const SessionEvent& event) {
   ++gaps_;
+  if (event.type == SessionEventType::kSessionReestablished) lock_parents_.Publish();
   const bool bad = event.type == SessionEventType::kConnectionLost ||
                    event.type == SessionEventType::kSessionLost;
   if (event.cause == SessionCause::kMigration) {
@@ -210,7 +216,8 @@ void LockScheduler::FollowTenure(bool was_valid) {
 void LockScheduler::PeriodicRecheck() {
   std::erase_if(watches_, [](const auto& watch) { return watch.second.paths == 0; });
   idle_watches_ = 0;
-  if (paths_.empty()) return;
+  if (paths_.empty()) return evictions_->StopListening();
+  if (connected()) evictions_->Recheck();
   recheck_timer_.After(kRecheckInterval, [this] { PeriodicRecheck(); });
   if (connected()) WakeWithin("/");
 }
@@ -222,6 +229,7 @@ void LockScheduler::OnClose() {
   for (const auto& reconciler : reconcilers) reconciler->Finish();
   for (const auto& reconciler : reconcilers) reconciler->OnStoreClosed();
   sweeper_->Stop();
+  evictions_->StopListening();
   watches_.clear();
   fence_->OnStoreClosed();
   recheck_timer_.Cancel();

@@ -8,6 +8,8 @@
 #include <vector>
 
 #include "core/store_core.h"
+#include "locks/evictions.h"
+#include "locks/lock_parents.h"
 #include "locks/store_fence.h"
 
 namespace metastore::internal {
@@ -34,6 +36,7 @@ class LockScheduler : public std::enable_shared_from_this<LockScheduler> {
 
   QueueSweeper& sweeper() { return *sweeper_; }
   StoreFence& fence() { return *fence_; }
+  Evictions& evictions() { return *evictions_; }
 
   // The error for a call about `path` whose deadline has passed.
   absl::Status Overdue(std::string_view path) const;
@@ -95,6 +98,8 @@ class LockScheduler : public std::enable_shared_from_this<LockScheduler> {
   std::string obstacle_;
   Fanout<> outages_;
   std::shared_ptr<QueueSweeper> sweeper_;
+  std::shared_ptr<Evictions> evictions_;
+  LockParents lock_parents_{*core_};
   Timer recheck_timer_;
   Timer tenure_timer_;
 };

@@ -54,7 +54,7 @@ Future<void> ResourceLockImpl::Acquire(AcquireOptions options, TakeoverRule rule
 }
 
 Future<void> ResourceLockImpl::UpdateValue(std::string value) {
-  if (ended()) return Future<void>::Ready(NoLongerHeld(path()));
+  if (ended() || evicted()) return Future<void>::Ready(NoLongerHeld(path()));
   value_ = std::move(value);
   Future<void> written = updates_.Add(core().DeadlineFor());
   Wake();
@@ -140,6 +140,11 @@ void ResourceLockImpl::WakeThoseBehind() {
 // The record.
 
 Future<void> ResourceLockImpl::Round(RoundStart start) {
+  if (!ended() && !acquiring() && token() == 0) {
+    (void)co_await scheduler().evictions().CatchUp(start.tenure);
+    const absl::Status current = Unchanged(start);
+    METASTORE_CO_CHECK(current);
+  }
   if (!ended() && token() == 0) {
     const absl::Status rising = core().continuity().CheckTokensRise();
     METASTORE_CO_CHECK(rising);

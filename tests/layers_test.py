@@ -14,6 +14,7 @@ MAY_USE = {
     "migration": {"core"},
     "locks": {"core"},
     "recipes": {"locks", "core"},
+    "admin": {"locks", "migration", "core"},
 }
 # Public headers belong to the layer with a source of the same name, and otherwise to core.
 EXCEPTIONS = {"metastore": "top", "ensemble": "backends"}

@@ -1,0 +1,79 @@
+// The holder's side of an eviction. An operator never deletes a lock's record, since the holder
+// would go on trusting its token until it heard of that. The operator leaves a request for the
+// holder's client instead. That client ends the lock first, and deletes the record afterwards.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/store_core.h"
+
+namespace metastore::internal {
+
+// An evicted holder keeps its record for this long, unless it releases its handle sooner. That
+// gives it time to stop its work before the next holder starts.
+inline constexpr Duration kEvictionGrace = std::chrono::seconds(3);
+
+struct EvictionRequest {
+  EvictionRequest() = default;
+  friend bool operator==(const EvictionRequest&, const EvictionRequest&) = default;
+
+  std::string lock;
+  // The holder's ephemeral record: `lock` itself, or an entry of its queue.
+  std::string record;
+  // That of the record as the operator read it. A handle that first got a resource lock after that
+  // has a larger token, and is not meant.
+  std::int64_t revision = 0;
+  // Who asks, for people.
+  std::string by;
+};
+
+// The persistent record with the requests for the client that has `identity`.
+std::string EvictionsPath(std::string_view identity);
+// Nullopt for a damaged record, or one of a later format.
+std::optional<std::vector<EvictionRequest>> ParseEvictions(std::string_view value);
+std::string SerializeEvictions(const std::vector<EvictionRequest>& requests);
+
+// Follows one store's requests. It deletes their record once the locks have acted on them, which
+// tells the operator that they were heard. Belongs to the loop.
+class Evictions : public std::enable_shared_from_this<Evictions> {
+ public:
+  // `wake` wakes the store's locks at a path, and says whether there are any.
+  Evictions(StoreCore& core, std::function<bool(std::string_view lock)> wake)
+      : core_(core), wake_(std::move(wake)) {}
+
+  // Starts to watch, unless it does already. The store must have had a session.
+  void Listen();
+  void StopListening();
+  // Reads the requests again, in case an event was lost.
+  void Recheck();
+  // Completes once the requests have been read in `tenure`. A lock waits for this before it heals,
+  // because it may have been evicted while its client was away.
+  Future<void> CatchUp(std::shared_ptr<const Tenure> tenure);
+
+  bool empty() const { return requests_.empty(); }
+  // The request for a handle that holds `record` and whose first token was `first_token`, or null.
+  const EvictionRequest* Find(std::string_view record, Token first_token) const;
+
+ private:
+  Background ReadWhileDirty();
+  Future<void> Read();
+
+  StoreCore& core_;
+  const std::function<bool(std::string_view)> wake_;
+  std::optional<Subscription> watch_;
+  // Those that were heard. Each stays while the store has a lock at its path.
+  std::vector<EvictionRequest> requests_;
+  // The tenure in which the latest read began and ended.
+  std::shared_ptr<const Tenure> read_in_;
+  bool reading_ = false;
+  bool dirty_ = false;
+  WaitList<> awaiting_read_;
+};
+
+}  // namespace metastore::internal
