@@ -6,10 +6,8 @@
 #include <unistd.h>
 
 #include <cstdlib>
-#include <deque>
 #include <utility>
 
-#include "core/path.h"
 #include "core/text.h"
 
 namespace metastore::cli {
@@ -42,7 +40,7 @@ Context::Context(const Arguments& arguments, std::shared_ptr<spdlog::logger> log
   options_.inherit_acls = InheritAcls::kOwnRecords;
   options_.logger = std::move(logger);
   if (arguments.command != nullptr) {
-    // It is all that `locks` can say of a holder.
+    // It is the value of a queued lock's entry, and so all that other libraries see of a holder.
     utsname system{};
     uname(&system);
     options_.name =
@@ -99,13 +97,22 @@ void Context::Print(const Json& object, std::string_view text) const {
   }
 }
 
+void Context::Conclude(Json object, std::string_view text, const absl::Status& shortfall) const {
+  const bool one_reply = in_shell_ && json_;
+  if (one_reply && !shortfall.ok()) {
+    object.Set("error", Name(ErrorOf(shortfall))).Set("message", MessageOf(shortfall));
+  }
+  Print(object, text);
+  if (!one_reply) Must(shortfall);
+}
+
 const std::string& PathOf(const Arguments& arguments) {
   Must(ValidatePath(arguments.operands[0]));
   return arguments.operands[0];
 }
 
-std::string RootOf(const Arguments& arguments) {
-  std::string root = arguments.operands.empty() ? "/" : arguments.operands[0];
+std::string RootOf(const Arguments& arguments, std::size_t operand) {
+  std::string root = operand < arguments.operands.size() ? arguments.operands[operand] : "/";
   if (root.size() > 2 && root.ends_with('/')) root.pop_back();
   Must(ValidatePath(root));
   return root;
@@ -135,26 +142,6 @@ Json& SetBytes(Json& object, std::string_view key, std::string_view bytes) {
   if (internal::IsUtf8(bytes)) return object.Set(key, bytes);
   return object.Set(fmt::format("{}_base64", key),
                     absl::Base64Escape(absl::string_view(bytes.data(), bytes.size())));
-}
-
-Subtree ReadSubtree(const Store& store, const std::string& root, ReadOptions options) {
-  Subtree subtree;
-  std::vector<std::string> unread = {root};
-  std::deque<std::pair<std::string, Future<std::vector<std::string>>>> reading;
-  while (!unread.empty() || !reading.empty()) {
-    for (; !unread.empty() && reading.size() < kReadsInFlight; unread.pop_back()) {
-      reading.emplace_back(unread.back(), store.Children(unread.back(), options));
-    }
-    auto [path, call] = std::move(reading.front());
-    reading.pop_front();
-    for (const std::string& name : subtree[path] = Await(std::move(call))) {
-      // Another system's client may have made a name that we can list, but not look into.
-      std::string child = internal::JoinPath(path, name);
-      subtree.try_emplace(child);
-      if (ValidatePath(child).ok()) unread.push_back(std::move(child));
-    }
-  }
-  return subtree;
 }
 
 }  // namespace metastore::cli

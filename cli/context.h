@@ -3,7 +3,7 @@
 
 #include <metastore/store.h>
 
-#include <map>
+#include <deque>
 #include <memory>
 #include <optional>
 #include <string>
@@ -39,6 +39,9 @@ class Context {
 
   // Prints one result: `object` with --json, and otherwise `text`. Thread-safe.
   void Print(const Json& object, std::string_view text) const;
+  // Prints the result of a command that may have fallen short, and then fails with `shortfall` if
+  // that is an error. In the shell, the one JSON reply has both.
+  void Conclude(Json object, std::string_view text, const absl::Status& shortfall) const;
   bool json() const { return json_; }
 
   bool in_shell() const { return in_shell_; }
@@ -106,10 +109,32 @@ T AwaitWrite(Future<T> future) {
   Fail(Error::kOutcomeUnknown, "interrupted; the change may have been made, so read to find out");
 }
 
+// Starts a call for each of `count` items, so many at a time, and gives `finish` each result in
+// order. A signal throws Failure.
+template <typename Start, typename Finish>
+void Pipeline(std::size_t count, std::size_t at_once, Start start, Finish finish) {
+  std::deque<decltype(start(count))> calls;
+  for (std::size_t done = 0; done < count; ++done) {
+    while (calls.size() < at_once && done + calls.size() < count) {
+      calls.push_back(start(done + calls.size()));
+    }
+    auto future = std::move(calls.front());
+    calls.pop_front();
+    if (PendingSignal() != 0) FailInterrupted();
+    if (future.ready()) {
+      finish(done, future.Get());
+      continue;
+    }
+    Call call(std::move(future));
+    if (!call.Wait()) FailInterrupted();
+    finish(done, call.Get());
+  }
+}
+
 // The first operand, checked before any server is asked.
 const std::string& PathOf(const Arguments& arguments);
 // Likewise for a subtree, which may end in a slash and is "/" by default.
-std::string RootOf(const Arguments& arguments);
+std::string RootOf(const Arguments& arguments, std::size_t operand = 0);
 
 // Each of `items` on a line of its own, after `prefix` and without control characters.
 std::string Lines(const std::vector<std::string>& items, std::string_view prefix = "");
@@ -121,9 +146,5 @@ Json& SetBytes(Json& object, std::string_view key, std::string_view bytes);
 
 // Enough to fill batches, and far from the store's limit on pending calls.
 inline constexpr std::size_t kReadsInFlight = 256;
-
-// The children's names of `root` and of every path below it. It is no snapshot.
-using Subtree = std::map<std::string, std::vector<std::string>>;
-Subtree ReadSubtree(const Store& store, const std::string& root, ReadOptions options = {});
 
 }  // namespace metastore::cli

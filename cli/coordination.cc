@@ -1,19 +1,15 @@
 // The commands for self-healing locks, elections and dynamic configuration.
 #include <metastore/config.h>
 #include <metastore/election.h>
-#include <metastore/queued_lock.h>
 #include <metastore/resource_lock.h>
 #include <metastore/tokens.h>
 
 #include <fmt/core.h>
 
-#include <set>
 #include <utility>
 
 #include "cli/context.h"
-#include "core/path.h"
 #include "core/text.h"
-#include "locks/queue.h"
 
 namespace metastore::cli {
 namespace {
@@ -27,57 +23,14 @@ void PrintLockEvent(const Context& context, const LockEvent& event) {
                 fmt::format("{}{}\n", Name(event.state), TokenText(event.token)));
 }
 
-struct LockSummary {
-  std::vector<std::string> holders;
-  std::vector<std::string> waiters;
-};
-
-// The values of the ephemeral records in `subtree`, by path.
-std::map<std::string, std::string> ReadEphemerals(const Store& store, const Subtree& subtree) {
-  std::map<std::string, std::string> ephemerals;
-  for (auto next = subtree.begin(); next != subtree.end();) {
-    std::map<std::string, Future<std::optional<Record>>> reads;
-    for (; next != subtree.end() && reads.size() < kReadsInFlight; ++next) {
-      const auto& [path, children] = *next;
-      if (children.empty() && ValidatePath(path).ok()) reads.emplace(path, store.Get(path));
-    }
-    for (auto& [path, read] : reads) {
-      std::optional<Record> record = Await(std::move(read));
-      if (record && record->stat.ephemeral) ephemerals[path] = std::move(record->value);
-    }
-  }
-  return ephemerals;
-}
-
-std::map<std::string, LockSummary> FindLocks(const Store& store, const std::string& root) {
-  std::map<std::string, LockSummary> locks;
-  const Subtree subtree = ReadSubtree(store, root);
-  std::set<std::string> queues;
-  for (const auto& [path, value] : ReadEphemerals(store, subtree)) {
-    const std::string_view name = internal::NameOf(path);
-    if (internal::ParseEntry(name)) {
-      queues.emplace(internal::ParentOf(path));
-    } else if (!internal::IsChooser(name)) {
-      locks[path].holders.push_back(value);
-    }
-  }
-  for (const std::string& path : queues) {
-    for (const Contender& each : Await(ListContenders(store, path))) {
-      const std::string& who = each.owner.empty() ? each.name : each.owner;
-      (each.holds ? locks[path].holders : locks[path].waiters)
-          .push_back(fmt::format("{} ({})", who, Name(each.kind)));
-    }
-  }
-  return locks;
-}
-
 std::optional<std::string> KeyOf(const Arguments& arguments) {
   if (arguments.operands.size() < 2) return std::nullopt;
   return arguments.operands[1];
 }
 
 // All settings, or only the one with `key`.
-Json Describe(const Settings& settings, const std::optional<std::string>& key = std::nullopt) {
+Json DescribeSettings(const Settings& settings,
+                      const std::optional<std::string>& key = std::nullopt) {
   Json config = Json::Object();
   for (const auto& [name, value] : settings) {
     if (!key || name == *key) config.Set(name, value);
@@ -120,20 +73,6 @@ void Hold(Context& context, const Arguments& arguments) {
   PrintLockEvent(context, {.state = LockState::kReleased, .token = 0, .detail = ""});
 }
 
-void ListLocks(Context& context, const Arguments& arguments) {
-  const std::string root = RootOf(arguments);
-  Json locks = Json::Array();
-  std::string text;
-  for (const auto& [path, lock] : FindLocks(context.Reader(), root)) {
-    locks.Append(Json::Object()
-                     .Set("path", path)
-                     .Set("holders", Json::Array(lock.holders))
-                     .Set("waiters", Json::Array(lock.waiters)));
-    text += path + '\n' + Lines(lock.holders, "  holds  ") + Lines(lock.waiters, "  waits  ");
-  }
-  context.Print(Json::Object().Set("locks", std::move(locks)), text);
-}
-
 void Elect(Context& context, const Arguments& arguments) {
   const std::string& path = PathOf(arguments);
   const Candidate candidate = Await(Election(context.Writer(), path).Stand(arguments.operands[1]));
@@ -174,7 +113,7 @@ void ConfigGet(Context& context, const Arguments& arguments) {
   const std::string& path = PathOf(arguments);
   const auto snapshot = Await(DynamicConfig::Open(context.Reader(), path)).Snapshot();
   const std::optional<std::string> key = KeyOf(arguments);
-  const Json object = Describe(snapshot->values, key);
+  const Json object = DescribeSettings(snapshot->values, key);
   if (!key) return context.Print(object, Assignments(object));
   if (!snapshot->values.contains(*key)) {
     Fail(Error::kNotFound, fmt::format("{} has no setting {}", path, internal::Quote(*key)));
@@ -186,14 +125,14 @@ void ConfigSet(Context& context, const Arguments& arguments) {
   const std::string& path = PathOf(arguments);
   const DynamicConfig config = Await(DynamicConfig::Open(context.Writer(), path));
   AwaitWrite(config.Set(arguments.operands[1], arguments.operands[2]));
-  context.Print(Describe(config.Snapshot()->values), "");
+  context.Print(DescribeSettings(config.Snapshot()->values), "");
 }
 
 void ConfigUnset(Context& context, const Arguments& arguments) {
   const std::string& path = PathOf(arguments);
   const DynamicConfig config = Await(DynamicConfig::Open(context.Writer(), path));
   AwaitWrite(config.Unset(arguments.operands[1]));
-  context.Print(Describe(config.Snapshot()->values), "");
+  context.Print(DescribeSettings(config.Snapshot()->values), "");
 }
 
 void ConfigWatch(Context& context, const Arguments& arguments) {
@@ -203,7 +142,7 @@ void ConfigWatch(Context& context, const Arguments& arguments) {
   const Subscription changes =
       config.OnChange([&](const ConfigSnapshot& now, const std::vector<std::string>& /*changed*/) {
         if (!now.problem.ok()) Complain(MessageOf(now.problem));
-        const Json object = Describe(now.values, KeyOf(arguments));
+        const Json object = DescribeSettings(now.values, KeyOf(arguments));
         if (std::exchange(printed, object.Dump()) == object.Dump()) return;
         context.Print(object, Assignments(object) + '\n');
       });

@@ -13,14 +13,15 @@ constexpr std::string_view kPurpose =
     "records, locks and live migration on ZooKeeper, Oxia, etcd and RocksDB";
 constexpr std::string_view kConventions =
     "A store is zk://h1:2181,h2:2181/chroot, oxia://host:6648/namespace, etcd://h1:2379/prefix or "
-    "rocksdb:folder. migrate, restore and rm -r never take the default store. A duration reads "
+    "rocksdb:folder. migrate, restore, evict and rm -r never take the default store. A duration "
+    "reads "
     "500ms, 30s or 2m. Options may come before or after the arguments.";
 constexpr std::pair<std::string_view, std::string_view> kExitCodes[] = {
     {"0", "done; for lock, the program's own code"},
     {"1", "any other failure"},
     {"2", "bad usage or input"},
     {"3", "not found"},
-    {"4", "version conflict, not empty, lock busy; migration refused, failed or no-go"},
+    {"4", "version conflict, not empty, lock busy, differences; migration refused or failed"},
     {"5", "store unreachable, or timed out with nothing changed"},
     {"6", "outcome unknown"},
     {"7", "lock lost"},

@@ -62,6 +62,8 @@ void OpenTransaction::Add(const Context& context, const Arguments& arguments) {
     longer.Check(path, {arguments.Has("if-absent"), ExpectedVersion(arguments)});
   } else if (arguments.Has("recursive")) {
     Refuse("`rm -r` cannot be part of a transaction; name each record");
+  } else if (arguments.Has("dry-run")) {
+    Refuse("`rm --dry-run` cannot be part of a transaction; use `check`");
   } else {
     longer.Delete(path, {.if_version = ExpectedVersion(arguments)});
   }

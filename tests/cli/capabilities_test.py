@@ -21,11 +21,14 @@ class EtcdTest(CommandTest):
         version = self.json("put", "/t/a", "12")["version"]
         stat = self.json("stat", "/t/a")
         self.assertFalse({"created", "modified"} & stat.keys())
-        expected = {"children": ["a", "b"], "records": [stat, {"path": "/t/b"}]}
+        expected = {"children": ["a", "b"], "records": [stat, {"path": "/t/b", "child_count": 1}]}
         self.assertEqual(self.json("ls", "-l", "/t"), expected)
         self.assertEqual(
             [line.split() for line in self.text("ls", "-l", "/t").splitlines()],
-            [["persistent", "2", version, "-", "a"], ["implied", "-", "-", "-", "b"]],
+            [
+                ["persistent", "2", "0", version, "-", "-", "a"],
+                ["implied", "-", "1", "-", "-", "-", "b"],
+            ],
         )
         everything = self.json("ls", "-l", "-R", "/")
         self.assertEqual(everything["children"], self.json("ls", "-R", "/")["children"])

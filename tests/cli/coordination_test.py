@@ -96,7 +96,8 @@ class HoldTest(CommandTest):
         self.assertEqual(held["event"], "held")
         self.assertGreater(held["token"], 0)
         self.error(4, "hold", "/s/1", "rival")
-        self.assertEqual(self.text("locks", "/s"), "/s/1\n  holds  node\\x1b\n")
+        who = rf"pid {hold.process.pid} on \S+, for \w+, token {held['token']}"
+        self.assertRegex(self.text("locks", "/s"), rf"\A/s/1\n  holds  node\\x1b  {who}\n\Z")
         self.assertEqual(hold.interrupt(signal.SIGTERM), 0)
         self.assertEqual(hold.reply()["event"], "released")
         self.error(3, "get", "/s/1")
