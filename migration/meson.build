@@ -1,3 +1,4 @@
+subdir('acls')
 subdir('backup')
 
 parts += static_library('migration',

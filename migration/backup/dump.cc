@@ -8,6 +8,7 @@
 #include "core/path.h"
 #include "core/store_core.h"
 #include "core/text.h"
+#include "migration/acls/rights.h"
 #include "migration/backup/dump_format.h"
 #include "migration/backup/line_sorter.h"
 #include "migration/client/dual_store.h"
@@ -225,10 +226,10 @@ class Dumper {
       header_.shards = *starts;
     }
     if (!header_.acls || path_ != "/") co_return absl::OkStatus();
-    const std::vector<std::string> own(1, std::string(kPrivateRoot));
-    const auto lists = co_await retrying::Call(session_, &Backend::GetAccessLists, own);
-    METASTORE_CO_CHECK(lists);
-    const Result<AccessList>& list = lists->front();
+    const auto list = co_await ReadList(session_, std::string(kPrivateRoot));
+    if (ErrorOf(list) != Error::kNotFound && ErrorOf(list) != Error::kPermissionDenied) {
+      METASTORE_CO_CHECK(list);
+    }
     if (list.ok() && *list != *OpenList()) header_.own_acl = std::make_shared<AccessList>(*list);
     co_return absl::OkStatus();
   }

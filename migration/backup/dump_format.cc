@@ -40,12 +40,6 @@ void SetPlacement(Json& object, const Placement& placement, bool guessed_key) {
 
 }  // namespace
 
-const std::shared_ptr<const AccessList>& OpenList() {
-  static const auto* const kList = new std::shared_ptr<const AccessList>(
-      std::make_shared<AccessList>(1, AccessEntry{"world", "anyone", AccessEntry::kAll}));
-  return *kList;
-}
-
 std::string FormatEntry(const AccessEntry& entry) {
   std::string text = fmt::format("{}:{}:", entry.scheme, entry.id);
   for (const auto& [letter, right] : kRightLetters) {

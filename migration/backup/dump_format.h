@@ -62,8 +62,6 @@ struct Omission {
   bool unreadable = false;
 };
 
-// The list that lets everyone do anything.
-const std::shared_ptr<const AccessList>& OpenList();
 // "scheme:id:rights".
 std::string FormatEntry(const AccessEntry& entry);
 

@@ -10,17 +10,9 @@
 #include <vector>
 
 #include "core/store_core.h"
+#include "migration/acls/rights.h"
 
 namespace metastore::internal::backup {
-
-using ListPtr = std::shared_ptr<const AccessList>;
-
-// The order of the entries means nothing.
-bool SameList(const AccessList& left, const AccessList& right);
-// What `list` grants to a client whose logins are `logins`.
-std::int32_t RightsOf(const AccessList& list, const AccessList& logins);
-// Whether `next` may let someone read a record, or take that right, whom `present` does not.
-bool AdmitsNewReaders(const AccessList& present, const AccessList& next);
 
 // Belongs to the loop.
 class ListRestorer {
@@ -29,9 +21,9 @@ class ListRestorer {
 
   // Finds out under which names the store knows this client. Call it first.
   Future<void> Start();
-  const AccessList& logins() const { return logins_; }
+  const AccessList& logins() const { return identity_.logins; }
 
-  // It is `own` itself if that gives the restorer every right.
+  // It is `own` itself if the restorer may do everything under that.
   ListPtr InterimOf(const ListPtr& own) const;
   // Notes that the record has its interim list.
   void Owe(std::string path, ListPtr own) { owed_.push_back({std::move(path), std::move(own)}); }
@@ -48,7 +40,7 @@ class ListRestorer {
 
  private:
   StoreCore& core_;
-  AccessList logins_;
+  Identity identity_;
   std::vector<AccessChange> owed_;
 };
 

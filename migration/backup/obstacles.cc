@@ -5,10 +5,9 @@
 
 #include <algorithm>
 
-#include "core/path.h"
 #include "core/retrying.h"
 #include "core/text.h"
-#include "migration/backup/list_restorer.h"
+#include "migration/acls/rights.h"
 #include "migration/pulsar/pulsar.h"
 
 namespace metastore::internal::backup {
@@ -33,7 +32,7 @@ Future<void> Obstacles::Search(const std::vector<DumpedRecord>& records) {
   absl::Status status;
   if (traits.places_records && !shards_fit_) status = co_await CompareShards(session);
   if (status.ok() && traits.access_lists && !drop_acls_)
-    status = co_await TryLists(session, records);
+    status = co_await TryEntries(session, records);
   METASTORE_CO_CHECK(status);
 
   std::vector<RecordSize> sizes;
@@ -62,23 +61,20 @@ Future<void> Obstacles::CompareShards(std::shared_ptr<Session> session) {
   co_return absl::OkStatus();
 }
 
-// The store checks a list before it looks for the record, so one that does not exist will do.
-Future<void> Obstacles::TryLists(std::shared_ptr<Session> session,
-                                 const std::vector<DumpedRecord>& records) {
-  const std::string nowhere = JoinPath(kPrivateRoot, "absent");
-  std::vector<AccessChange> trials;
+Future<void> Obstacles::TryEntries(std::shared_ptr<Session> session,
+                                   const std::vector<DumpedRecord>& records) {
+  std::vector<ListPtr> trials;
   for (const DumpedRecord& record : records) {
     if (!record.acl) continue;
     for (const AccessEntry& entry : *record.acl) {
       if (!entries_.try_emplace(FormatEntry(entry)).second) continue;
-      trials.push_back({nowhere, std::make_shared<AccessList>(1, entry)});
+      trials.push_back(std::make_shared<AccessList>(1, entry));
     }
   }
-  const auto answers = co_await retrying::Call(session, &Backend::SetAccessLists, trials);
+  const auto answers = co_await TryLists(session, trials);
   METASTORE_CO_CHECK(answers);
   for (std::size_t i = 0; i < trials.size(); ++i) {
-    if (ErrorOf((*answers)[i]) != Error::kInvalidArgument) continue;
-    entries_[FormatEntry(trials[i].list->front())] = (*answers)[i];
+    entries_[FormatEntry(trials[i]->front())] = (*answers)[i];
   }
   co_return absl::OkStatus();
 }

@@ -35,7 +35,8 @@ class Obstacles {
   void CheckAccess(const DumpedRecord& record, const Traits& traits);
   void CheckPlacement(const DumpedRecord& record, const Traits& traits);
   Future<void> CompareShards(std::shared_ptr<Session> session);
-  Future<void> TryLists(std::shared_ptr<Session> session, const std::vector<DumpedRecord>& records);
+  Future<void> TryEntries(std::shared_ptr<Session> session,
+                          const std::vector<DumpedRecord>& records);
 
   StoreCore& core_;
   const DumpHeader& header_;

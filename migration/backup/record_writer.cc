@@ -8,6 +8,7 @@
 
 #include "core/path.h"
 #include "core/text.h"
+#include "migration/control.h"
 #include "migration/coordinator/access.h"
 
 namespace metastore::internal::backup {
@@ -31,6 +32,21 @@ RecordWriter::Job RecordWriter::JobFor(const DumpedRecord& record) const {
   job.own_list = record.acl ? record.acl : OpenList();
   job.interim_list = lists_->InterimOf(job.own_list);
   return job;
+}
+
+// Most restores are into an empty store, where one scan spares a read of each record.
+Future<void> RecordWriter::LookForRecords() {
+  const auto route = co_await core_.CurrentRoute();
+  METASTORE_CO_CHECK(route);
+  const PageHandler stop_at_first = [](const std::vector<Entry>& page) {
+    const auto counts = [](const Entry& entry) { return entry.path != "/" && IsData(entry.path); };
+    if (std::ranges::none_of(page, counts)) return Succeeded();
+    return Future<void>::Ready(MakeError(Error::kCancelled, "the store has records"));
+  };
+  const std::string root = "/";
+  const absl::Status scanned = co_await route->session->Scan(root, ScanOptions(), stop_at_first);
+  store_is_empty_ = expect_absent_ = scanned.ok();
+  co_return absl::OkStatus();
 }
 
 Future<void> RecordWriter::Look(std::vector<Job>& jobs) {
@@ -129,14 +145,19 @@ Future<void> RecordWriter::CheckAll(const std::vector<Job>& jobs) {
 }
 
 Future<void> RecordWriter::Check(const std::vector<DumpedRecord>& records) {
+  absl::Status status;
+  if (!store_is_empty_) status = co_await LookForRecords();
   // Then only the first create can be refused, and that has not written anything either.
-  if (records.empty() || (overwrite_ && lists_ == nullptr)) co_return absl::OkStatus();
+  if (!status.ok() || (overwrite_ && lists_ == nullptr)) co_return status;
   std::vector<Job> jobs;
-  jobs.reserve(records.size());
-  for (const DumpedRecord& record : records) jobs.push_back(JobFor(record));
+  for (const DumpedRecord& record : records) {
+    // The scan may have left out the root, and keys that are no path.
+    if (*store_is_empty_ && record.path != "/" && ValidatePath(record.path).ok()) continue;
+    jobs.push_back(JobFor(record));
+  }
   const absl::Status looked = co_await Look(jobs);
   METASTORE_CO_CHECK(looked);
-  expect_absent_ = std::ranges::count(jobs, false, &Job::exists) * 2 > std::ssize(jobs);
+  expect_absent_ = std::ranges::count(jobs, true, &Job::exists) * 2 < std::ssize(records);
   co_return co_await CheckAll(jobs);
 }
 

@@ -50,6 +50,7 @@ class RecordWriter {
   };
 
   Job JobFor(const DumpedRecord& record) const;
+  Future<void> LookForRecords();
   Future<void> Look(std::vector<Job>& jobs);
   static bool ValueDiffers(const Job& job);
   static bool ListDiffers(const Job& job);
@@ -66,6 +67,8 @@ class RecordWriter {
   ListRestorer* const lists_;
   const bool overwrite_;
   bool lockout_checked_ = false;
+  // A scan before the first check has found no record.
+  std::optional<bool> store_is_empty_;
   // Most of the records that were last read or written did not exist, so creates go first and only
   // those that fail are read.
   bool expect_absent_ = false;

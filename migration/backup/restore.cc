@@ -1,8 +1,9 @@
-// A restore reads the dump twice: once to check it, and once to write it. The caller's thread,
-// which may block, parses some records while the loop works on those before.
+// A restore goes through the dump twice: once to check it, and once to write it. The caller's
+// thread, which may block, parses some records while the loop works on those before.
 #include <fmt/core.h>
 #include <metastore/dump.h>
 
+#include <deque>
 #include <istream>
 #include <set>
 
@@ -26,7 +27,9 @@ namespace {
 
 constexpr std::size_t kRecordsAtOnce = 4000;
 constexpr std::size_t kBytesAtOnce = 8 << 20;
-constexpr std::size_t kSpooledInMemory = 64 << 20;
+// A dump whose records take no more memory than this is parsed only once.
+constexpr std::size_t kKeptParsed = 64 << 20;
+constexpr std::size_t kSpooledInMemory = 32 << 20;
 
 using Records = std::vector<DumpedRecord>;
 
@@ -113,7 +116,7 @@ class Restorer {
   absl::Status Check(DumpReader& reader) {
     absl::Status status;
     if (target_.keeps_lists) status = OnLoop([this] { return lists_.Start(); });
-    if (status.ok()) status = Pass(reader, &Restorer::CheckSome);
+    if (status.ok()) status = Pass(&Restorer::CheckSome, [&] { return ReadSome(reader); });
     total_ = done_;
     if (status.ok()) status = CheckExclusions();
     if (status.ok()) status = obstacles_.Verdict();
@@ -124,7 +127,8 @@ class Restorer {
   }
 
   absl::StatusOr<std::uint64_t> Restore(DumpReader& reader) {
-    absl::Status status = Pass(reader, &Restorer::WriteSome);
+    absl::Status status =
+        Pass(&Restorer::WriteSome, [&] { return kept_ ? TakeKept() : ReadSome(reader); });
     if (status.ok()) status = Prune();
     if (status.ok()) status = RestoreCountersAndEpoch();
     // After a failure the interim lists stay, so that the same login can go on.
@@ -140,38 +144,56 @@ class Restorer {
   }
 
  private:
-  using Handler = Future<void> (Restorer::*)(Records);
+  using Handler = Future<void> (Restorer::*)(Records&);
 
   template <typename Work>
   absl::Status OnLoop(Work work) {
     return core_.Run(std::move(work)).Get();
   }
 
-  // Gives the rest of the dump to `handler`, on the loop and one part at a time.
-  absl::Status Pass(DumpReader& reader, Handler handler) {
+  // Gives each part that `read` yields to `handler`, on the loop and one at a time.
+  absl::Status Pass(Handler handler, const std::function<absl::StatusOr<Records>()>& read) {
     done_ = 0;
-    absl::StatusOr<Records> next = ReadSome(reader);
+    absl::StatusOr<Records> next = read();
     while (next.ok() && !next->empty()) {
       if (options_.should_stop && options_.should_stop()) {
         return MakeError(Error::kCancelled, "the restore was stopped");
       }
-      done_ += std::ranges::count_if(*next, [](const auto& record) { return record.path != "/"; });
-      Future<void> handling = core_.Run([this, handler, records = *std::move(next)]() mutable {
-        return (this->*handler)(std::move(records));
-      });
+      Records part = *std::move(next);
+      done_ += std::ranges::count_if(part, [](const auto& record) { return record.path != "/"; });
+      Future<void> handling = core_.Run([&] { return (this->*handler)(part); });
       try {
-        next = ReadSome(reader);
+        next = read();
       } catch (...) {
         // The stream may throw, and the loop is using this object.
         handling.Get().IgnoreError();
         throw;
       }
       if (absl::Status handled = handling.Get(); !handled.ok()) return handled;
-      if (handler == &Restorer::WriteSome && options_.on_progress) {
+      if (handler == &Restorer::CheckSome) {
+        Keep(std::move(part));
+      } else if (options_.on_progress) {
         options_.on_progress(done_, total_);
       }
     }
     return next.status();
+  }
+
+  void Keep(Records part) {
+    for (const DumpedRecord& record : part) {
+      const std::size_t entries = (record.acl ? record.acl->size() : 0) +
+                                  (record.placement ? record.placement->indexes.size() + 1 : 0);
+      kept_bytes_ += (1 + entries) * sizeof record + record.path.size() + record.value.size();
+    }
+    if (kept_bytes_ > kKeptParsed) kept_.reset();
+    if (kept_) kept_->push_back(std::move(part));
+  }
+
+  absl::StatusOr<Records> TakeKept() {
+    if (kept_->empty()) return Records();
+    Records part = std::move(kept_->front());
+    kept_->pop_front();
+    return part;
   }
 
   // Empty at the end.
@@ -192,7 +214,7 @@ class Restorer {
     return records;
   }
 
-  Future<void> CheckSome(Records records) {
+  Future<void> CheckSome(Records& records) {
     for (const DumpedRecord& record : records) {
       if (record.next_sequence > 0) counters_[record.path] = record.next_sequence;
       if (!options_.prune || (record.path == "/" && record.value.empty())) continue;
@@ -208,7 +230,7 @@ class Restorer {
     co_return co_await writer_.Check(records);
   }
 
-  Future<void> WriteSome(Records records) {
+  Future<void> WriteSome(Records& records) {
     if (options_.drop_placement || !core_.traits().places_records) {
       for (DumpedRecord& record : records) record.placement = nullptr;
     }
@@ -296,6 +318,9 @@ class Restorer {
 
   // The caller's thread alone uses these.
   std::set<std::string> matched_;
+  // All the parts that have been checked, unless they have grown too large.
+  std::optional<std::deque<Records>> kept_{std::in_place};
+  std::size_t kept_bytes_ = 0;
   std::uint64_t done_ = 0;
   std::uint64_t total_ = 0;
 

@@ -1,0 +1,2 @@
+parts += static_library('acls', 'rights.cc',
+  include_directories: includes, dependencies: common_deps)
