@@ -260,6 +260,9 @@ absl::StatusOr<std::optional<Json>> DumpReader::NextObject() {
     if (Trim(text) == "{") return Bad("each object must be on one line, as `jq -c` prints it");
     absl::StatusOr<Json> json = Json::Parse(text);
     if (json.ok()) return *std::move(json);
+    if (text.find("}\r{") != std::string_view::npos) {
+      return Bad("its lines end in CR alone; save the dump with LF or CRLF");
+    }
     if (!IsUtf8(text) && !in_.eof()) return Bad("it is not UTF-8; save the dump as that");
     return Bad(MessageOf(json.status()) + (in_.eof() ? "; is the dump truncated?" : ""));
   }

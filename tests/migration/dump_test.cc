@@ -178,6 +178,7 @@ TEST_F(DumpTest, NamesTheLineAtFaultInTheNewerFields) {
   const std::string listed = start + ",\"acls\":true}\n";
   const std::vector<std::pair<std::string, std::string>> cases = {
       {start + R"(,"shards":[0,0]})", "line 1: \"shards\""},
+      {start + "}\r{}\r", "line 1: its lines end in CR alone"},
       {"{\n  \"format\": 1\n}", "line 1: each object must be on one line"},
       {plain + "{\"path\":\"/a\",\"value\":\"\xF6\"}\n", "line 2: it is not UTF-8"},
       {plain + R"({"path":"/a/","value":""})", "line 2: bad path"},
