@@ -25,7 +25,6 @@ absl::Status CheckName(std::string_view path) {
 
 Future<std::vector<absl::Status>> CheckRecords(ZooKeeperSession& session, const Chroot& chroot,
                                                std::vector<RecordSize> records) {
-  const std::shared_ptr<RequestLimit> limit = session.request_limit();
   std::vector<absl::Status> statuses;
   statuses.reserve(records.size());
   std::size_t admitted = 0;
@@ -35,7 +34,7 @@ Future<std::vector<absl::Status>> CheckRecords(ZooKeeperSession& session, const 
     const std::size_t path_bytes = chroot.size() + record.path.size();
     const std::size_t bytes = BytesOfSet(path_bytes, record.value_bytes);
     if (fault.empty() && bytes > admitted) {
-      const Result<bool> fits = co_await limit->Admits(bytes);
+      const Result<bool> fits = co_await session.request_limit()->Admits(bytes);
       METASTORE_CO_CHECK(fits);
       if (*fits) {
         admitted = bytes;

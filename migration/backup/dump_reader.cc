@@ -134,7 +134,7 @@ absl::Status ParseBytes(const Json& json, std::string_view name, std::string_vie
   if (text.has_value() == encoded.has_value()) {
     return Bad(fmt::format("a record needs one string, \"{}\" or \"{}\"", name, encoded_name));
   }
-  if (text) bytes = *std::move(text);
+  if (text) bytes.swap(*text);
   if (text || absl::Base64Unescape(*encoded, &bytes)) return absl::OkStatus();
   return Bad(fmt::format("\"{}\" is not Base64", encoded_name));
 }
@@ -144,7 +144,7 @@ absl::Status ParseName(const Json& json, const DumpHeader& header, std::string& 
   const bool has_key = header.version > 1 && (Has(json, "key") || Has(json, "key_base64"));
   if (!has_key && !path) return Bad("\"path\" is missing");
   if (has_key && path) return Bad("a record has either a \"path\" or a \"key\"");
-  if (path) name = *std::move(path);
+  if (path) name.swap(*path);
   absl::Status status = path ? ValidatePath(name) : ParseBytes(json, "key", "key_base64", name);
   if (status.ok() && name.empty()) return Bad("the key is empty");
   if (status.ok() && !IsData(name)) return Bad(Quote(name) + " belongs to the library");
@@ -156,8 +156,8 @@ absl::Status ParseAccess(const Json& json, const DumpHeader& header, DumpedRecor
   if (!header.acls) return Bad("the record has an \"acl\", so the header needs \"acls\":true");
   record.acl_hidden = json["acl"].AsString() == "hidden";
   if (record.acl_hidden) return absl::OkStatus();
-  auto list = ParseList(json["acl"]);
-  if (list.ok()) record.acl = *std::move(list);
+  const auto list = ParseList(json["acl"]);
+  if (list.ok()) record.acl = *list;
   return list.status();
 }
 
