@@ -12,7 +12,8 @@
 namespace metastore::internal::zk {
 namespace {
 
-// No multi can hold these requests, so each goes alone, and heartbeats queue behind them.
+constexpr Duration kLongestIdle = std::chrono::seconds(1);
+// No multi can hold a change, so each goes alone, and heartbeats queue behind them.
 constexpr std::size_t kListsAtOnce = 256;
 
 // The server shows "x" for each password's hash unless the reader may administer the node.
@@ -38,45 +39,39 @@ absl::Status ToChangeStatus(Code code, std::string_view path) {
 
 }  // namespace
 
-Future<std::vector<Result<AccessList>>> GetAccessLists(ZooKeeperSession& session,
-                                                       const Chroot& chroot,
-                                                       std::vector<std::string> paths) {
-  const std::vector<std::string> server_paths = chroot.ToServer(paths);
+Future<std::vector<Result<AccessList>>> AccessLists::Get(std::vector<std::string> paths) {
+  std::unique_ptr<AclCheck> check = std::move(spare_);
+  if (!check) check = std::make_unique<AclCheck>(loop_, session_);
+  auto replies = co_await check->Read(chroot_.ToServer(paths));
+  METASTORE_CO_CHECK(replies);
+  spare_ = std::move(check);
+  idle_.After(kLongestIdle, [this] { Rest(); });
   std::vector<Result<AccessList>> lists;
   lists.reserve(paths.size());
-  while (lists.size() < paths.size()) {
-    const auto connection = session.connection();
-    METASTORE_CO_CHECK(connection);
-    const auto rest = std::span(server_paths).subspan(lists.size());
-    const auto some = rest.first(std::min(rest.size(), kListsAtOnce));
-    auto replies = co_await (*connection)->ReadAcls(some);
-    METASTORE_CO_CHECK(replies);
-    for (Connection::AclReply& reply : *replies) {
-      if (IsAboutSession(reply.code)) co_return ToStatus(reply.code, "/");
-      const std::string& path = paths[lists.size()];
-      if (chroot.IsSystem(path)) reply.code = Code::kNoNode;
-      lists.push_back(ToList(std::move(reply), path));
-    }
+  for (Connection::AclReply& reply : *replies) {
+    const std::string& path = paths[lists.size()];
+    if (chroot_.IsSystem(path)) reply.code = Code::kNoNode;
+    lists.push_back(ToList(std::move(reply), path));
   }
   co_return lists;
 }
 
-Future<std::vector<absl::Status>> SetAccessLists(ZooKeeperSession& session, const Chroot& chroot,
-                                                 std::vector<AccessChange> changes) {
+Future<std::vector<absl::Status>> AccessLists::Set(std::vector<AccessChange> changes) {
   std::vector<absl::Status> statuses;
   statuses.reserve(changes.size());
   while (statuses.size() < changes.size()) {
-    const auto connection = session.connection();
+    const auto connection = session_.connection();
     METASTORE_CO_CHECK(connection);
     const auto rest = std::span(changes).subspan(statuses.size());
     std::vector<Future<Code>> requests;
     for (const AccessChange& change : rest.first(std::min(rest.size(), kListsAtOnce))) {
       if (change.path == kPrivateRoot) {
-        (*connection)->WriteAcl(chroot.ToServer(kStampsPath), *change.list).Detach();
+        (*connection)->WriteAcl(chroot_.ToServer(kStampsPath), *change.list).Detach();
       }
-      requests.push_back(chroot.IsSystem(change.path)
-                             ? Future<Code>::Ready(Code::kNoNode)
-                             : (*connection)->WriteAcl(chroot.ToServer(change.path), *change.list));
+      requests.push_back(
+          chroot_.IsSystem(change.path)
+              ? Future<Code>::Ready(Code::kNoNode)
+              : (*connection)->WriteAcl(chroot_.ToServer(change.path), *change.list));
     }
     const auto codes = co_await Collect(std::move(requests));
     METASTORE_CO_CHECK(codes);

@@ -20,6 +20,16 @@ constexpr std::size_t kAclsAtOnce = 256;
 }  // namespace
 
 Future<std::vector<bool>> AclCheck::AreRestricted(std::vector<std::string> paths) {
+  const auto replies = co_await Read(std::move(paths));
+  METASTORE_CO_CHECK(replies);
+  std::vector<bool> restricted;
+  for (const Connection::AclReply& reply : *replies) {
+    restricted.push_back(reply.code != Code::kNoNode && !IsOpen(reply.acl));
+  }
+  co_return restricted;
+}
+
+Future<AclCheck::Replies> AclCheck::Read(std::vector<std::string> paths) {
   const auto connection = session_.connection();
   METASTORE_CO_CHECK(connection);
   if (std::exchange(beside_, *connection) != *connection) lanes_.clear();
@@ -30,13 +40,13 @@ Future<std::vector<bool>> AclCheck::AreRestricted(std::vector<std::string> paths
   if (lanes_.empty()) status = co_await OpenLanes();
   Work work;
   work.paths = paths;
-  work.restricted.resize(paths.size());
+  work.replies.resize(paths.size());
   if (status.ok()) {
     std::vector<Future<void>> asking;
     for (const auto& lane : lanes_) asking.push_back(AskOnLane(lane.get(), &work));
     status = co_await AllOf(std::move(asking));
   }
-  if (status.ok()) co_return std::move(work.restricted);
+  if (status.ok()) co_return std::move(work.replies);
   // All of them go: if this host has reached maxClientCnxns, other clients need the places more.
   ++failures_;
   lanes_.clear();
@@ -69,28 +79,28 @@ Future<void> AclCheck::AskOnLane(SideConnection* lane, Work* work) {
     const std::size_t count = std::min(work->paths.size() - first, kAclsPerLane);
     work->next += count;
     deadline.After(kLongestWaitOnLane, [lane] { lane->Close(); });
-    const auto restricted = co_await lane->AreRestricted(work->paths.subspan(first, count));
-    METASTORE_CO_CHECK(restricted);
-    for (std::size_t i = 0; i < count; ++i) work->restricted[first + i] = (*restricted)[i];
+    auto replies = co_await lane->ReadAcls(work->paths.subspan(first, count));
+    METASTORE_CO_CHECK(replies);
+    std::ranges::move(*replies, std::span(work->replies).subspan(first).begin());
   }
   co_return absl::OkStatus();
 }
 
-Future<std::vector<bool>> AclCheck::AskOnSession(std::span<const std::string> paths) {
-  std::vector<bool> restricted;
-  while (restricted.size() < paths.size()) {
+Future<AclCheck::Replies> AclCheck::AskOnSession(std::span<const std::string> paths) {
+  Replies all;
+  while (all.size() < paths.size()) {
     const auto connection = session_.connection();
     METASTORE_CO_CHECK(connection);
-    const auto rest = paths.subspan(restricted.size());
+    const auto rest = paths.subspan(all.size());
     const auto some = rest.first(std::min(rest.size(), kAclsAtOnce));
-    const auto replies = co_await (*connection)->ReadAcls(some);
+    auto replies = co_await (*connection)->ReadAcls(some);
     METASTORE_CO_CHECK(replies);
-    for (const Connection::AclReply& reply : *replies) {
+    for (Connection::AclReply& reply : *replies) {
       if (IsAboutSession(reply.code)) co_return ToStatus(reply.code, "/");
-      restricted.push_back(reply.code != Code::kNoNode && !IsOpen(reply.acl));
+      all.push_back(std::move(reply));
     }
   }
-  co_return restricted;
+  co_return all;
 }
 
 }  // namespace metastore::internal::zk

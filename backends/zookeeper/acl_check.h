@@ -11,7 +11,7 @@
 
 namespace metastore::internal::zk {
 
-// Finds the nodes whose access lists are not open to all.
+// Reads the access lists of many nodes.
 //
 // Each list takes a request of its own. The server takes one request from each connection whenever
 // its threads wake, and waking them costs more than the answer. So many requests are spread over
@@ -23,8 +23,12 @@ class AclCheck {
  public:
   AclCheck(EventLoop& loop, ZooKeeperSession& session) : loop_(loop), session_(session) {}
 
-  // For each of the server's `paths`: whether it exists, and is restricted. It sees every change
-  // that the session's server had applied before the call.
+  using Replies = std::vector<Connection::AclReply>;
+
+  // One for each of the server's `paths`. It sees every change that the session's server had
+  // applied before the call.
+  Future<Replies> Read(std::vector<std::string> paths);
+  // Likewise: whether each exists, with a list that is not open to all.
   Future<std::vector<bool>> AreRestricted(std::vector<std::string> paths);
 
  private:
@@ -32,12 +36,12 @@ class AclCheck {
   struct Work {
     std::span<const std::string> paths;
     std::size_t next = 0;
-    std::vector<bool> restricted;
+    Replies replies;
   };
 
   Future<void> OpenLanes();
   Future<void> AskOnLane(SideConnection* lane, Work* work);
-  Future<std::vector<bool>> AskOnSession(std::span<const std::string> paths);
+  Future<Replies> AskOnSession(std::span<const std::string> paths);
 
   EventLoop& loop_;
   ZooKeeperSession& session_;

@@ -39,13 +39,13 @@ class ZooKeeperBackend final : public Backend,
         chroot_(context_.url.path),
         session_(std::make_shared<ZooKeeperSession>(context_, std::move(resolver))),
         reader_(std::make_shared<Reader>(context_, session_)),
+        lists_(std::make_unique<AccessLists>(*context_.loop, chroot_, *session_)),
         writer_(context_, chroot_, *session_, *reader_) {}
 
   ~ZooKeeperBackend() override {
     // They hold sockets and timers, so they end on the loop, even if Close was never called.
-    context_.loop->Post([session = std::move(session_), reader = std::move(reader_)] {
-      Shut(*session, *reader).Detach();
-    });
+    context_.loop->Post([session = std::move(session_), reader = std::move(reader_),
+                         lists = std::move(lists_)] { Shut(*session, *reader).Detach(); });
   }
   ZooKeeperBackend(const ZooKeeperBackend&) = delete;
   ZooKeeperBackend& operator=(const ZooKeeperBackend&) = delete;
@@ -183,10 +183,10 @@ class ZooKeeperBackend final : public Backend,
     return zk::CheckRecords(*session_, chroot_, std::move(records));
   }
   Future<std::vector<Result<AccessList>>> GetAccessLists(std::vector<std::string> paths) override {
-    return zk::GetAccessLists(*session_, chroot_, std::move(paths));
+    return lists_->Get(std::move(paths));
   }
   Future<std::vector<absl::Status>> SetAccessLists(std::vector<AccessChange> changes) override {
-    return zk::SetAccessLists(*session_, chroot_, std::move(changes));
+    return lists_->Set(std::move(changes));
   }
 
   Future<std::string> ServerVersion() override {
@@ -195,7 +195,10 @@ class ZooKeeperBackend final : public Backend,
     return AskServerVersion(context_.loop, (*connection)->address());
   }
 
-  Future<void> Close() override { return Shut(*session_, *reader_); }
+  Future<void> Close() override {
+    lists_->Rest();
+    return Shut(*session_, *reader_);
+  }
 
  private:
   static Future<void> Shut(ZooKeeperSession& session, Reader& reader) {
@@ -280,6 +283,7 @@ class ZooKeeperBackend final : public Backend,
   const Chroot top_ = Chroot("");
   std::shared_ptr<ZooKeeperSession> session_;
   std::shared_ptr<Reader> reader_;
+  std::unique_ptr<AccessLists> lists_;
   Writer writer_;
   // Connect has succeeded.
   bool announced_ = false;

@@ -150,16 +150,18 @@ Future<Node> SideConnection::ReadAlone(Query query, const std::string& path) {
 }
 
 // The requests leave in one write, and only the last has a future.
-Future<std::vector<bool>> SideConnection::AreRestricted(std::span<const std::string> paths) {
-  if (!ended_.ok()) return Future<std::vector<bool>>::Ready(ended_);
-  const auto restricted = std::make_shared<std::vector<bool>>();
-  const auto note = [restricted](const wire::Reply* reply) {
+Future<std::vector<Connection::AclReply>> SideConnection::ReadAcls(
+    std::span<const std::string> paths) {
+  using Replies = std::vector<Connection::AclReply>;
+  if (!ended_.ok()) return Future<Replies>::Ready(ended_);
+  const auto replies = std::make_shared<Replies>();
+  const auto note = [replies](const wire::Reply* reply) {
     if (reply == nullptr) return absl::OkStatus();
     if (IsAboutSession(reply->code)) return ToStatus(reply->code, "/");
     std::optional<std::vector<Acl>> acl = std::vector<Acl>();
     if (reply->code == Code::kOk) acl = wire::DecodeAcl(reply->body);
     if (!acl) return Malformed();
-    restricted->push_back(reply->code != Code::kNoNode && !IsOpen(*acl));
+    replies->push_back({reply->code, *std::move(acl)});
     return absl::OkStatus();
   };
   std::string frames;
@@ -169,11 +171,11 @@ Future<std::vector<bool>> SideConnection::AreRestricted(std::span<const std::str
   }
   const wire::Xid xid = NextXid();
   frames += wire::EncodeReadAcl(xid, paths.back());
-  const auto conclude = [restricted, note](const wire::Reply& reply) -> Result<std::vector<bool>> {
+  const auto conclude = [replies, note](const wire::Reply& reply) -> Result<Replies> {
     if (absl::Status noted = note(&reply); !noted.ok()) return noted;
-    return std::move(*restricted);
+    return std::move(*replies);
   };
-  return Request<std::vector<bool>>(xid, frames, conclude);
+  return Request<Replies>(xid, frames, conclude);
 }
 
 Future<void> SideConnection::Watch(std::string_view path) {

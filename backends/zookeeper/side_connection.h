@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "backends/zookeeper/channel.h"
+#include "backends/zookeeper/connection.h"
 #include "backends/zookeeper/wire.h"
 #include "core/async.h"
 
@@ -50,8 +51,8 @@ class SideConnection final : public Channel {
   // Every change that was committed before a barrier is reported before it completes.
   Future<void> Barrier() override;
   Future<std::vector<Node>> Read(Query query, std::span<const std::string> paths) override;
-  // For each of one or more paths: whether it exists, with an access list that is not open to all.
-  Future<std::vector<bool>> AreRestricted(std::span<const std::string> paths);
+  // For one or more paths.
+  Future<std::vector<Connection::AclReply>> ReadAcls(std::span<const std::string> paths);
   //   kUnsupported: the server has no recursive watches.
   Future<void> Watch(std::string_view path);
   void Unwatch(std::string_view path);

@@ -117,6 +117,14 @@ class AccessListTest(ZooKeeperCase):
             drawn = self.admin.create(root_of(self.target) + "/users/n-", sequence=True)
             self.assertTrue(drawn.endswith("0000000004"), drawn)
 
+    def test_the_lists_of_a_large_store_stay_with_their_records(self):
+        records = [{"path": f"/{i:04}", "value": ""} for i in range(4500)]
+        for i in range(0, 4500, 7):
+            records[i]["acl"] = [f"ip:10.0.{i // 256}.{i % 256}:r"]
+        self.restore(made_up(*records, acls=True), *self.login("super"))
+        dump = self.dump("--store", self.target, *self.login("super"))
+        self.assertTrue(lines(dump)[2:-1] == records)
+
     def test_the_service_can_use_what_an_operator_has_restored(self):
         for name in "acd":
             self.call(*self.login("owner"), "put", f"/users/{name}", "secret")
