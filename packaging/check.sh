@@ -64,7 +64,7 @@ END
 # the build that has them all turned off.
 quietly meson setup by-meson --buildtype=plain -Dunity=on -Dunity_size=100 \
   --force-fallback-for=metastore \
-  -Dmetastore:{zookeeper,oxia,etcd,rocksdb}=enabled
+  -Dmetastore:{zookeeper,sasl,oxia,etcd,rocksdb}=enabled
 quietly meson configure by-meson -Dmetastore:{zookeeper,oxia,etcd,rocksdb}=disabled
 quietly ninja -C by-meson -j "$(nproc)" quickstart
 runs "a Meson subproject" by-meson/quickstart

@@ -27,7 +27,7 @@ Architecture: $architecture
 Maintainer: ${DEBFULLNAME:-metastore} <${DEBEMAIL:-$(id -un)@localhost}>
 Installed-Size: $(du -sk "$root" | cut -f 1)
 Depends: ${depends#shlibs:Depends=}
-Recommends: libabsl-dev
+Recommends: libabsl-dev, libsasl2-modules, libsasl2-modules-gssapi-mit
 Section: database
 Priority: optional
 Description: records, locks and live migration on ZooKeeper, Oxia and etcd

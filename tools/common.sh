@@ -5,12 +5,14 @@ build_packages=(
   g++ meson ninja-build pkgconf ccache mold python3
   libabsl-dev libfmt-dev libspdlog-dev nlohmann-json3-dev libxxhash-dev libedit-dev
   libgrpc++-dev libssl-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
-  libzookeeper-st-dev librocksdb-dev prometheus-cpp-dev libgtest-dev libgmock-dev
+  libzookeeper-st-dev libsasl2-dev libkrb5-dev
+  librocksdb-dev prometheus-cpp-dev libgtest-dev libgmock-dev
 )
 server_packages=(zookeeper libslf4j-java)
 test_packages=(
   etcd-server etcd-client openssl python3-kazoo python3-psutil libcurator-recipes-java
-  default-jdk-headless
+  default-jdk-headless libnetty-java
+  libsasl2-modules libsasl2-modules-gssapi-mit krb5-kdc krb5-admin-server krb5-user
 )
 lint_packages=(git clang-format-19 clang-tidy-19 shellcheck python3-venv)
 

@@ -61,7 +61,7 @@ Future<void> AclCheck::OpenLanes() {
   std::vector<Future<void>> opening;
   while (lanes_.size() < kLanes) {
     SideConnection& lane = *lanes_.emplace_back(std::make_unique<SideConnection>(loop_));
-    opening.push_back(lane.Open(beside_->address(), session_.timeout(), session_.access().digest));
+    opening.push_back(lane.Open(beside_->endpoint(), session_.timeout()));
   }
   const absl::Status opened = co_await AllOf(std::move(opening));
   METASTORE_CO_CHECK(opened);

@@ -192,7 +192,7 @@ class ZooKeeperBackend final : public Backend,
   Future<std::string> ServerVersion() override {
     const auto connection = session_->connection();
     if (!connection.ok()) return Future<std::string>::Ready(connection.status());
-    return AskServerVersion(context_.loop, (*connection)->address());
+    return AskServerVersion(context_.loop, (*connection)->endpoint());
   }
 
   Future<void> Close() override {
@@ -297,12 +297,16 @@ absl::Status Normalize(Url& url) {
   if (Chroot("").IsSystem(url.path)) {
     return invalid("\"/zookeeper\" belongs to ZooKeeper; choose another chroot");
   }
-  if (const auto follow = url.parameters.find(kFollowParameter); follow != url.parameters.end()) {
-    follow->second = ToLower(follow->second);
-    if (follow->second != "true" && follow->second != "false") {
-      return invalid(fmt::format("{} must be true or false", kFollowParameter));
+  // A parameter that has its default is left out.
+  for (const auto& [name, usual] :
+       {std::pair(kFollowParameter, "true"), std::pair(kTlsParameter, "false")}) {
+    const auto given = url.parameters.find(name);
+    if (given == url.parameters.end()) continue;
+    given->second = ToLower(given->second);
+    if (given->second != "true" && given->second != "false") {
+      return invalid(fmt::format("{} must be true or false", name));
     }
-    if (follow->second == "true") url.parameters.erase(follow);
+    if (given->second == usual) url.parameters.erase(given);
   }
   return absl::OkStatus();
 }
@@ -319,7 +323,7 @@ Scheme ZooKeeperScheme() {
   Scheme scheme;
   scheme.name = "zk";
   scheme.default_port = 2181;
-  scheme.parameters = {zk::kFollowParameter};
+  scheme.parameters = {zk::kFollowParameter, zk::kTlsParameter};
   scheme.normalize = zk::Normalize;
   scheme.make = [](BackendContext context) { return zk::MakeBackend(std::move(context)); };
   return scheme;

@@ -93,11 +93,12 @@ struct Connection::Answer {
   bool lost = false;  // no reply came, and the C client made this one up
 };
 
-Connection::Connection(EventLoop& loop, Log log, HostPort address, Access access, Task on_end)
+Connection::Connection(EventLoop& loop, Log log, Endpoint endpoint, std::vector<Acl> acl,
+                       Task on_end)
     : loop_(loop),
       log_(std::move(log)),
-      address_(std::move(address)),
-      access_(std::move(access)),
+      endpoint_(std::move(endpoint)),
+      acl_(std::move(acl)),
       on_end_(std::move(on_end)),
       timer_(loop),
       drained_(loop) {}
@@ -115,11 +116,17 @@ Future<void> Connection::Open(Duration session_timeout, const std::optional<Tick
     id.client_id = static_cast<std::int64_t>(ticket->session);
     std::copy(ticket->password.begin(), ticket->password.end(), id.passwd);
   }
+  absl::StatusOr<HostPort> target = address();
+  if (endpoint_.security.any()) target = tunnel_.emplace(loop_).MakeDecoy();
+  if (!target.ok()) {
+    Fail(target.status());
+    return opened;
+  }
   // The C client takes an IPv6 address without brackets, and doubles the timeout in an int.
-  const std::string host = fmt::format("{}:{}", address_.host, address_.port);
+  const std::string host = fmt::format("{}:{}", target->host, target->port);
   const auto timeout_ms = static_cast<int>(
       std::clamp<std::int64_t>(session_timeout / milliseconds(1), 100, 1'000'000'000));
-  handle_ = std::make_unique<Handle>(access_.acl);
+  handle_ = std::make_unique<Handle>(acl_);
   handle_->client = Logged(log_, [&] {
     return zookeeper_init2(host.c_str(), nullptr, timeout_ms, ticket ? &id : nullptr, nullptr,
                            ZOO_NO_LOG_CLIENTENV, ClientLogScope::OnLine);
@@ -129,9 +136,9 @@ Future<void> Connection::Open(Duration session_timeout, const std::optional<Tick
     return opened;
   }
   zoo_set_servers_resolution_delay(handle_->client, -1);
-  if (!access_.digest.empty()) {
-    zoo_add_auth(handle_->client, "digest", access_.digest.data(),
-                 static_cast<int>(access_.digest.size()), nullptr, nullptr);
+  if (!endpoint_.digest.empty()) {
+    zoo_add_auth(handle_->client, "digest", endpoint_.digest.data(),
+                 static_cast<int>(endpoint_.digest.size()), nullptr, nullptr);
   }
   Poll();
   return opened;
@@ -159,6 +166,8 @@ void Connection::Poll() {
   if (!opened_.pending() && !connected()) return OnFailure(ZCONNECTIONLOSS, EPIPE);
 
   if (socket_ < 0) {
+    const absl::Status diverted = tunnel_ ? tunnel_->Open(fd, endpoint_) : absl::OkStatus();
+    if (!diverted.ok()) return Fail(diverted);
     fcntl(fd, F_SETFD, FD_CLOEXEC);
     socket_ = fcntl(fd, F_DUPFD_CLOEXEC, 0);
     if (socket_ < 0) return OnFailure(ZSYSTEMERROR, errno);
@@ -198,6 +207,7 @@ void Connection::OnReady(int revents) {
 void Connection::OnTimer() {
   pollfd unread = {.fd = socket_, .events = POLLIN, .revents = 0};
   // The silence may be this process's own, if it was stopped.
+  if (tunnel_) tunnel_->CatchUp();
   if (poll(&unread, 1, 0) > 0) return OnReady(unread.revents);
   if (patience_ && !pending_.empty() && loop_.Now() - silent_since_ > *patience_) {
     return OnFailure(ZOPERATIONTIMEOUT, ETIMEDOUT);
@@ -209,14 +219,25 @@ void Connection::OnFailure(int result, int error_number) {
   if (result == ZSESSIONEXPIRED || result == ZAUTHFAILED) {
     return Abort(ToStatus(static_cast<Code>(result), "/"));
   }
+  if (tunnel_ && !tunnel_->ended().ok()) {
+    turned_away_ = tunnel_->turned_away();
+    return Fail(tunnel_->ended());
+  }
   std::string cause = ToLower(std::generic_category().message(error_number));
   if (error_number == EHOSTDOWN) cause = "closed the connection";  // its word for end of file
   const bool hung_up =
       error_number == EHOSTDOWN || error_number == ECONNRESET || error_number == EPIPE;
-  if (hung_up && opened_.pending()) cause = kTurnedAway;
+  turned_away_ = hung_up && opened_.pending();
+  if (turned_away_) cause = kTurnedAway;
   if (result == ZOPERATIONTIMEOUT) cause = "stopped answering";
   if (result == ZRUNTIMEINCONSISTENCY) cause = "does not speak ZooKeeper's protocol";
-  Abort(MakeError(Error::kUnavailable, fmt::format("{}: {}", address_.ToString(), cause)));
+  Fail(MakeError(Error::kUnavailable, cause));
+}
+
+// Once the connection has worked, any failure is a reason to make another.
+void Connection::Fail(const absl::Status& cause) {
+  const Error kind = opened_.pending() ? ErrorOf(cause) : Error::kUnavailable;
+  Abort(MakeError(kind, fmt::format("{}: {}", address().ToString(), MessageOf(cause))));
 }
 
 void Connection::Abort(absl::Status cause) {
@@ -231,6 +252,7 @@ void Connection::Abort(absl::Status cause) {
   }
   if (on_end_) on_end_();
   handle_ = nullptr;
+  if (tunnel_) tunnel_->Close();
   // Some versions of the C client drop their completions when closed.
   while (!pending_.empty()) Complete(this, {});
   opened_.Set(ended_);
@@ -264,7 +286,7 @@ template <typename T, typename Start, typename Convert>
 Future<T> Connection::Request(Error if_lost, Start start, Convert convert) {
   if (!connected()) {
     return Future<T>::Ready(MakeError(
-        Error::kUnavailable, fmt::format("the connection to {} is lost", address_.ToString())));
+        Error::kUnavailable, fmt::format("the connection to {} is lost", address().ToString())));
   }
   if (const int result = Logged(log_, [&] { return start(handle_->client); }); result != ZOK) {
     return Future<T>::Ready(MakeError(
@@ -278,7 +300,7 @@ Future<T> Connection::Request(Error if_lost, Start start, Convert convert) {
                          convert = std::move(convert)](const Answer& answer) mutable {
     if (!answer.lost) return promise.Set(convert(answer));
     promise.Set(MakeError(if_lost, fmt::format("the connection to {} was lost before its reply",
-                                               address_.ToString())));
+                                               address().ToString())));
   });
   if (connected()) {
     Poll();

@@ -11,7 +11,8 @@
 #include <vector>
 
 #include "backends/zookeeper/channel.h"
-#include "backends/zookeeper/syntax.h"
+#include "backends/zookeeper/endpoint.h"
+#include "backends/zookeeper/tunnel.h"
 #include "core/async.h"
 
 namespace metastore::internal::zk {
@@ -29,8 +30,8 @@ struct Ticket {
 // to the next one. ZooKeeperSession makes a new Connection instead.
 class Connection final : public Channel {
  public:
-  // `address` is numeric. `on_end` is called once, maybe inside a call, so it should only signal.
-  Connection(EventLoop& loop, Log log, HostPort address, Access access, Task on_end);
+  // `acl` is as in Access. `on_end` is called once, maybe inside a call, so it should only signal.
+  Connection(EventLoop& loop, Log log, Endpoint endpoint, std::vector<Acl> acl, Task on_end);
   ~Connection() override;
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
@@ -39,11 +40,14 @@ class Connection final : public Channel {
   //   kSessionLost: that session has expired.
   Future<void> Open(Duration session_timeout, const std::optional<Ticket>& ticket);
 
-  const HostPort& address() const { return address_; }
+  const Endpoint& endpoint() const { return endpoint_; }
+  const HostPort& address() const { return endpoint_.address; }
   const Ticket& ticket() const { return ticket_; }
   Duration granted_timeout() const { return granted_timeout_; }
   // Why the connection ended; OK until then.
   const absl::Status& ended() const { return ended_; }
+  // The server hung up on a plain connection, without granting a session.
+  bool turned_away_in_clear() const { return turned_away_ && !endpoint_.security.certificates; }
 
   // Ends the connection if the server owes a reply and is silent for this long. Without it, the C
   // client waits for two thirds of the session timeout.
@@ -88,13 +92,16 @@ class Connection final : public Channel {
   void OnTimer();
   void Poll();
   void OnFailure(int result, int error_number);
+  void Fail(const absl::Status& cause);
 
   EventLoop& loop_;
   const Log log_;
-  const HostPort address_;
-  const Access access_;
+  const Endpoint endpoint_;
+  const std::vector<Acl> acl_;
   Task on_end_;
 
+  // Only with TLS or SASL. Otherwise the C client has the server to itself.
+  std::optional<Tunnel> tunnel_;
   std::unique_ptr<Handle> handle_;
   // A duplicate of the C client's socket, which it closes without notice.
   int socket_ = -1;
@@ -105,6 +112,7 @@ class Connection final : public Channel {
   Ticket ticket_;
   Duration granted_timeout_{};
   absl::Status ended_;
+  bool turned_away_ = false;
 
   // In the order of the requests, which is that of the replies.
   std::deque<Completion> pending_;

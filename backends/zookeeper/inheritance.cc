@@ -5,6 +5,7 @@
 #include <map>
 #include <utility>
 
+#include "core/credentials.h"
 #include "core/path.h"
 #include "core/text.h"
 
@@ -56,8 +57,7 @@ AclInheritance::AclInheritance(const BackendContext& context, const Chroot& chro
                                ZooKeeperSession& session)
     : mode_(context.inherit_acls),
       has_acl_(!Trim(context.credentials.acl).empty()),
-      enabled_(!context.credentials.username.empty() &&
-               (!has_acl_ || mode_ == InheritAcls::kAlways)),
+      enabled_(HasLogin(context.credentials) && (!has_acl_ || mode_ == InheritAcls::kAlways)),
       private_root_(chroot.ToServer(kPrivateRoot)),
       session_(session) {}
 

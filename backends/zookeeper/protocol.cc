@@ -65,9 +65,9 @@ absl::Status ToStatus(Code code, std::string_view path) {
       return MakeError(Error::kUnauthenticated, "ZooKeeper refused the digest credentials");
     case Code::kAuthRequired:
       return MakeError(Error::kUnauthenticated,
-                       "ZooKeeper admits only authenticated clients; give a username and password, "
-                       "and have digest among its enforce.auth.schemes: SASL, which "
-                       "sessionRequireClientSASLAuth demands, is not supported");
+                       "ZooKeeper admits only authenticated clients; give a username and password "
+                       "if digest is among its enforce.auth.schemes, or else a SASL login: a "
+                       "keytab_file for Kerberos, or sasl = DIGEST-MD5");
     case Code::kUnimplemented:
       return MakeError(Error::kUnsupported, "the server is too old; use ZooKeeper 3.6 or later");
     default:

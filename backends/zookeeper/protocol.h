@@ -36,7 +36,7 @@ inline constexpr std::size_t kRequestFraming = 32;
 // A server that turns a connection away does not say why.
 inline constexpr std::string_view kTurnedAway =
     "closed the connection without granting a session, as a server does when this host has reached "
-    "its maxClientCnxns, when it has no quorum or is read-only, or when the port needs TLS, and as "
+    "its maxClientCnxns, or when it has no quorum or is read-only, and as "
     "a proxy does with no server behind it";
 
 // A parent's counter stops here, and then gives every child this number, or a negative one.

@@ -65,7 +65,7 @@ Background Reader::Run() {
       obstacle_ = (*connection)->address().ToString() + " does not answer on a second connection";
       poll_timer_.After(kLongestAttach, [this] { Poll(); });
     }
-    const absl::Status attached = co_await Attach((*connection)->address());
+    const absl::Status attached = co_await Attach((*connection)->endpoint());
     if (attached.ok() || *connection != failed_beside) {
       backoff.Reset();
       failures = 0;
@@ -83,7 +83,7 @@ Background Reader::Run() {
   }
 }
 
-Future<void> Reader::Attach(HostPort address) {
+Future<void> Reader::Attach(Endpoint endpoint) {
   SideConnection::Handlers handlers;
   handlers.on_change = [this](EventType type, std::string_view path) { OnChange(type, path); };
   handlers.on_listing = [this](const std::string& path, const Node& node) {
@@ -92,8 +92,7 @@ Future<void> Reader::Attach(HostPort address) {
   handlers.on_end = [this] { OnSideEnded(); };
   const auto side = std::make_shared<SideConnection>(*loop_, std::move(handlers));
   side_ = side;
-  const absl::Status opened =
-      co_await side->Open(address, session_->timeout(), session_->access().digest);
+  const absl::Status opened = co_await side->Open(endpoint, session_->timeout());
   METASTORE_CO_CHECK(opened);
 
   // Watches that have worked before are set again. Polling may add to them meanwhile.

@@ -48,7 +48,7 @@ class Reader : public std::enable_shared_from_this<Reader> {
   using Armed = std::shared_ptr<Promise<void>>;
 
   Background Run();
-  Future<void> Attach(HostPort address);
+  Future<void> Attach(Endpoint endpoint);
   void OnSideEnded();
   void Poll();
   Future<void> ReadConfig(std::shared_ptr<Channel> channel);

@@ -55,7 +55,7 @@ Future<bool> RequestLimit::HangsUpOn(std::size_t bytes) {
   Timer deadline(loop_);
   deadline.After(kLongestTry, [&] { trial.Close(); });
   const absl::Status opened =
-      co_await trial.Open(connection_->address(), connection_->granted_timeout(), digest_);
+      co_await trial.Open(connection_->endpoint(), connection_->granted_timeout());
   if (!opened.ok()) co_return false;
   const std::string path = '/' + std::string(bytes - kReadFraming - 1, '.');
   (void)co_await trial.Read(Query::kData, std::span(&path, 1));

@@ -21,9 +21,8 @@ inline constexpr std::size_t kLargestRequest = (1 << 20) - 1;
 // that. Where no such connection can be had, the size is taken to fit.
 class RequestLimit : public std::enable_shared_from_this<RequestLimit> {
  public:
-  // `digest` is as in Access.
-  RequestLimit(EventLoop& loop, std::shared_ptr<Connection> connection, std::string digest)
-      : loop_(loop), connection_(std::move(connection)), digest_(std::move(digest)) {}
+  RequestLimit(EventLoop& loop, std::shared_ptr<Connection> connection)
+      : loop_(loop), connection_(std::move(connection)) {}
 
   // Whether a request of this size may be sent. If not, budget() is now smaller than it.
   //   kUnavailable: the connection has ended.
@@ -37,7 +36,6 @@ class RequestLimit : public std::enable_shared_from_this<RequestLimit> {
 
   EventLoop& loop_;
   const std::shared_ptr<Connection> connection_;
-  const std::string digest_;
 
   // The limit is at least `taken_`, and below `refused_`. Small requests go untried.
   std::size_t taken_ = 8 << 10;

@@ -216,6 +216,15 @@ std::vector<HostPort> ServerList::Addresses() const {
   return all;
 }
 
+std::string ServerList::NameOf(const HostPort& address) const {
+  for (const std::vector<HostPort>* hosts : {&given_, &std::as_const(memory_->members)}) {
+    for (const HostPort& host : *hosts) {
+      if (Contains(AddressesOf({host}), address)) return host.host;
+    }
+  }
+  return address.host;
+}
+
 bool ServerList::IsMember(const HostPort& address) const {
   return Contains(AddressesOf(memory_->members), address);
 }

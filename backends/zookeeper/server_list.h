@@ -43,6 +43,8 @@ class ServerList : public std::enable_shared_from_this<ServerList> {
 
   // Numeric, with the most promising first.
   std::vector<HostPort> Addresses() const;
+  // The host that `address` was found under. That of the URL is preferred.
+  std::string NameOf(const HostPort& address) const;
   // Whether `address` is a member's own, and so not a proxy's.
   bool IsMember(const HostPort& address) const;
 

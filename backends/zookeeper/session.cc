@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "backends/zookeeper/version.h"
+
 namespace metastore::internal::zk {
 namespace {
 
@@ -16,6 +18,17 @@ constexpr milliseconds kFirstSurveyLimit(2000);
 constexpr milliseconds kLookupGrace(200);
 
 bool WorthRetrying(const absl::Status& status) { return ErrorOf(status) == Error::kUnavailable; }
+
+// Of the errors of TLS and SASL: one that lasts until someone changes a credential or a server.
+bool IsRefusal(const absl::Status& status) {
+  return ErrorOf(status) == Error::kUnauthenticated || ErrorOf(status) == Error::kInvalidArgument;
+}
+
+Credentials CredentialsOf(const BackendContext& context) {
+  Credentials credentials = context.credentials;
+  credentials.tls |= context.url.parameters.contains(kTlsParameter);
+  return credentials;
+}
 
 absl::Status Silent(const HostPort& address) {
   return MakeError(Error::kUnavailable, address.ToString() + ": does not answer");
@@ -34,7 +47,7 @@ std::uint64_t BirthplaceOf(SessionId session) { return session >> 56; }
 ZooKeeperSession::ZooKeeperSession(const BackendContext& context, Resolver resolver)
     : loop_(context.loop),
       log_(context.log),
-      credentials_(context.credentials),
+      credentials_(CredentialsOf(context)),
       follow_(Follows(context.url)),
       timeout_(context.session_timeout),
       wake_(std::make_shared<Signal>(*loop_)),
@@ -45,6 +58,9 @@ Future<void> ZooKeeperSession::Start(Hooks hooks) {
   absl::StatusOr<Access> access = ToAccess(credentials_);
   if (!access.ok()) return Future<void>::Ready(access.status());
   access_ = *std::move(access);
+  absl::StatusOr<Security> security = Security::Make(access_, loop_, log_);
+  if (!security.ok()) return Future<void>::Ready(security.status());
+  security_ = *std::move(security);
   hooks_ = std::move(hooks);
   Promise<void> started;
   Future<void> future = started.future();
@@ -108,7 +124,9 @@ Future<void> ZooKeeperSession::TryEachServer() {
   // Only a new session waits for slow names. One that is running out goes round the others again.
   const Time lookups_end = ticket_ ? grace_ends : loop_->Now() + timeout_ / 3;
   std::vector<HostPort> tried;
+  std::vector<HostPort> turned_away;
   std::vector<std::string> problems;
+  absl::Status refusal;
   while (!given_up_) {
     const std::optional<HostPort> address = NextServer(tried);
     if (!address) {
@@ -119,18 +137,48 @@ Future<void> ZooKeeperSession::TryEachServer() {
     tried.push_back(*address);
     // Servers that are silent must leave time for the rest.
     const Duration limit = timeout_ / (servers_->Addresses().size() > 1 ? 6 : 1);
+    const Endpoint endpoint = {*address, servers_->NameOf(*address), access_.digest, security_};
     absl::Status status;
-    if (ticket_ && over_.ok()) status = co_await Survey(*address, limit);
-    if (status.ok() && !given_up_) status = co_await TryServer(*address, limit);
+    if (ticket_ && over_.ok()) status = co_await Survey(endpoint, limit);
+    if (status.ok() && !given_up_) status = co_await TryServer(endpoint, limit);
     if (given_up_) break;
-    if (!WorthRetrying(status)) co_return status;
+    // One server may have a bad certificate or keytab, while the others are sound.
+    if (security_.any() && IsRefusal(status)) {
+      refusal.Update(status);
+    } else if (!WorthRetrying(status)) {
+      co_return status;
+    }
+    if (!ticket_ && connection_->turned_away_in_clear()) turned_away.push_back(*address);
     problems.push_back(MessageOf(status));
   }
+
+  // A session that exists keeps trying while it lasts, since a credential may be in mid-renewal.
+  if (!ticket_ && refusal.ok()) refusal = co_await FindTlsPort(turned_away);
+  if (!ticket_ && !refusal.ok()) co_return refusal;
 
   std::string message = "no ZooKeeper server answers";
   for (std::string& problem : servers_->Problems()) problems.push_back(std::move(problem));
   for (std::size_t i = 0; i < problems.size(); ++i) message += (i == 0 ? ": " : "; ") + problems[i];
   co_return MakeError(Error::kUnavailable, message);
+}
+
+Future<void> ZooKeeperSession::FindTlsPort(std::vector<HostPort> addresses) {
+  for (const HostPort& address : addresses) {
+    if (given_up_) break;
+    // Close does not wait for the answer.
+    const auto only_tls = std::make_shared<std::optional<bool>>();
+    TakesOnlyTls(loop_, address).OnReady([only_tls, wake = wake_](const Result<bool>& answer) {
+      *only_tls = answer.value_or(false);
+      wake->Notify();
+    });
+    while (!*only_tls && !given_up_) (co_await wake_->Wait()).IgnoreError();
+    if (!only_tls->value_or(false)) continue;
+    co_return MakeError(Error::kUnauthenticated,
+                        address.ToString() +
+                            ": takes only TLS; add ?tls=true to the URL, or give a ca_file in its "
+                            "credentials");
+  }
+  co_return absl::OkStatus();
 }
 
 std::optional<HostPort> ZooKeeperSession::NextServer(const std::vector<HostPort>& tried) const {
@@ -148,14 +196,15 @@ std::optional<HostPort> ZooKeeperSession::NextServer(const std::vector<HostPort>
 // That request clamps the timeout anew, even if its reply never arrives, so a shorter timeout must
 // be known beforehand. And a server that was restored from a backup may know the session, though
 // not what it has done since.
-Future<void> ZooKeeperSession::Survey(HostPort address, Duration limit) {
+Future<void> ZooKeeperSession::Survey(Endpoint endpoint, Duration limit) {
+  const HostPort& address = endpoint.address;
   const auto survey = survey_ = std::make_shared<SideConnection>(*loop_);
   // A server that is still starting may accept a connection and then forget it, so even the only
   // server gets little time at first. One that is just slow gets more at each try.
   const Duration patience = kFirstSurveyLimit * (1 << std::min(silent_surveys_, 10));
   Timer deadline(*loop_);
   deadline.After(std::min(limit, patience), [&] { survey->Close(); });
-  absl::Status status = co_await survey->Open(address, timeout_, access_.digest);
+  absl::Status status = co_await survey->Open(endpoint, timeout_);
   if (status.ok()) status = co_await survey->Barrier();
   if (!status.ok() && !deadline.armed()) {
     ++silent_surveys_;
@@ -176,8 +225,9 @@ Future<void> ZooKeeperSession::Survey(HostPort address, Duration limit) {
   co_return CheckZxid(survey->last_zxid());
 }
 
-Future<void> ZooKeeperSession::TryServer(HostPort address, Duration limit) {
-  const auto connection = std::make_shared<Connection>(*loop_, log_, address, access_,
+Future<void> ZooKeeperSession::TryServer(Endpoint endpoint, Duration limit) {
+  const HostPort& address = endpoint.address;
+  const auto connection = std::make_shared<Connection>(*loop_, log_, endpoint, access_.acl,
                                                        [wake = wake_] { wake->Notify(); });
   connection_ = connection;
   Timer deadline(*loop_);
@@ -209,10 +259,11 @@ Future<void> ZooKeeperSession::TryServer(HostPort address, Duration limit) {
 
   moved_ = ticket_.has_value();
   silent_surveys_ = 0;
+  access_.identity_bytes = security_.IdentityBytes();
   ticket_ = connection->ticket();
   last_server_ = address;
   ready_ = true;
-  request_limit_ = std::make_shared<RequestLimit>(*loop_, connection, access_.digest);
+  request_limit_ = std::make_shared<RequestLimit>(*loop_, connection);
   standalone_ = false;
   OnConfig(config->front());
   SetTimeout(connection->granted_timeout(), sent);

@@ -18,6 +18,8 @@ namespace metastore::internal::zk {
 
 // The URL parameter that, when "false", keeps a client to the hosts of its URL.
 inline constexpr const char* kFollowParameter = "follow_ensemble";
+// The one that, when it is there, turns TLS on.
+inline constexpr const char* kTlsParameter = "tls";
 
 // One ZooKeeper session, kept on whichever server will have it until it expires or is closed.
 class ZooKeeperSession : public std::enable_shared_from_this<ZooKeeperSession> {
@@ -66,8 +68,9 @@ class ZooKeeperSession : public std::enable_shared_from_this<ZooKeeperSession> {
   Future<void> Run(Promise<void> started);
   Future<void> Recover();
   Future<void> TryEachServer();
-  Future<void> Survey(HostPort address, Duration limit);
-  Future<void> TryServer(HostPort address, Duration limit);
+  Future<void> FindTlsPort(std::vector<HostPort> addresses);
+  Future<void> Survey(Endpoint endpoint, Duration limit);
+  Future<void> TryServer(Endpoint endpoint, Duration limit);
   std::vector<HostPort> MembersOf(const Node& config, const HostPort& source) const;
   void SetTimeout(Duration timeout, Time sent);
   std::optional<HostPort> NextServer(const std::vector<HostPort>& tried) const;
@@ -78,6 +81,7 @@ class ZooKeeperSession : public std::enable_shared_from_this<ZooKeeperSession> {
   const Credentials credentials_;
   const bool follow_;
   Access access_;
+  Security security_;
   Hooks hooks_;
   // What a server has granted, or may be about to; and the last assured_timeout() that was told.
   Duration timeout_;

@@ -1,22 +1,12 @@
 #include "backends/zookeeper/side_connection.h"
 
 #include <fmt/core.h>
-#include <netdb.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
-#include <poll.h>
-#include <sys/socket.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <cstring>
 #include <limits>
-#include <system_error>
 #include <utility>
 
 #include "backends/zookeeper/syntax.h"
-#include "core/text.h"
 
 namespace metastore::internal::zk {
 namespace {
@@ -24,60 +14,35 @@ namespace {
 // The connection pings at each tick, and gives up after two thirds of its timeout in silence.
 constexpr int kTicksPerTimeout = 6;
 constexpr int kMaxSilentTicks = 4;
-// What one turn of the loop reads, so that a flood of events cannot starve heartbeats.
-constexpr std::size_t kReadBytes = 128 << 10;
 
 absl::Status Broken(std::string_view cause) { return MakeError(Error::kUnavailable, cause); }
-absl::Status SystemError(int number) {
-  return Broken(ToLower(std::generic_category().message(number)));
-}
 absl::Status Malformed() { return Broken("sent a malformed reply"); }
-bool ShouldWait() { return errno == EAGAIN || errno == EINTR || errno == EINPROGRESS; }
 
 }  // namespace
 
-absl::StatusOr<int> Dial(const HostPort& address) {
-  addrinfo hints = {};
-  hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
-  hints.ai_socktype = SOCK_STREAM;
-  addrinfo* found = nullptr;
-  const int result =
-      getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &found);
-  if (result != 0) return Broken(gai_strerror(result));
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> target(found, freeaddrinfo);
-
-  const int fd = socket(target->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-  if (fd < 0) return SystemError(errno);
-  const int on = 1;
-  setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
-  if (connect(fd, target->ai_addr, target->ai_addrlen) == 0 || ShouldWait()) return fd;
-  absl::Status error = SystemError(errno);
-  close(fd);
-  return error;
-}
-
 SideConnection::SideConnection(EventLoop& loop, Handlers handlers)
-    : loop_(loop), handlers_(std::move(handlers)), timer_(loop) {}
+    : loop_(loop), handlers_(std::move(handlers)), stream_(loop, StreamHandlers()), timer_(loop) {}
 
 SideConnection::~SideConnection() {
   handlers_.on_end = nullptr;
   Close();
 }
 
-Future<void> SideConnection::Open(const HostPort& address, Duration session_timeout,
-                                  std::string digest) {
+Stream::Handlers SideConnection::StreamHandlers() {
+  Stream::Handlers handlers;
+  handlers.on_input = [this](std::string_view& unread) { OnInput(unread); };
+  handlers.on_end = [this](const absl::Status& cause) { End(cause); };
+  return handlers;
+}
+
+Future<void> SideConnection::Open(const Endpoint& endpoint, Duration session_timeout) {
   Future<void> opened = opened_.future();
-  name_ = address.ToString();
-  digest_ = std::move(digest);
+  name_ = endpoint.address.ToString();
+  digest_ = endpoint.digest;
   timeout_ = session_timeout;
-  const absl::StatusOr<int> dialled = Dial(address);
-  if (!dialled.ok()) {
-    End(dialled.status());
-    return opened;
-  }
-  socket_ = *dialled;
   timer_.After(timeout_ / kTicksPerTimeout, [this] { OnTimer(); });
   Send(wire::EncodeHandshake(static_cast<std::int32_t>(timeout_ / std::chrono::milliseconds(1))));
+  stream_.Open(endpoint);
   return opened;
 }
 
@@ -211,32 +176,8 @@ Future<void> SideConnection::Finish() {
   return finished;
 }
 
-void SideConnection::Send(std::string_view frame) {
-  output_.append(frame);
-  if ((events_ & POLLOUT) == 0) Flush();
-}
-
-void SideConnection::Flush() {
-  const ssize_t sent = send(socket_, output_.data(), output_.size(), MSG_NOSIGNAL);
-  if (sent < 0 && !ShouldWait()) return OnSocketError(errno);
-  if (sent > 0) output_.erase(0, static_cast<std::size_t>(sent));
-
-  const int events = POLLIN | (output_.empty() ? 0 : POLLOUT);
-  if (std::exchange(events_, events) == events) return;
-  loop_.WatchDescriptor(socket_, events, [this](int revents) {
-    if ((revents & POLLOUT) != 0) Flush();
-    if ((revents & ~POLLOUT) != 0 && ended_.ok()) Receive();
-  });
-}
-
-void SideConnection::Receive() {
-  if (input_.size() < received_ + kReadBytes) input_.resize(received_ + kReadBytes);
-  const ssize_t count = recv(socket_, &input_[received_], kReadBytes, 0);
-  if (count < 0 && ShouldWait()) return;
-  if (count <= 0) return OnSocketError(count == 0 ? EPIPE : errno);
+void SideConnection::OnInput(std::string_view& unread) {
   silent_ticks_ = 0;
-
-  std::string_view unread(input_.data(), received_ + static_cast<std::size_t>(count));
   std::string_view frame;
   while (ended_.ok()) {
     const wire::Framing framing = wire::TakeFrame(unread, frame);
@@ -245,9 +186,6 @@ void SideConnection::Receive() {
     const absl::Status handled = opened_.pending() ? OnHandshake(frame) : OnFrame(frame);
     if (!handled.ok()) return End(handled);
   }
-  received_ = unread.size();
-  if (unread.data() != input_.data()) std::memmove(input_.data(), unread.data(), received_);
-  if (received_ == 0 && input_.size() > 8 * kReadBytes) std::string().swap(input_);
 }
 
 absl::Status SideConnection::OnHandshake(std::string_view frame) {
@@ -293,12 +231,6 @@ void SideConnection::OnTimer() {
   if (!opened_.pending()) Send(wire::EncodePing());
 }
 
-void SideConnection::OnSocketError(int error_number) {
-  hung_up_ = error_number == EPIPE || error_number == ECONNRESET;
-  if (!hung_up_) return End(SystemError(error_number));
-  End(Broken(opened_.pending() ? kTurnedAway : "closed the connection"));
-}
-
 void SideConnection::End(const absl::Status& cause) {
   if (!ended_.ok()) return;
   // What befalls this session says nothing of the store's, so almost any cause is worth a retry.
@@ -307,10 +239,7 @@ void SideConnection::End(const absl::Status& cause) {
   const Error kind = lasting ? ErrorOf(cause) : Error::kUnavailable;
   ended_ = MakeError(kind, fmt::format("{}: {}", name_, MessageOf(cause)));
   timer_.Cancel();
-  if (socket_ >= 0) {
-    loop_.ForgetDescriptor(socket_);
-    close(std::exchange(socket_, -1));
-  }
+  stream_.Close();
   if (handlers_.on_end) handlers_.on_end();
   opened_.Set(ended_);
   finished_.Set(absl::OkStatus());

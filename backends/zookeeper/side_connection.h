@@ -1,20 +1,16 @@
 #pragma once
 
-#include <metastore/url.h>
-
 #include <deque>
 #include <string>
 #include <string_view>
 
 #include "backends/zookeeper/channel.h"
 #include "backends/zookeeper/connection.h"
+#include "backends/zookeeper/stream.h"
 #include "backends/zookeeper/wire.h"
 #include "core/async.h"
 
 namespace metastore::internal::zk {
-
-// A socket that has begun to connect, and does not block. `address` is numeric.
-absl::StatusOr<int> Dial(const HostPort& address);
 
 // A connection for what the C client lacks: recursive watches, counts, and many reads in
 // one request. It has a session of its own, which owns nothing, changes nothing and ends with it.
@@ -36,8 +32,8 @@ class SideConnection final : public Channel {
   SideConnection(const SideConnection&) = delete;
   SideConnection& operator=(const SideConnection&) = delete;
 
-  // Call it first, and wait for it. `address` is numeric, and `digest` is as in Access.
-  Future<void> Open(const HostPort& address, Duration session_timeout, std::string digest);
+  // Call it first, and wait for it.
+  Future<void> Open(const Endpoint& endpoint, Duration session_timeout);
 
   SessionId session() const { return session_; }
   Duration granted_timeout() const { return timeout_; }
@@ -46,7 +42,7 @@ class SideConnection final : public Channel {
   // Why the connection ended; OK until then.
   const absl::Status& ended() const { return ended_; }
   // It was the other side that ended it.
-  bool hung_up() const { return hung_up_; }
+  bool hung_up() const { return stream_.hung_up(); }
 
   // Every change that was committed before a barrier is reported before it completes.
   Future<void> Barrier() override;
@@ -73,13 +69,12 @@ class SideConnection final : public Channel {
   template <typename T, typename Decode>
   Future<T> Request(wire::Xid xid, std::string_view frame, Decode decode, bool may_shed = true);
   Future<Node> ReadAlone(Query query, const std::string& path);
-  void Send(std::string_view frame);
-  void Flush();
-  void Receive();
+  Stream::Handlers StreamHandlers();
+  void Send(std::string_view frame) { stream_.Write(frame); }
+  void OnInput(std::string_view& unread);
   absl::Status OnHandshake(std::string_view frame);
   absl::Status OnFrame(std::string_view frame);
   void OnTimer();
-  void OnSocketError(int error_number);
   void End(const absl::Status& cause);
 
   EventLoop& loop_;
@@ -87,18 +82,12 @@ class SideConnection final : public Channel {
 
   std::string name_;
   std::string digest_;
-  int socket_ = -1;
-  int events_ = 0;
-  std::string output_;
-  // Of which the first `received_` bytes are filled.
-  std::string input_;
-  std::size_t received_ = 0;
+  Stream stream_;
 
   Promise<void> opened_;
   SessionId session_ = 0;
   std::int64_t last_zxid_ = 0;
   absl::Status ended_;
-  bool hung_up_ = false;
   Promise<void> finished_;
   wire::Xid last_xid_ = 0;
   std::deque<Pending> pending_;

@@ -79,34 +79,116 @@ std::optional<Acl> ParseAclEntry(std::string_view text) {
   return entry;
 }
 
+// Entries are parted by commas, and so are the parts of a certificate's subject.
+std::string TakeAclEntry(std::string_view& entries) {
+  std::string text(TakeUntil(entries, ','));
+  const bool subject = ToLower(text).starts_with("x509:");
+  while (subject && !entries.empty() && text.size() <= kMaxAclBytes && !ParseAclEntry(text)) {
+    (text += ',') += TakeUntil(entries, ',');
+  }
+  return text;
+}
+
 absl::Status Invalid(std::string_view message) {
   return MakeError(Error::kInvalidArgument, message);
+}
+
+// In base 64, by the longest algorithm that a server may use.
+constexpr std::size_t kDigestHashBytes = 96;
+
+// The size of `acl`, where each "auth" entry grows by `growth`.
+std::size_t ExpandedBytes(const std::vector<Acl>& acl, std::size_t growth) {
+  constexpr std::size_t kFraming = 12;
+  std::size_t bytes = 0;
+  for (const Acl& entry : acl) {
+    bytes += kFraming + entry.scheme.size() + entry.id.size();
+    if (entry.scheme == "auth") bytes += growth;
+  }
+  return bytes;
+}
+
+// "zookeeper", "zookeeper/_HOST" or "zookeeper/host".
+absl::Status ParseServicePrincipal(std::string_view text, SaslLogin& login) {
+  if (Trim(text).empty()) return absl::OkStatus();
+  if (text.find('@') != kNone) {
+    return Invalid(
+        "service_principal cannot name a realm; leave it out, and map the servers' domain to it "
+        "under [domain_realm] in krb5.conf");
+  }
+  login.service = TakeUntil(text, '/');
+  if (login.service.empty() || text.find('/') != kNone) {
+    return Invalid("service_principal must be SERVICE or SERVICE/HOST, such as zookeeper/_HOST");
+  }
+  const std::string host = ToLower(Trim(text));
+  if (host != "_host") login.service_host = host;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<SaslLogin> ToSaslLogin(const Credentials& given) {
+  std::string mechanism = ToLower(Trim(given.sasl));
+  std::replace(mechanism.begin(), mechanism.end(), '_', '-');
+  SaslLogin login;
+  login.kerberos = mechanism.empty() || mechanism == "gssapi" || mechanism == "kerberos";
+  if (login.kerberos) {
+    // The digest scheme would send the server what may be the user's Kerberos password.
+    if (!given.username.empty() || !given.password.empty()) {
+      return Invalid("Kerberos takes no username or password; give a keytab_file, or run kinit");
+    }
+    login.keytab_file = given.keytab_file;
+    login.principal = Trim(given.principal);
+    absl::Status parsed = ParseServicePrincipal(given.service_principal, login);
+    if (!parsed.ok()) return parsed;
+    return login;
+  }
+  if (mechanism != "digest-md5") return Invalid("sasl must be GSSAPI or DIGEST-MD5");
+  if (!given.keytab_file.empty() || !given.principal.empty() || !given.service_principal.empty()) {
+    return Invalid("keytab_file, principal and service_principal are for Kerberos, not DIGEST-MD5");
+  }
+  if (given.username.empty() || given.password.empty()) {
+    return Invalid("DIGEST-MD5 needs a username and a password");
+  }
+  login.username = given.username;
+  login.password = given.password;
+  return login;
+}
+
+// All of Access but its list.
+absl::StatusOr<Access> ToIdentity(const Credentials& given) {
+  if (!given.token.empty()) {
+    return Invalid("ZooKeeper takes no token; use a password, Kerberos or a client certificate");
+  }
+  if (given.cert_file.empty() != given.key_file.empty()) {
+    return Invalid("mutual TLS needs both cert_file and key_file");
+  }
+  Access access;
+  if (given.tls || !given.ca_file.empty() || !given.cert_file.empty()) {
+    access.tls = TlsFiles{given.ca_file, given.cert_file, given.key_file, given.ca_file.empty()};
+  }
+  if (AsksForSasl(given)) {
+    absl::StatusOr<SaslLogin> login = ToSaslLogin(given);
+    if (!login.ok()) return login.status();
+    access.sasl = *std::move(login);
+    return access;
+  }
+  if (given.username.empty() != given.password.empty()) {
+    return Invalid("ZooKeeper credentials need both a username and a password, or neither");
+  }
+  if (given.username.find(':') != kNone) return Invalid("a ZooKeeper username cannot hold a colon");
+  access.username = given.username;
+  if (!given.username.empty()) access.digest = given.username + ':' + given.password;
+  return access;
 }
 
 }  // namespace
 
 absl::StatusOr<Access> ToAccess(const Credentials& credentials) {
-  if (!credentials.token.empty() || credentials.tls || !credentials.ca_file.empty() ||
-      !credentials.cert_file.empty() || !credentials.key_file.empty() || AsksForSasl(credentials)) {
-    return Invalid(
-        "the ZooKeeper backend has no TLS, SASL or tokens; its credentials are username, password "
-        "and "
-        "acl");
-  }
-  const bool named = !credentials.username.empty();
-  if (named == credentials.password.empty()) {
-    return Invalid("ZooKeeper credentials need both a username and a password, or neither");
-  }
-  if (credentials.username.find(':') != kNone) {
-    return Invalid("a ZooKeeper username cannot hold a colon");
-  }
-
-  Access access;
-  access.username = credentials.username;
-  if (named) access.digest = credentials.username + ':' + credentials.password;
+  absl::StatusOr<Access> identity = ToIdentity(credentials);
+  if (!identity.ok()) return identity;
+  Access access = *std::move(identity);
+  const bool named = HasLogin(credentials);
   std::string_view entries = credentials.acl;
   while (!entries.empty()) {
-    const std::string_view text = TakeUntil(entries, ',');
+    const std::string text = TakeAclEntry(entries);
     if (text.empty()) continue;
     // An entry may hold a password's hash, so it is named by its place.
     auto entry = ParseAclEntry(text);
@@ -115,8 +197,10 @@ absl::StatusOr<Access> ToAccess(const Credentials& credentials) {
           "entry {} of the acl is malformed; write scheme:id:permissions, such as world:anyone:r",
           access.acl.size() + 1));
     }
-    if (entry->scheme == "auth" && !named) {
-      return Invalid("the acl has an \"auth\" entry, which needs a username and password");
+    if (entry->scheme == "auth" && !named && credentials.cert_file.empty()) {
+      return Invalid(
+          "the acl has an \"auth\" entry, which needs a username and password, Kerberos or a "
+          "client certificate");
     }
     access.acl.push_back(*std::move(entry));
   }
@@ -130,14 +214,13 @@ absl::StatusOr<Access> ToAccess(const Credentials& credentials) {
 }
 
 std::size_t AclBytes(const std::vector<Acl>& acl, std::string_view username) {
-  constexpr std::size_t kFraming = 12;
-  constexpr std::size_t kHash = 96;  // in base 64, by the longest algorithm that a server may use
-  std::size_t bytes = 0;
-  for (const Acl& entry : acl) {
-    bytes += kFraming + entry.scheme.size() + entry.id.size();
-    if (entry.scheme == "auth") bytes += username.size() + kHash;
-  }
-  return bytes;
+  return ExpandedBytes(acl, username.size() + kDigestHashBytes);
+}
+
+std::size_t AclBytes(const std::vector<Acl>& acl, const Access& access) {
+  const std::size_t digest =
+      access.username.empty() ? 0 : access.username.size() + kDigestHashBytes;
+  return ExpandedBytes(acl, digest + access.identity_bytes);
 }
 
 bool IsOpen(const std::vector<Acl>& acl) {

@@ -5,6 +5,7 @@
 #include <metastore/options.h>
 #include <metastore/url.h>
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,11 +14,40 @@
 
 namespace metastore::internal::zk {
 
+// PEM files, as in Credentials. Each may be empty.
+struct TlsFiles {
+  std::string ca_file;
+  std::string cert_file;
+  std::string key_file;
+  bool system_roots = false;
+};
+
+struct SaslLogin {
+  const char* mechanism() const { return kerberos ? "GSSAPI" : "DIGEST-MD5"; }
+
+  bool kerberos = false;
+  // The two parts of the server's principal. Without a host, it is that of each server.
+  std::string service = "zookeeper";
+  std::string service_host;
+  // For Kerberos. Each may be empty.
+  std::string keytab_file;
+  std::string principal;
+  // For DIGEST-MD5.
+  std::string username;
+  std::string password;
+};
+
 // Credentials, as a connection uses them.
 struct Access {
+  // For the digest scheme, which is not SASL's DIGEST-MD5.
   std::string username;
   std::string digest;    // "user:password", or empty
   std::vector<Acl> acl;  // for every node that is created
+  std::optional<TlsFiles> tls;
+  std::optional<SaslLogin> sasl;
+  // At most what the entries for the SASL login and the certificate take, which a server puts in
+  // place of an "auth" entry. It is known once there is a connection.
+  std::size_t identity_bytes = 0;
 };
 
 // Refuses fields that ZooKeeper has no use for, and a malformed access list.
@@ -25,7 +55,9 @@ absl::StatusOr<Access> ToAccess(const Credentials& credentials);
 
 // At most what `acl` adds to a create by `username`, once the server has expanded it.
 std::size_t AclBytes(const std::vector<Acl>& acl, std::string_view username);
-inline std::size_t AclBytes(const Access& access) { return AclBytes(access.acl, access.username); }
+// Likewise, with all the identities of `access`.
+std::size_t AclBytes(const std::vector<Acl>& acl, const Access& access);
+inline std::size_t AclBytes(const Access& access) { return AclBytes(access.acl, access); }
 // Whether anyone may do anything.
 bool IsOpen(const std::vector<Acl>& acl);
 // Whether `acl`, as the server showed it to `username`, proves that the password is wrong.

@@ -17,6 +17,7 @@ enum class Opcode : std::int32_t {
   kRemoveWatches = 18,
   kMultiRead = 22,
   kAuth = 100,
+  kSasl = 102,
   kGetAllChildrenNumber = 104,
   kAddWatch = 106,
 };
@@ -174,6 +175,10 @@ std::string EncodeDigestAuth(std::string_view user_and_password) {
       .Finish();
 }
 
+std::string EncodeSaslToken(std::string_view token) {
+  return Encoder(kSaslXid, Opcode::kSasl).String(token).Finish();
+}
+
 std::string EncodePing() { return Encoder(kPingXid, Opcode::kPing).Finish(); }
 
 std::string EncodeClose(Xid xid) { return Encoder(xid, Opcode::kCloseSession).Finish(); }
@@ -244,6 +249,12 @@ std::optional<Reply> DecodeReply(std::string_view frame) {
   reply.body = in.rest();
   if (!in.ok()) return std::nullopt;
   return reply;
+}
+
+std::optional<std::string_view> DecodeSaslToken(std::string_view body) {
+  Decoder in(body);
+  const std::string_view token = in.String();
+  return in.ok() ? std::optional(token) : std::nullopt;
 }
 
 std::optional<Notification> DecodeNotification(std::string_view body) {

@@ -19,12 +19,15 @@ using Xid = std::int32_t;
 inline constexpr Xid kEventXid = -1;
 inline constexpr Xid kPingXid = -2;
 inline constexpr Xid kAuthXid = -4;
+// Of a SASL token, which is sent before any numbered request.
+inline constexpr Xid kSaslXid = 0;
 
 inline constexpr std::size_t kMaxFrameBytes = std::size_t{1} << 30;
 
 // Each gives one frame, with its length in front.
 std::string EncodeHandshake(std::int32_t timeout_ms);
 std::string EncodeDigestAuth(std::string_view user_and_password);
+std::string EncodeSaslToken(std::string_view token);
 std::string EncodePing();
 std::string EncodeClose(Xid xid);
 // A transaction that checks the root and changes nothing.
@@ -64,6 +67,7 @@ struct Notification {
 // Each gives nullopt for malformed input.
 std::optional<Handshake> DecodeHandshake(std::string_view frame);
 std::optional<Reply> DecodeReply(std::string_view frame);
+std::optional<std::string_view> DecodeSaslToken(std::string_view body);
 std::optional<Notification> DecodeNotification(std::string_view body);
 std::optional<Node> DecodeReadAlone(Query query, const Reply& reply);
 std::optional<std::vector<Acl>> DecodeAcl(std::string_view body);

@@ -126,7 +126,7 @@ Future<void> Writer::Advance(Planner& batch, bool first) {
   METASTORE_CO_CHECK(refusal);
   std::size_t acl_bytes = 0;
   for (const Op& op : ops) {
-    acl_bytes = std::max(acl_bytes, AclBytes(op.acl, session_.access().username));
+    acl_bytes = std::max(acl_bytes, AclBytes(op.acl, session_.access()));
   }
   if (batch.AllowForAcls(acl_bytes)) co_return absl::OkStatus();
 

@@ -13,7 +13,7 @@ namespace {
 // Whether a client of `url` has a login, and has not said whom its records shall admit.
 bool HasBareLogin(const Url& url, const Options& options) {
   const absl::StatusOr<Credentials> credentials = CredentialsFor(url, options);
-  return credentials.ok() && !credentials->username.empty() && credentials->acl.empty();
+  return credentials.ok() && HasLogin(*credentials) && credentials->acl.empty();
 }
 
 std::string AskForAcl(const Url& url) {

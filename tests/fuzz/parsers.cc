@@ -10,6 +10,7 @@
 #include "migration/control.h"
 #include "tests/fuzz/dumps.h"
 #ifdef METASTORE_WITH_ZOOKEEPER
+#include "backends/zookeeper/syntax.h"
 #include "backends/zookeeper/wire.h"
 #endif
 
@@ -85,12 +86,30 @@ bool CheckZooKeeperReply(std::string_view input) {
   const auto reply = zk::wire::DecodeReply(frame);
   if (!reply) return false;
   bool accepted = zk::wire::DecodeNotification(reply->body).has_value();
+  if (const auto token = zk::wire::DecodeSaslToken(reply->body)) {
+    Require(token->size() < reply->body.size(), "a token lies within its reply");
+    accepted = true;
+  }
   for (std::size_t count = 0; count < 4; ++count) {
     const auto results = zk::wire::DecodeResults(reply->body, count);
     Require(!results || results->size() == count, "a reply has as many results as were asked for");
     accepted = accepted || results;
   }
   return accepted;
+}
+
+bool CheckZooKeeperLogin(std::string_view input) {
+  const auto entries = ParseCredentials("[zk://h]\n" + std::string(input));
+  if (!entries.ok()) return false;
+  const Credentials& given = entries->front().second;
+  const auto access = zk::ToAccess(given);
+  if (!Accepted(access.status(), Error::kInvalidArgument)) return false;
+  const bool asks_for_tls =
+      given.tls || !(given.ca_file + given.cert_file + given.key_file).empty();
+  Require(access->tls.has_value() == asks_for_tls, "TLS is never dropped");
+  Require(access->sasl.has_value() == AsksForSasl(given), "a SASL login is never dropped");
+  Require(!access->sasl || access->digest.empty(), "a SASL password is not sent as a digest");
+  return true;
 }
 
 std::string Words(std::initializer_list<int> words) {
@@ -108,7 +127,7 @@ std::string Reply(int xid, const std::string& body) {
 std::vector<std::string> ZooKeeperReplies() {
   const auto result = [](int type) { return Words({type}) + '\0' + Words({0}); };
   const std::string end = Words({-1}) + '\1' + Words({-1});
-  return {Reply(-1, Words({3, 3, 2}) + "/a"),
+  return {Reply(0, Words({5}) + "token"), Reply(-1, Words({3, 3, 2}) + "/a"),
           Reply(1, result(4) + Words({1}) + "v" + std::string(68, '\0') + end),
           Reply(2, result(8) + Words({2, 1}) + "a" + Words({1}) + "b" + end)};
 }
@@ -124,6 +143,11 @@ std::vector<Parser> Parsers() {
        {"ZK://h1:2181, [::1]/a/b/", "h1.example:1,h2/kafka",
         "uri='metadata-store:zk+null://a;b:1//k,c:2/k'", "a,b:2:/hbase"}},
       {"zookeeper_replies", CheckZooKeeperReply, ZooKeeperReplies()},
+      {"zookeeper_logins",
+       CheckZooKeeperLogin,
+       {"sasl=GSSAPI\nkeytab=k\nprincipal=a@B\nservice_principal=zk/_HOST\nca_file=c\n",
+        "sasl=digest-md5\nuser=u\npassword=p\ncert_file=c\nkey_file=k\n"
+        "acl=auth::cdrwa,x509:CN=a,O=b:r\n"}},
 #endif
       {"embedded_urls", CheckUrl, {"memory://name?scope=identity"}},
       {"paths", CheckPath, {"/", "/a/größe/.名前"}},

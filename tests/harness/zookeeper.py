@@ -16,7 +16,9 @@ import struct
 from . import base
 from .zookeeper_relay import Relay, receive_frame
 
-CLASS_PATH = "/usr/share/java/zookeeper.jar:/usr/share/java/slf4j-simple.jar"
+# Debian's jar names all that it needs but netty-codec, without which it cannot serve TLS.
+_SERVER = "zookeeper slf4j-simple netty-codec"
+CLASS_PATH = ":".join(f"/usr/share/java/{jar}.jar" for jar in _SERVER.split())
 _CURATOR = "curator-client curator-framework curator-recipes guava slf4j-nop zookeeper"
 CURATOR_CLASS_PATH = ":".join(f"/usr/share/java/{jar}.jar" for jar in _CURATOR.split())
 SUPER_DIGEST = "super:" + base64.b64encode(hashlib.sha1(b"super:secret").digest()).decode()

@@ -18,6 +18,8 @@ def receive_frame(connection: socket.socket) -> bytes:
     header = connection.recv(4, socket.MSG_WAITALL)
     if len(header) < 4:
         raise ConnectionError("the connection is closed")
+    if int.from_bytes(header) > 1 << 24:
+        raise ConnectionError("that is no frame")
     return header + connection.recv(int.from_bytes(header), socket.MSG_WAITALL)
 
 

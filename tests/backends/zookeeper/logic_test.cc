@@ -196,7 +196,7 @@ TEST(Syntax, CredentialsThatCannotWorkAreRefusedWithoutRepeatingThem) {
   std::vector<Credentials> bad = {Login("world:r"), Login("digest:bob:secret:x"), Login("auth::"),
                                   Login("ip:" + std::string(9000, '1') + ":r")};
   bad.emplace_back(Login("")).token = "secret";
-  bad.emplace_back(Login("")).tls = true;
+  bad.emplace_back(Login("")).cert_file = "app.pem";
   bad.emplace_back(Login("")).username = "";
   bad.emplace_back().acl = "auth::r";
   for (const Credentials& credentials : bad) {
