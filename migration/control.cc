@@ -97,6 +97,7 @@ absl::StatusOr<Flag> Flag::Parse(std::string_view text) {
   flag.reason = Text(*json, "reason");
   flag.excluded = Texts(*json, "excluded");
   flag.lacks = Texts(*json, "lacks");
+  flag.copy_early = (*json)["copyEarly"].AsBool().value_or(false);
   flag.epoch = (*json)["epoch"].AsInteger().value_or(0);
   flag.max_pause = milliseconds(
       std::clamp<std::int64_t>((*json)["maxPauseMs"].AsInteger().value_or(0), 0, kLongestPauseMs));
@@ -118,6 +119,7 @@ std::string Flag::Serialize() const {
   }
   if (!excluded.empty()) json.Set("excluded", Json::Array(excluded));
   if (!lacks.empty()) json.Set("lacks", Json::Array(lacks));
+  if (copy_early) json.Set("copyEarly", true);
   if (!reason.empty()) json.Set("reason", reason);
   return json.Dump();
 }
@@ -260,10 +262,12 @@ Future<std::vector<Member>> ReadMembers(std::shared_ptr<Session> session) {
     member.path = (*paths)[i];
     member.session = record->stat.session;
     member.is_guest = json["guest"].AsBool().value_or(false);
+    member.guest_of = ParseNumber<SessionId>(Text(json, "guestOf"), 16);
     member.label = LabelOf(record->value);
     member.is_operator = Text(json, "role") == "operator";
     member.reached = Text(json["probe"], "attempt");
     member.problem = Printable(Text(json["probe"], "problem"));
+    member.owes_early_copies = !json["probe"]["copied"].AsBool().value_or(true);
     member.acknowledged = Text(json, "acknowledged");
     member.via = Texts(json, "via");
     if (!json["capabilities"].is_null()) member.capabilities = Texts(json, "capabilities");

@@ -51,6 +51,8 @@ struct Flag {
   std::vector<std::string> excluded;
   // The capabilities that the move would take away, other than those that the operator gives up.
   std::vector<std::string> lacks;
+  // The target is the attempt's own, and clients may copy their ephemeral records before the pause.
+  bool copy_early = false;
 };
 
 // In the target: whose data this is. It is never deleted, since writes are guarded on its version.
@@ -127,10 +129,14 @@ struct Member {
   bool is_operator = false;
   // A client of another store, which has come to re-create its ephemeral records here.
   bool is_guest = false;
+  // That client's session in the other store. It says so once it has seen Flag::copy_early.
+  std::optional<SessionId> guest_of;
   // The last attempt whose target it has reached or failed to reach, and that it has paused for.
   std::string reached;
   std::string problem;
   std::string acknowledged;
+  // It follows Flag::copy_early, which release 0.1.0 does not, and has yet to do so for `reached`.
+  bool owes_early_copies = false;
   // The stores that it needs in order to start: its URL's, and those that forwarded it.
   std::vector<std::string> via;
   // Those that it uses or requires, by name. A client of release 0.1.0 does not say.

@@ -14,6 +14,7 @@ constexpr std::size_t kEntryBytes = 32;
 constexpr std::size_t kEntriesPerBucket = 1024;
 constexpr std::int64_t kMostBuckets = 1 << 20;
 constexpr std::size_t kPartsCached = 256;
+constexpr std::size_t kBucketsPerRead = 200;
 
 std::string IndexPath() { return fmt::format("{}/index", kVersionsPath); }
 
@@ -142,12 +143,18 @@ Future<std::unordered_map<PathKey, Lineage>> VersionTable::LoadAll() {
   if (counts->empty()) co_return MakeError(Error::kNotFound, "the target has no table of versions");
   std::unordered_map<PathKey, Lineage> all;
   for (std::size_t layer = 0; layer < counts->size(); ++layer) {
-    for (std::size_t bucket = 0; bucket < (*counts)[layer]; ++bucket) {
-      const auto bytes = co_await Load(BucketPath(layer, bucket));
-      METASTORE_CO_CHECK(bytes);
-      for (std::size_t offset = 0; offset + kEntryBytes <= (*bytes)->size();
-           offset += kEntryBytes) {
-        all[WordAt(**bytes, offset)] = LineageAt(**bytes, offset);
+    for (std::size_t bucket = 0; bucket < (*counts)[layer];) {
+      std::vector<std::string> paths;
+      while (bucket < (*counts)[layer] && paths.size() < kBucketsPerRead) {
+        paths.push_back(BucketPath(layer, bucket++));
+      }
+      const auto buckets = co_await retrying::ReadAll(session_, std::move(paths));
+      METASTORE_CO_CHECK(buckets);
+      for (const std::optional<Record>& record : *buckets) {
+        const std::string_view bytes = record ? record->value : std::string_view();
+        for (std::size_t offset = 0; offset + kEntryBytes <= bytes.size(); offset += kEntryBytes) {
+          all[WordAt(bytes, offset)] = LineageAt(bytes, offset);
+        }
       }
     }
   }

@@ -26,29 +26,115 @@ Future<void> CheckStillOwned(SessionPtr source, std::vector<std::string> paths) 
   co_return absl::OkStatus();
 }
 
-}  // namespace
+Write EphemeralCopyOf(Entry& original) {
+  Write write = Write::Put(original.path, std::move(original.record.value));
+  write.ephemeral = write.if_absent = true;
+  return write;
+}
 
-Future<void> CopyEphemerals(SessionPtr source, SessionPtr target, std::vector<Entry> originals,
-                            bool keep_versions) {
-  const Traits& traits = target->traits();
+std::size_t BytesOfPaths(const std::vector<Entry>& originals, const Traits& traits) {
   std::size_t bytes = 0;
   for (const Entry& original : originals) bytes += original.path.size() + traits.ephemeral_overhead;
-  if (traits.max_ephemeral_bytes != 0 && bytes > traits.max_ephemeral_bytes) {
-    co_return MakeError(Error::kOverloaded,
-                        fmt::format("there, one session's ephemeral paths may add up to {} bytes",
-                                    FormatCount(traits.max_ephemeral_bytes)));
+  return bytes;
+}
+
+bool HasRoomFor(const Traits& traits, std::size_t bytes) {
+  return traits.max_ephemeral_bytes == 0 || bytes <= traits.max_ephemeral_bytes;
+}
+
+// Whether the session may own paths of `bytes` beside those `outdated` copies that are still there.
+Future<void> CheckRoomForCopies(SessionPtr target, std::size_t bytes,
+                                std::vector<std::string> outdated) {
+  const Traits& traits = target->traits();
+  for (const std::string& path : outdated) bytes += path.size() + traits.ephemeral_overhead;
+  if (HasRoomFor(traits, bytes)) co_return absl::OkStatus();
+  const auto found = co_await retrying::ReadAll(target, outdated);
+  METASTORE_CO_CHECK(found);
+  for (std::size_t i = 0; i < outdated.size(); ++i) {
+    const std::optional<Record>& copy = (*found)[i];
+    if (copy && copy->stat.in_this_session) continue;
+    bytes -= outdated[i].size() + traits.ephemeral_overhead;
   }
+  if (HasRoomFor(traits, bytes)) co_return absl::OkStatus();
+  co_return MakeError(Error::kOverloaded,
+                      fmt::format("there, one session's ephemeral paths may add up to {} bytes",
+                                  FormatCount(traits.max_ephemeral_bytes)));
+}
+
+// Adds to `writes` what brings the early copies of `changed` up to date. They are read first: had a
+// create gone unanswered, an equal early copy would pass for proof that it has landed.
+Future<void> PlanRewrites(SessionPtr target, std::vector<Entry> changed,
+                          std::vector<Write>* writes) {
+  std::vector<std::string> paths;
+  paths.reserve(changed.size());
+  for (const Entry& original : changed) paths.push_back(original.path);
+  const auto found = co_await retrying::ReadAll(target, std::move(paths));
+  METASTORE_CO_CHECK(found);
+  for (std::size_t i = 0; i < changed.size(); ++i) {
+    const std::optional<Record>& copy = (*found)[i];
+    const bool ours = copy && copy->stat.in_this_session;
+    if (ours && copy->value == changed[i].record.value) continue;
+    Write& write = writes->emplace_back(EphemeralCopyOf(changed[i]));
+    write.if_absent = !ours;
+    if (ours) write.if_version = copy->stat.version;
+  }
+  co_return absl::OkStatus();
+}
+
+absl::Status UnansweredCopy(std::string_view path) {
+  return MakeError(Error::kOutcomeUnknown, "no answer to the write of " + Quote(path));
+}
+
+}  // namespace
+
+Future<EarlyCopies> CopyEphemeralsEarly(SessionPtr target, std::vector<Entry> originals) {
+  EarlyCopies copies;
+  if (!HasRoomFor(target->traits(), BytesOfPaths(originals, target->traits()))) co_return copies;
   std::vector<Write> writes;
+  writes.reserve(originals.size());
+  for (Entry& original : originals) writes.push_back(EphemeralCopyOf(original));
+  const auto outcomes = co_await retrying::CommitAll(target, std::move(writes));
+  METASTORE_CO_CHECK(outcomes);
+  std::vector<std::string> unanswered;
+  for (std::size_t i = 0; i < originals.size(); ++i) {
+    const Error kind = ErrorOf((*outcomes)[i]);
+    if (kind == Error::kOutcomeUnknown) unanswered.push_back(originals[i].path);
+    if (kind != Error::kNone && kind != Error::kOutcomeUnknown) continue;
+    copies.emplace(std::move(originals[i].path), originals[i].record.stat.revision);
+  }
+  const auto found = co_await retrying::ReadAll(target, unanswered);
+  METASTORE_CO_CHECK(found);
+  for (std::size_t i = 0; i < unanswered.size(); ++i) {
+    if (!(*found)[i] || !(*found)[i]->stat.in_this_session) co_return UnansweredCopy(unanswered[i]);
+  }
+  co_return copies;
+}
+
+Future<void> CopyEphemerals(SessionPtr source, SessionPtr target, std::vector<Entry> originals,
+                            EarlyCopies early, bool keep_versions) {
+  METASTORE_CHECK(early.empty() || !keep_versions);
+  const Traits& traits = target->traits();
+  const std::size_t bytes = BytesOfPaths(originals, traits);
+  std::vector<Write> writes;
+  std::vector<Entry> changed;
   std::int64_t highest = 0;
   for (Entry& original : originals) {
-    Write& write = writes.emplace_back(Write::Put(original.path, std::move(original.record.value)));
-    write.ephemeral = write.if_absent = true;
+    if (const auto copy = early.extract(original.path)) {
+      if (copy.mapped() != original.record.stat.revision) changed.push_back(std::move(original));
+      continue;
+    }
+    Write& write = writes.emplace_back(EphemeralCopyOf(original));
     const std::int64_t version = original.record.stat.version.number();
     if (keep_versions && target->traits().imports_versions && version >= 0) {
       write.import_version = version;
       highest = std::max(highest, version);
     }
   }
+  std::vector<std::string> outdated;
+  for (const auto& [path, revision] : early) outdated.push_back(path);
+  absl::Status status = co_await CheckRoomForCopies(target, bytes, std::move(outdated));
+  if (status.ok()) status = co_await PlanRewrites(target, std::move(changed), &writes);
+  METASTORE_CO_CHECK(status);
   // Raise the target's versions above the imported ones, so that a later write of a copy gets a
   // higher revision. Pulsar's coordinator does not do that for us.
   if (highest > 0) {
@@ -81,8 +167,9 @@ Future<void> CopyEphemerals(SessionPtr source, SessionPtr target, std::vector<En
     METASTORE_CO_CHECK(owned);
     const auto found = co_await retrying::ReadAll(target, paths);
     METASTORE_CO_CHECK(found);
-    // The target is read first. Whoever made a copy there had shut its gate, so it takes over no
-    // original after this, and the source's answer stays true.
+    // The target is read first. Whoever made a copy there in the pause takes over no original after
+    // this, so the source's answer stays true. Whoever made one early still may, and then the
+    // coordinator finds that the copy has the wrong owner.
     const auto in_source = co_await retrying::ReadAll(source, std::move(paths));
     METASTORE_CO_CHECK(in_source);
 
@@ -91,13 +178,10 @@ Future<void> CopyEphemerals(SessionPtr source, SessionPtr target, std::vector<En
     writes.clear();
     for (std::size_t i = 0; i < unsettled.size(); ++i) {
       const std::optional<Record>& record = (*found)[i];
-      if (record && record->stat.in_this_session) continue;
+      if (record && record->stat.in_this_session && record->value == unsettled[i].value) continue;
       // An unanswered write that has not landed yet may land after its lock is released, and bring
       // the record back. Only the end of the target session prevents that, and this error ends it.
-      if (in_doubt[i]) {
-        co_return MakeError(Error::kOutcomeUnknown,
-                            "no answer to the write of " + Quote(unsettled[i].path));
-      }
+      if (in_doubt[i]) co_return UnansweredCopy(unsettled[i].path);
       if (!(*in_source)[i] || !(*in_source)[i]->stat.in_this_session) continue;
       Write& write = writes.emplace_back(std::move(unsettled[i]));
       write.if_absent = !record;

@@ -1,5 +1,9 @@
+// A client copies its ephemeral records itself, since only its own session can own the copies.
 #pragma once
 
+#include <cstdint>
+#include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "core/retrying.h"
@@ -8,10 +12,18 @@ namespace metastore::internal {
 
 using retrying::SessionPtr;
 
-// Makes a record in `target` for each of `originals`, the ephemeral records of `source`. A client
-// does this itself in a migration's pause, since only its own session can own them.
+// The paths at which a session has made an early copy, each with its original's revision.
+using EarlyCopies = std::unordered_map<std::string, std::int64_t>;
+
+// Copies as many of `originals` as nothing is in the way of, while the source still takes writes.
+// After an error a write may be on its way, which only the end of the session `target` stops.
+Future<EarlyCopies> CopyEphemeralsEarly(SessionPtr target, std::vector<Entry> originals);
+
+// Makes a record in `target` for each of `originals`, the ephemeral records of `source`, unless it
+// is unchanged since its `early` copy. Call it in a migration's pause. It deletes no outdated copy:
+// where versions repeat, that could hit the one that another client has just made.
 // `keep_versions` is for a move by Pulsar's coordinator, which keeps no table of old versions.
 Future<void> CopyEphemerals(SessionPtr source, SessionPtr target, std::vector<Entry> originals,
-                            bool keep_versions);
+                            EarlyCopies early, bool keep_versions);
 
 }  // namespace metastore::internal

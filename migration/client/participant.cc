@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include "core/text.h"
-#include "migration/client/ephemeral_copies.h"
 #include "migration/selection.h"
 
 namespace metastore::internal {
@@ -27,6 +26,10 @@ void Participant::Become(State next) {
 void Participant::ContainWrites(bool contain) {
   if (!source_ || !source_->session->traits().fences) return;
   source_->session->Call(&Backend::ContainWrites, contain).Detach();
+}
+
+void Participant::CopyEarly() {
+  if (source_ && !std::exchange(may_copy_early_, true)) wake_.Notify();
 }
 
 void Participant::Prepare() {
@@ -72,9 +75,12 @@ Background Participant::Run() {
     // Once copying has begun, we cannot try again on another target session. The server deletes the
     // ephemeral copies with the session that was just closed, and the coordinator may already have
     // seen them, and so commit without them. Report the failure instead, and DualStore gives up.
-    if (bound() || (hopeless && state_ == State::kPaused && flag_.ours())) {
+    // Nor can we while an early copy may be on its way, since it could land after the final check.
+    const bool writing = early_ == Early::kWriting;
+    if (bound() || writing || (hopeless && state_ == State::kPaused && flag_.ours())) {
       broken_ = Annotate(status, "cannot prepare " + flag_.target);
       changed_();
+      if (writing && !over()) (void)co_await ReportProbe(MessageOf(status));
       break;
     }
     if (hopeless) (void)co_await ReportProbe(MessageOf(status));
@@ -89,6 +95,8 @@ Background Participant::Run() {
 Future<void> Participant::OpenTarget() {
   const absl::StatusOr<Url> url = Url::Parse(flag_.target);
   METASTORE_CO_CHECK(url);
+  early_ = Early::kNothing;
+  early_copies_.clear();
   session_ = core_->NewSession(*url, /*read_only=*/source_ == nullptr);
   auto opening = WatchedSession::Open(session_, [weak = weak_from_this()] {
     if (const auto self = weak.lock()) self->wake_.Notify();
@@ -111,6 +119,10 @@ Future<void> Participant::OpenTarget() {
 Future<void> Participant::FollowTarget() {
   if (state_ == State::kProbing) (void)co_await ReportProbe("");
   while (!over()) {
+    if (may_copy_early_ && early_ == Early::kNothing) {
+      const absl::Status status = co_await MakeEarlyCopies();
+      METASTORE_CO_CHECK(status);
+    }
     if (state_ == State::kPaused) {
       const absl::Status status = co_await Acknowledge();
       METASTORE_CO_CHECK(status);
@@ -132,8 +144,38 @@ Future<void> Participant::FollowTarget() {
 Future<void> Participant::ReportProbe(std::string problem) {
   if (!source_ || !flag_.ours()) return Succeeded();
   Json probe = Json::Object().Set("attempt", flag_.attempt);
-  if (!problem.empty()) probe.Set("problem", std::move(problem));
+  if (problem.empty()) {
+    probe.Set("copied", early_ == Early::kDone);
+  } else {
+    probe.Set("problem", std::move(problem));
+  }
   return source_->session->UpdateMemberRecord("probe", std::move(probe));
+}
+
+// Locks do not rest on these copies until Acknowledge has compared them with their originals.
+Future<void> Participant::MakeEarlyCopies() {
+  Json owner(fmt::format("{:016x}", source_->session->id()));
+  const absl::Status named = co_await session_->UpdateMemberRecord("guestOf", owner);
+  METASTORE_CO_CHECK(named);
+  if (state_ != State::kProbing) {
+    early_ = Early::kDone;
+    co_return absl::OkStatus();
+  }
+  auto originals = co_await core_->dispatcher().ephemerals()->Collect(source_->session);
+  METASTORE_CO_CHECK(originals);
+  if (over()) co_return Withdrawn();
+  // Only the coordinator deletes a copy that is outdated, and it does not look at these paths.
+  const Exclusions excluded(flag_.excluded);
+  std::erase_if(*originals, [&](const Entry& original) {
+    return !IsData(original.path) || excluded.Find(original.path) != nullptr;
+  });
+  early_ = Early::kWriting;
+  auto copies = co_await CopyEphemeralsEarly(session_, *std::move(originals));
+  METASTORE_CO_CHECK(copies);
+  early_copies_ = *std::move(copies);
+  early_ = Early::kDone;
+  if (state_ == State::kProbing) (void)co_await ReportProbe("");
+  co_return absl::OkStatus();
 }
 
 Future<void> Participant::Acknowledge() {
@@ -150,8 +192,8 @@ Future<void> Participant::Acknowledge() {
     co_return MakeError(Error::kMigrationFailed,
                         fmt::format("it holds {}, which is excluded", Quote(original.path)));
   }
-  const absl::Status created =
-      co_await CopyEphemerals(source_->session, session_, *std::move(originals), !flag_.ours());
+  const absl::Status created = co_await CopyEphemerals(
+      source_->session, session_, *std::move(originals), std::move(early_copies_), !flag_.ours());
   METASTORE_CO_CHECK(created);
   if (over()) co_return Withdrawn();
   Become(State::kPrepared);

@@ -2,8 +2,10 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 
 #include "core/store_core.h"
+#include "migration/client/ephemeral_copies.h"
 #include "migration/client/watched_session.h"
 
 namespace metastore::internal {
@@ -23,6 +25,8 @@ class Participant : public std::enable_shared_from_this<Participant> {
         wake_(*core_->loop()) {}
 
   Background Run();
+  // Call once the flag allows it. It is idempotent.
+  void CopyEarly();
   // Call with the write gate shut. It is idempotent.
   void Prepare();
   // Closes the target session, which deletes the copies. After HandOver it does nothing.
@@ -40,12 +44,15 @@ class Participant : public std::enable_shared_from_this<Participant> {
  private:
   // It passes through these in order, or skips to the last.
   enum class State {
-    kProbing,   // the source still takes writes; it only shows that it can reach the target
+    kProbing,   // the source still takes writes; it shows that it can reach the target
     kPaused,    // it has been asked to prepare, and may yet try another target session
     kCopying,   // from here on, locks are valid only while both sessions are
     kPrepared,  // the target session has a copy of every ephemeral record
     kOver,
   };
+
+  // What the present target session has done about Flag::copy_early.
+  enum class Early { kNothing, kWriting, kDone };
 
   bool over() const { return state_ == State::kOver; }
   bool bound() const { return state_ == State::kCopying || state_ == State::kPrepared; }
@@ -53,6 +60,7 @@ class Participant : public std::enable_shared_from_this<Participant> {
   void ContainWrites(bool contain);
   Future<void> OpenTarget();
   Future<void> FollowTarget();
+  Future<void> MakeEarlyCopies();
   Future<void> Acknowledge();
   Future<void> ReportProbe(std::string problem);
 
@@ -66,6 +74,9 @@ class Participant : public std::enable_shared_from_this<Participant> {
   // The target session, and its watches once it is open.
   std::shared_ptr<Session> session_;
   std::shared_ptr<WatchedSession> target_;
+  bool may_copy_early_ = false;
+  Early early_ = Early::kNothing;
+  EarlyCopies early_copies_;
   std::optional<Marker> committed_;
   absl::Status broken_;
 };

@@ -65,7 +65,9 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   Future<void> Propose();
   Future<void> ConfirmEmpty();
   Future<void> CatchUp();
+  Future<void> AskForEarlyCopies();
   Future<void> PauseWriters();
+  Future<void> ReadGuests();
   Future<void> CopyRemainder();
   Future<void> Commit();
   Future<void> EndRehearsal();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <limits>
 #include <memory>
 #include <optional>
@@ -11,9 +12,10 @@
 
 #include "core/retrying.h"
 #include "migration/coordinator/checkpoint.h"
+#include "migration/coordinator/copy_ledger.h"
 #include "migration/coordinator/counters.h"
+#include "migration/coordinator/ephemeral_tally.h"
 #include "migration/selection.h"
-#include "migration/versions.h"
 
 namespace metastore::internal {
 
@@ -56,24 +58,26 @@ class Copier {
   Future<void> ClearRoot();
 
   // Stores what has changed in the table of versions.
-  Future<void> SaveVersions();
+  Future<void> SaveVersions() {
+    return ledger_.Save(setup_.target, setup_.guard, setup_.attempt, setup_.checkpoint);
+  }
 
-  std::uint64_t CountRecords() const;
-  // Ephemeral records of the source that their owners have not copied, as of the last round.
-  const std::set<std::string>& uncopied_ephemerals() const { return uncopied_ephemerals_; }
-  // Whether a write of the last round went unanswered. Too many such rounds in a row are an error.
-  bool in_doubt() const { return unanswered_rounds_ != 0; }
+  // Call before clients are asked to copy their ephemeral records while the source still changes.
+  void ExpectEarlyCopies() { early_copies_ = true; }
+
+  std::uint64_t CountRecords() const { return ledger_.CountCopies(); }
+  // As of the last round.
+  EphemeralTally& ephemerals() { return ephemerals_; }
+  // Whether a write of the last round went unanswered, or was refused for what should be a passing
+  // cause. Too many such rounds in a row are an error.
+  bool in_doubt() const { return setbacks_ != 0; }
   // One of the paths that the last round handled.
   const std::string& last_changed() const { return last_changed_; }
 
  private:
-  struct Tracked {
-    Lineage lineage;
-    // The surveys that last met it.
-    std::uint32_t in_source = 0;
-    std::uint32_t in_target = 0;
-  };
+  using Records = std::vector<std::optional<Record>>;
 
+  // Events, counters and the root: copier.cc.
   Future<void> StartWatch(const std::shared_ptr<Session>& session, Subscription& watch);
   void OnEvent(const Event& event, bool in_source);
   void OnStrayKey(const std::string& key);
@@ -81,18 +85,23 @@ class Copier {
   void Track(const std::string& path, const Stat& source, std::int64_t target_revision);
   void Forget(PathKey key);
   Write CopyOf(const std::string& path, Record original);
-
-  Future<void> Survey();
-  Future<void> TakeSourcePage(std::vector<Entry> page);
-  Future<void> TakeImport();
-  Future<void> Import(std::vector<Write> writes, std::vector<Stat> originals);
-  Future<void> TakeTargetPage(const std::vector<Entry>& page);
+  bool MayBeBelowCopy(const absl::Status& refusal) const;
+  absl::Status CheckCopyOutcome(const absl::Status& outcome, const std::string& path, bool creates);
   Future<void> CarryCounters();
   Future<void> ReadCounter(std::string parent, Counters* found);
   Future<bool> CarryRoot();
-  Future<void> Admit(const std::vector<std::string>& paths,
-                     const std::vector<std::optional<Record>>& records);
-  absl::Status CheckCopyOutcome(const absl::Status& outcome, const std::string& path, bool creates);
+
+  // Both stores, whole: copier_survey.cc.
+  Future<void> Survey();
+  Future<void> TakeSourcePage(std::vector<Entry> page);
+  Future<void> AwaitImports(std::size_t most);
+  Future<void> Import(std::vector<Write> writes, std::vector<Stat> originals);
+  Future<void> TakeTargetPage(const std::vector<Entry>& page);
+
+  // Dirty paths: copier_sync.cc.
+  Future<void> ReadBoth(const std::vector<std::string>& paths, Records* sources, Records* targets);
+  bool IsVetted(const std::string& path, const Stat& stat);
+  Future<void> Admit(const std::vector<std::string>& paths, const Records& records);
   Future<void> Sync(std::vector<std::string> paths);
   bool IsCopy(const std::string& path, const Record& source, const Record& target) const;
   absl::StatusOr<std::optional<Write>> Remedy(const std::string& path, std::optional<Record> source,
@@ -103,13 +112,14 @@ class Copier {
   Subscription target_watch_;
   Subscription stray_keys_;
 
-  std::unordered_map<PathKey, Tracked> tracked_;
+  CopyLedger ledger_;
   std::uint32_t survey_ = 0;
   bool needs_survey_ = true;
   std::uint64_t surveyed_ = 0;
-  Future<void> importing_ = Succeeded();
+  std::deque<Future<void>> imports_;
   std::unordered_set<std::string> dirty_;
-  std::set<std::string> uncopied_ephemerals_;
+  EphemeralTally ephemerals_;
+  bool early_copies_ = false;
   std::string last_changed_;
   std::size_t largest_value_ = 1;
   // Records of the source that are neither taken nor in a skipped subtree. Recount needs them.
@@ -118,9 +128,9 @@ class Copier {
   // does not show a placement, so an equal value is not enough for these.
   std::unordered_map<PathKey, std::int64_t> placed_;
   bool wrote_root_ = false;
-  // The error of a write that went unanswered in this round, and how many rounds in a row had one.
-  absl::Status unanswered_;
-  int unanswered_rounds_ = 0;
+  // The error that puts this round in doubt, and how many rounds in a row had one.
+  absl::Status setback_;
+  int setbacks_ = 0;
   // The create of each of these was never answered. It may land until the marker is made active,
   // and in a target that cannot guard, even later. A target with fences has none, since TakeOver
   // has contained our writes.
@@ -131,10 +141,6 @@ class Copier {
   std::set<std::string> dirty_counters_;
   std::int64_t highest_version_ = 0;
   std::int64_t raised_to_ = 0;
-
-  VersionTableWriter table_;
-  // Since the table's first layer was saved.
-  std::optional<std::unordered_set<PathKey>> unsaved_;
 };
 
 }  // namespace metastore::internal

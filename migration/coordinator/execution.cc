@@ -14,6 +14,8 @@ namespace {
 // The pre-copy ends once a round has this little to do, or stops gaining on the writers.
 constexpr std::size_t kLittleWork = 100;
 constexpr int kMostRounds = 100;
+// Copying fewer ephemeral records than this adds nothing to the pause.
+constexpr std::size_t kFewestToCopyEarly = 64;
 constexpr Duration kLongestWaitForEphemerals = std::chrono::seconds(1);
 
 }  // namespace
@@ -63,6 +65,7 @@ Future<void> Attempt::Copy() {
   }
   if (status.ok() && !options_.offline) {
     status = co_await CatchUp();
+    if (status.ok()) status = co_await AskForEarlyCopies();
     if (status.ok()) status = co_await copier_->SaveVersions();
     if (status.ok()) status = co_await CatchUp();
   }
@@ -145,6 +148,29 @@ Future<void> Attempt::CatchUp() {
   co_return stopped_;
 }
 
+// Has the clients copy their ephemeral records now, and verifies those copies, so that the pause is
+// left with what changes meanwhile. Nothing rests on it: the pause copies whatever is missing.
+Future<void> Attempt::AskForEarlyCopies() {
+  // Pulsar's brokers have no member records, by which the owners of copies are checked.
+  if (control_.pulsar || copier_->ephemerals().size() < kFewestToCopyEarly) co_return stopped_;
+  copier_->ExpectEarlyCopies();
+  flag_.copy_early = true;
+  const absl::Status asked = co_await SetPhase(flag_.phase);
+  METASTORE_CO_CHECK(asked);
+  const auto owes = [this](const Member& member) {
+    return member.reached == flag_.attempt && member.owes_early_copies;
+  };
+  for (const Time deadline = Now() + options_.max_pause; stopped_.ok() && Now() < deadline;) {
+    const auto members = co_await ReadMembers(source_);
+    METASTORE_CO_CHECK(members);
+    if (std::ranges::none_of(*members, owes)) break;
+    ExpectProgress();
+    (void)co_await wake_.Wait(std::min(deadline, Now() + std::chrono::seconds(1)));
+  }
+  METASTORE_CO_CHECK(stopped_);
+  co_return co_await CatchUp();
+}
+
 Future<void> Attempt::PauseWriters() {
   Progress(Activity::kPausing, 0).IgnoreError();
   paused_at_ = Now();
@@ -166,7 +192,14 @@ Future<void> Attempt::PauseWriters() {
   std::vector<Future<void>> stores;
   stores.push_back(ShutOutFormerMembers(source_));
   stores.push_back(ShutOutFormerMembers(target_));
+  if (flag_.copy_early) stores.push_back(ReadGuests());
   co_return co_await AllOf(std::move(stores));
+}
+
+Future<void> Attempt::ReadGuests() {
+  const auto guests = co_await ReadMembers(target_);
+  if (guests.ok()) copier_->ephemerals().CheckOwnersAgainst(*guests);
+  co_return guests.status();
 }
 
 // Ends with a round that finds the stores equal.
@@ -184,7 +217,7 @@ Future<void> Attempt::CopyRemainder() {
       co_return Failed(fmt::format("a client that does not take part keeps writing {}; stop it",
                                    Quote(copier_->last_changed())));
     }
-    const std::set<std::string>& alone = copier_->uncopied_ephemerals();
+    const std::vector<std::string> alone = copier_->ephemerals().Uncopied();
     if (alone.empty() && std::exchange(recounted, true)) co_return absl::OkStatus();
     if (alone.empty()) {
       const auto complete = co_await copier_->Recount();
@@ -197,7 +230,7 @@ Future<void> Attempt::CopyRemainder() {
       co_return Failed(fmt::format(
           "no client re-created the ephemeral record {}{}; stop its owner, which does not take "
           "part",
-          Quote(*alone.begin()),
+          Quote(alone.front()),
           alone.size() > 1 ? fmt::format(" and {} more", FormatCount(alone.size() - 1)) : ""));
     }
     (void)co_await wake_.Wait(Now() + milliseconds(50));

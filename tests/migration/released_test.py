@@ -14,6 +14,7 @@ from tests.cli.harness import PATIENCE, Running, wait_for
 from tests.harness.base import ROOT
 
 BUSY = "held by"
+MANY = 40
 TURN = 'echo enter $METASTORE_FENCE >> "$0"; sleep 0.02; echo leave $METASTORE_FENCE >> "$0"'
 
 
@@ -77,6 +78,13 @@ class MixedFleetTest(unittest.TestCase):
         self.assertEqual(len(tokens), len(clients))
         return tokens
 
+    def hold_many(self, client, parent):
+        """With so many from each release, today's coordinator asks for early copies."""
+        shell = self.start(client, "shell")
+        for number in range(MANY):
+            shell.send(f"put {parent}/r{number} x --ephemeral")
+            shell.reply()
+
     def share_and_move(self, source, target, coordinator):
         self.url = source.new_url()
         pairs = {"old": (self.old, self.new), "new": (self.new, self.old)}
@@ -84,6 +92,7 @@ class MixedFleetTest(unittest.TestCase):
         holders, tokens, queues = {}, {}, {}
         for name, (first, second) in pairs.items():
             self.must(first, "put", f"/data/{name}", name)
+            self.hold_many(first, f"/many/{name}")
             holders[name] = self.start(first, "hold", f"/resource/{name}", name)
             tokens[name] = holders[name].event("held")["token"]
             self.assertIn(BUSY, self.call(second, "hold", f"/resource/{name}", "rival").stderr)
@@ -97,6 +106,7 @@ class MixedFleetTest(unittest.TestCase):
 
         for name, (_, second) in pairs.items():
             self.assertEqual(self.must(second, "get", f"/data/{name}"), name)
+            self.assertEqual(len(self.must(second, "ls", f"/many/{name}").split()), MANY)
             self.assertIn(BUSY, self.call(second, "hold", f"/resource/{name}", "rival").stderr)
             holders[name].interrupt()
             # It was never suspended or lost on the way.

@@ -1,6 +1,6 @@
 simulation_lib = static_library('simulation',
   'simulation.cc', 'faults.cc', 'data_workloads.cc', 'history_workloads.cc', 'lock_workloads.cc',
-  'barrier_workloads.cc', 'journal_workload.cc', 'queue_workload.cc',
+  'barrier_workloads.cc', 'ephemeral_workload.cc', 'journal_workload.cc', 'queue_workload.cc',
   'sweep_workload.cc', 'transfer_workload.cc',
   include_directories: includes, dependencies: common_deps)
 

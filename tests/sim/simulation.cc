@@ -222,7 +222,9 @@ void Simulation::ChooseWorkloads() {
   }
   for (std::size_t count = 1 + Below(2); count > 0; --count) add(Pick(kOffers));
   if (faulty_ && OneIn(8)) add({"raises", Raises});
-  if (!OneIn(3)) add({"migrations", Migrations});
+  if (OneIn(3)) return;
+  add({"migrations", Migrations});
+  if (OneIn(2)) add({"ephemeral records", EphemeralRecords});
 }
 
 Server& Simulation::AddServer() {

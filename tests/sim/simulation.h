@@ -216,6 +216,7 @@ std::unique_ptr<Workload> Journals(Simulation& sim);
 std::unique_ptr<Workload> WorkQueues(Simulation& sim);
 std::unique_ptr<Workload> Barriers(Simulation& sim);
 std::unique_ptr<Workload> DoubleBarriers(Simulation& sim);
+std::unique_ptr<Workload> EphemeralRecords(Simulation& sim);
 std::unique_ptr<Workload> Migrations(Simulation& sim);
 std::unique_ptr<Workload> Raises(Simulation& sim);
 std::unique_ptr<Workload> Restores(Simulation& sim);
