@@ -31,6 +31,8 @@ public_deps = [
 # What any source may use. A backend's own libraries stay in its folder, so that turning it on or
 # off does not change how the rest is compiled.
 common_deps = public_deps + [
+  dependency('absl_flat_hash_map', include_type: 'system'),
+  dependency('absl_flat_hash_set', include_type: 'system'),
   dependency('absl_strings', include_type: 'system'),
   dependency('fmt', include_type: 'system'),
   dependency('spdlog', include_type: 'system'),

@@ -1,112 +1,163 @@
-// A call on its way from a Store or a recipe to the Dispatcher.
+// A call on its way from a Store or a recipe to the Dispatcher, and its answer on the way back.
 #pragma once
 
-#include <metastore/backend.h>
-#include <metastore/store.h>
-
-#include <functional>
-#include <list>
 #include <map>
 #include <memory>
 #include <span>
+#include <utility>
 #include <variant>
 
-#include "core/tenure.h"
+#include "core/requests.h"
 
 namespace metastore::internal {
 
-struct TransactionCall {
-  std::vector<Write> operations;
-  // Those of the operations, each once. A sequential put has none yet.
-  std::vector<std::string> paths;
-  // Set when the call succeeds.
-  std::vector<Written> results;
+class Call;
+class CallQueue;
+class StoreCore;
+
+// A counted reference to a Call. The count is not atomic: a call has one reference when it crosses
+// to the loop, and belongs to the loop from then on.
+class CallRef {
+ public:
+  CallRef() = default;
+  explicit CallRef(Call& call);
+  CallRef(const CallRef&) = delete;
+  CallRef& operator=(const CallRef&) = delete;
+  CallRef(CallRef&& other) noexcept : call_(std::exchange(other.call_, nullptr)) {}
+  CallRef& operator=(CallRef&& other) noexcept {
+    std::swap(call_, other.call_);
+    return *this;
+  }
+  ~CallRef();
+
+  Call& operator*() const { return *call_; }
+  Call* operator->() const { return call_; }
+
+ private:
+  Call* call_ = nullptr;
 };
 
-// A put, a delete or a transaction.
-struct WriteCall {
-  explicit WriteCall(Write what) : write(std::move(what)) {}
+// A call's place in a CallList.
+struct CallLinks {
+  Call* previous = nullptr;
+  Call* next = nullptr;
+};
 
-  std::span<Write> operations() {
-    return transaction ? transaction->operations : std::span(&write, 1);
+struct FutureAccess {
+  template <typename T>
+  static Future<T> Of(std::shared_ptr<FutureState<T>> state) {
+    return Future<T>(std::move(state));
   }
-  std::span<const Write> operations() const {
-    return transaction ? std::span<const Write>(transaction->operations) : std::span(&write, 1);
-  }
-  // Those on which the call keeps its place among other calls.
+};
+
+// A call, the state of its future and its places in the queues are one allocation. The type of the
+// future says what the request is for:
+//
+//   ReadCall   void: wait for a session   optional<Record>: get   vector<string>: list
+//   WriteCall  void: a user's delete      Written: any write      vector<Written>: a transaction
+class Call {
+ public:
+  // `home` is as for a Promise. If the last reference goes first, the future gets kClosed.
+  template <typename T, typename Request>
+  static std::pair<CallRef, Future<T>> Make(Request request, std::shared_ptr<Executor> home);
+
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+
+  bool writes() const { return std::holds_alternative<WriteCall>(request_); }
+  WriteCall& as_write() { return std::get<WriteCall>(request_); }
+  const WriteCall& as_write() const { return std::get<WriteCall>(request_); }
+  const ReadCall& as_read() const { return std::get<ReadCall>(request_); }
+  const std::string& path() const { return writes() ? as_write().write.path : as_read().path; }
+  // Those on which it keeps its place among other calls.
   std::span<const std::string> paths() const {
-    if (transaction) return transaction->paths;
-    return {&write.path, write.sequential ? 0U : 1U};
+    return writes() ? as_write().paths() : std::span(&as_read().path, 1);
   }
-
-  // Of a transaction, this holds only the guard, and one of the paths.
-  Write write;
-  std::shared_ptr<TransactionCall> transaction;
-  std::optional<Duration> timeout;
-  // If set, the write is sent only while this lasts, and otherwise fails with kSessionLost.
-  std::shared_ptr<const Tenure> tenure;
-  // If set, it is asked just before the write is sent. An error fails the write unsent.
-  std::function<absl::Status()> precondition;
-};
-
-// Checks a user's write against the rules in store.h, and gives the call for it.
-absl::StatusOr<WriteCall> MakePut(std::string_view path, std::string value,
-                                  const PutOptions& options);
-absl::StatusOr<WriteCall> MakeDelete(std::string_view path, const DeleteOptions& options);
-
-// What a call counts for in a batch, and against the limit on pending bytes.
-inline std::size_t SizeOf(const WriteCall& call) {
-  std::size_t bytes = call.write.guard ? call.write.guard->path.size() : 0;
-  for (const Write& write : call.operations()) bytes += write.path.size() + write.value.size();
-  return bytes;
-}
-
-struct Call {
-  using Queue = std::list<std::shared_ptr<Call>>;
-  struct Ready {
-    Promise<void> promise;
-  };
-  struct Get {
-    Promise<std::optional<Record>> promise;
-  };
-  struct Children {
-    Promise<std::vector<std::string>> promise;
-  };
-  // A put or a transaction, or a delete from inside the library.
-  struct Submit {
-    Promise<Written> promise;
-  };
-  struct Delete {
-    Promise<void> promise;
-  };
-
-  template <typename Kind>
-  Call(Kind kind, WriteCall what) : reply(std::move(kind)), request(std::move(what)) {}
-
-  const std::string& path() const { return request.write.path; }
-  bool writes() const {
-    return std::holds_alternative<Submit>(reply) || std::holds_alternative<Delete>(reply);
+  std::optional<Duration> timeout() const {
+    return writes() ? as_write().timeout : as_read().options.timeout;
   }
+  // What it counts for in a batch, and against the limit on pending bytes.
+  std::size_t size() const { return writes() ? SizeOf(as_write()) : path().size(); }
 
-  std::variant<Ready, Get, Children, Submit, Delete> reply;
-  // A read uses only its path and timeout.
-  WriteCall request;
-  bool fresh = false;
-  // What Admission counted, for a user's call.
+  template <typename T>
+  bool gives() const {
+    return std::holds_alternative<FutureState<T>*>(reply_);
+  }
+  // Exactly one of these completes the future.
+  template <typename T, typename Value>
+  void Give(Value&& value) {
+    FutureState<T>& state = *std::get<FutureState<T>*>(reply_);
+    state.result = std::forward<Value>(value);
+    state.MarkReady();
+  }
+  // `status` may be OK only if the call gives void.
+  void End(const absl::Status& status);
+
+  // For a user's call: the store that it is on its way to, and what Admission counted.
+  std::shared_ptr<StoreCore> destination;
   std::optional<std::size_t> charge;
 
  private:
+  friend class CallQueue;
+  friend class CallRef;
+  friend class Deadlines;
   friend class Dispatcher;
   friend class Turns;
-  bool done = false;
-  bool sent = false;
-  // It has the turn of each of its paths, or is waiting for `turns_awaited` of them.
-  bool joined = false;
-  int turns_awaited = 0;
-  Time arrived;
-  std::multimap<Time, Call*>::iterator deadline;
-  Queue* queue = nullptr;
-  Queue::iterator position;
+  template <typename T>
+  struct Block;
+
+  template <typename T, typename Request>
+  Call(FutureState<T>* reply, Request&& request)
+      : reply_(reply), request_(std::forward<Request>(request)) {}
+  ~Call() = default;
+  void OnUnreferenced();
+
+  std::variant<FutureState<void>*, FutureState<std::optional<Record>>*,
+               FutureState<std::vector<std::string>>*, FutureState<Written>*,
+               FutureState<std::vector<Written>>*>
+      reply_;
+  // Keeps the allocation while there is a CallRef. The future has a share of it too.
+  std::shared_ptr<FutureCore> block_;
+  int references_ = 0;
+
+  bool done_ = false;
+  bool sent_ = false;
+  // It has the turn of each of its paths, or is waiting for `turns_awaited_` of them.
+  bool joined_ = false;
+  int turns_awaited_ = 0;
+  CallQueue* queue_ = nullptr;
+  CallLinks in_queue_;
+  Time arrived_;
+  Time deadline_;
+  // Deadlines keeps it in one of these two places.
+  CallLinks by_arrival_;
+  std::optional<std::multimap<Time, Call*>::iterator> by_deadline_;
+
+  std::variant<ReadCall, WriteCall> request_;
 };
+
+template <typename T>
+struct Call::Block : FutureState<T> {
+  template <typename Request>
+  Block(std::in_place_t /*tag*/, Request&& request)
+      : call(static_cast<FutureState<T>*>(this), std::forward<Request>(request)) {}
+
+  Call call;
+};
+
+template <typename T, typename Request>
+std::pair<CallRef, Future<T>> Call::Make(Request request, std::shared_ptr<Executor> home) {
+  auto block = std::make_shared<Block<T>>(std::in_place, std::move(request));
+  block->home = std::move(home);
+  Call& call = block->call;
+  call.block_ = block;
+  return {CallRef(call), FutureAccess::Of<T>(std::move(block))};
+}
+
+inline CallRef::CallRef(Call& call) : call_(&call) { ++call.references_; }
+
+inline CallRef::~CallRef() {
+  if (call_ != nullptr && --call_->references_ == 0) call_->OnUnreferenced();
+}
 
 }  // namespace metastore::internal

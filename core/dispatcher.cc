@@ -11,82 +11,68 @@ namespace metastore::internal {
 namespace {
 
 constexpr std::size_t kMaxListingsInFlight = 256;
-constexpr Duration kLongestTimeout = std::chrono::hours(24 * 365);
 
 }  // namespace
 
 Dispatcher::Dispatcher(std::shared_ptr<EventLoop> loop, const Options& options,
                        Admission& admission)
     : loop_(std::move(loop)),
-      default_timeout_(options.timeout),
       read_only_(options.read_only),
       admission_(admission),
+      deadlines_(options.timeout),
       deadline_timer_(*loop_),
       retry_timer_(*loop_),
       retry_delays_(kRequestRetry) {}
 
 // Queues.
 
-void Dispatcher::Add(const std::shared_ptr<Call>& call) {
+void Dispatcher::Add(Call& call) {
   AssertOnLoop(*loop_);
-  call->arrived = loop_->Now();
-  const Time deadline = call->arrived + std::clamp(call->request.timeout.value_or(default_timeout_),
-                                                   Duration::zero(), kLongestTimeout);
-  call->deadline = deadlines_.emplace_hint(deadlines_.end(), deadline, call.get());
+  deadlines_.Add(call, loop_->Now());
   if (!refusal_.ok()) return Finish(call, refusal_);
-  if (call->writes() && !write_refusal_.ok()) return Finish(call, write_refusal_);
-  if (deadline < deadline_timer_at_) {
-    deadline_timer_at_ = deadline;
-    deadline_timer_.At(deadline, [this] { Expire(); });
+  if (call.writes() && !write_refusal_.ok()) return Finish(call, write_refusal_);
+  if (call.deadline_ < deadline_timer_at_) {
+    deadline_timer_at_ = call.deadline_;
+    deadline_timer_.At(call.deadline_, [this] { Expire(); });
   }
   Enqueue(call);
 }
 
-void Dispatcher::PutIn(const std::shared_ptr<Call>& call, Call::Queue* queue, bool front) {
-  Call& moved = *call;
-  Call::Queue* from = std::exchange(moved.queue, queue);
-  if (queue == nullptr) {
-    if (from != nullptr) from->erase(moved.position);
-  } else if (from != nullptr) {
-    queue->splice(front ? queue->begin() : queue->end(), *from, moved.position);
-  } else {
-    moved.position = queue->insert(front ? queue->begin() : queue->end(), call);
-  }
-}
-
 Dispatcher::Lane& Dispatcher::LaneOf(const Call& call) {
-  if (call.writes()) return call.request.transaction ? commits_ : writes_;
-  if (std::holds_alternative<Call::Get>(call.reply)) return call.fresh ? fresh_gets_ : gets_;
-  return std::holds_alternative<Call::Children>(call.reply) ? children_ : ready_;
+  if (call.writes()) return call.as_write().transaction ? commits_ : writes_;
+  if (call.gives<std::optional<Record>>())
+    return call.as_read().options.fresh ? fresh_gets_ : gets_;
+  return call.gives<void>() ? ready_ : children_;
 }
 
-void Dispatcher::Enqueue(const std::shared_ptr<Call>& call) {
-  Lane& lane = LaneOf(*call);
-  const bool in_order = call->writes() || &lane == &fresh_gets_;
-  if (in_order && !turns_.Join(*call)) return PutIn(call, &awaiting_turns_);
-  PutIn(call, &lane.queue);
+void Dispatcher::Enqueue(Call& call) {
+  Lane& lane = LaneOf(call);
+  const bool in_order = call.writes() || &lane == &fresh_gets_;
+  if (in_order && !turns_.Join(call)) return awaiting_turns_.PushBack(call);
+  lane.queue.PushBack(call);
   Wake();
 }
 
 void Dispatcher::PassTurns(Call& call) {
+  if (!call.joined_) return;
   for (Call* next : turns_.Leave(call)) {
-    PutIn(*next->position, &LaneOf(*next).queue);
+    LaneOf(*next).queue.PushBack(*next);
     Wake();
   }
 }
 
 // For a call that is known to have changed nothing.
-void Dispatcher::Retry(const std::shared_ptr<Call>& call, const absl::Status& cause) {
-  call->sent = false;
-  if (call->done) return Finish(call, cause);
+void Dispatcher::Retry(Call& call, const absl::Status& cause) {
+  call.sent_ = false;
+  if (call.done_) return Finish(call, cause);
   last_setback_ = MessageOf(cause);
-  PutIn(call, &resting_);
+  resting_.PushBack(call);
   if (retry_timer_.armed()) return;
   retry_timer_.After(retry_delays_.Next(*loop_), [this] { Requeue(resting_); });
 }
 
-void Dispatcher::Requeue(Call::Queue& calls) {
-  while (!calls.empty()) PutIn(calls.back(), &LaneOf(*calls.back()).queue, /*front=*/true);
+void Dispatcher::Requeue(CallQueue& calls) {
+  while (!calls.empty()) LaneOf(calls.back()).queue.PushFront(calls.back());
   Wake();
 }
 
@@ -104,11 +90,12 @@ void Dispatcher::Detach(std::string_view cause) {
   ++generation_;
   obstacle_ = cause;
   while (!in_flight_.empty()) {
-    const std::shared_ptr<Call> call = in_flight_.front();
-    if (call->writes() && call->sent) {
-      Conclude(call, MakeError(Error::kOutcomeUnknown, cause));
+    const CallRef call(in_flight_.front());
+    if (call->writes() && call->sent_) {
+      Result<Written> unknown = MakeError(Error::kOutcomeUnknown, cause);
+      Conclude(*call, unknown, loop_->Now());
     } else {
-      Retry(call, MakeError(Error::kUnavailable, cause));
+      Retry(*call, MakeError(Error::kUnavailable, cause));
     }
   }
   route_ = Route();
@@ -117,11 +104,10 @@ void Dispatcher::Detach(std::string_view cause) {
   if (!tenure_ || !tenure_->ended()) return;
   // A write that is tied to the ended tenure can never be sent. Fail it now, rather than when the
   // next session opens.
-  Batch orphans;
-  for (const auto& [deadline, call] : deadlines_) {
-    if (call->request.tenure) orphans.push_back(*call->position);
+  for (const CallRef& call : deadlines_.All()) {
+    if (!call->writes() || !call->as_write().tenure) continue;
+    Finish(*call, MakeError(Error::kSessionLost, cause));
   }
-  for (const auto& call : orphans) Finish(call, MakeError(Error::kSessionLost, cause));
 }
 
 Future<void> Dispatcher::Shut() {
@@ -147,11 +133,9 @@ void Dispatcher::RefuseWrites(const absl::Status& error) {
 }
 
 void Dispatcher::FailUnsent(const absl::Status& error, bool writes_only) {
-  Batch calls;
-  for (const auto& [deadline, call] : deadlines_) {
-    if (!call->sent && (call->writes() || !writes_only)) calls.push_back(*call->position);
+  for (const CallRef& call : deadlines_.All()) {
+    if (!call->sent_ && (call->writes() || !writes_only)) Finish(*call, error);
   }
-  for (const auto& call : calls) Finish(call, error);
   if (!deadlines_.empty()) return;
   deadline_timer_.Cancel();
   deadline_timer_at_ = Time::max();
@@ -168,7 +152,7 @@ void Dispatcher::Wake() {
 
 void Dispatcher::Pump() {
   pump_posted_ = false;
-  while (MaySend(ready_, 1)) Finish(Batch::value_type(ready_.queue.front()), absl::OkStatus());
+  while (MaySend(ready_, 1)) Finish(ready_.queue.front(), absl::OkStatus());
   if (!route_.session) return;
   const std::size_t window = route_.session->traits().max_batches_in_flight;
   while (!shut_ && !held_ && MaySend(writes_, window)) {
@@ -182,7 +166,9 @@ void Dispatcher::Pump() {
   for (Lane* lane : {&gets_, &fresh_gets_}) {
     while (MaySend(*lane, window)) SendGets(*lane, TakeBatch(*lane));
   }
-  while (MaySend(children_, kMaxListingsInFlight)) SendChildren(children_.queue.front());
+  while (MaySend(children_, kMaxListingsInFlight)) {
+    SendChildren(CallRef(children_.queue.front()));
+  }
 }
 
 bool Dispatcher::MaySend(Lane& lane, std::size_t most) const {
@@ -199,15 +185,15 @@ Dispatcher::Batch Dispatcher::TakeBatch(Lane& lane) {
   std::size_t bytes = 0;
   std::size_t operations = 0;
   while (!lane.queue.empty() && operations < traits.max_batch_operations) {
-    std::shared_ptr<Call> call = lane.queue.front();
-    const std::size_t size = SizeOf(call->request);
+    Call& call = lane.queue.front();
+    const std::size_t size = call.size();
     if (!batch.empty() && bytes + size > traits.max_batch_bytes) break;
-    if (call->writes() && !Prepare(call, now)) continue;
+    if (call.writes() && !Prepare(call, now)) continue;
     bytes += size;
-    operations += std::max<std::size_t>(call->request.operations().size(), 1);
-    batch.push_back(call);
-    call->sent = true;
-    PutIn(call, &in_flight_);
+    operations += call.writes() ? std::max<std::size_t>(call.as_write().operations().size(), 1) : 1;
+    batch.emplace_back(call);
+    call.sent_ = true;
+    in_flight_.PushBack(call);
   }
   return batch;
 }
@@ -241,39 +227,41 @@ Background Dispatcher::SendGets(Lane& lane, Batch batch) {
   if (generation != generation_) co_return;
   --lane.in_flight;
 
+  const Time now = loop_->Now();
   for (std::size_t i = 0; i < batch.size(); ++i) {
-    const std::shared_ptr<Call>& call = batch[i];
+    const CallRef call = std::move(batch[i]);
     absl::Status status = readings.ok() ? (*readings)[i].status() : readings.status();
     if (status.ok() && *(*readings)[i]) status = Stamp((*(*readings)[i])->stat);
     if (IsTransient(status)) {
-      Retry(call, status);
+      Retry(*call, status);
     } else if (!status.ok()) {
-      Finish(call, status);
-    } else if (PutIn(call, nullptr); Retire(*call, status)) {
-      std::get<Call::Get>(call->reply).promise.Set(*std::move((*readings)[i]));
+      Finish(*call, status);
+    } else if (CallQueue::Remove(*call); Retire(*call, status, now)) {
+      call->Give<std::optional<Record>>(*std::move((*readings)[i]));
     }
   }
   if (!lane.queue.empty()) Wake();
 }
 
-Background Dispatcher::SendChildren(std::shared_ptr<Call> call) {
+Background Dispatcher::SendChildren(CallRef call) {
   const auto self = shared_from_this();
   const std::uint64_t generation = generation_;
-  call->sent = true;
-  PutIn(call, &in_flight_);
+  const bool fresh = call->as_read().options.fresh;
+  call->sent_ = true;
+  in_flight_.PushBack(*call);
   ++children_.in_flight;
-  auto names = co_await route_.session->Children(call->path(), call->fresh || shut_);
+  auto names = co_await route_.session->Children(call->path(), fresh || shut_);
   if (generation == generation_ && names.ok()) {
-    const absl::Status current = co_await Confirm(call->fresh);
+    const absl::Status current = co_await Confirm(fresh);
     if (!current.ok()) names = current;
   }
   if (generation != generation_) co_return;
   --children_.in_flight;
 
   if (IsTransient(names.status())) {
-    Retry(call, names.status());
-  } else if (PutIn(call, nullptr); Retire(*call, names.status())) {
-    std::get<Call::Children>(call->reply).promise.Set(std::move(names));
+    Retry(*call, names.status());
+  } else if (CallQueue::Remove(*call); Retire(*call, names.status(), loop_->Now())) {
+    call->Give<std::vector<std::string>>(std::move(names));
   }
   if (!children_.queue.empty()) Wake();
 }
@@ -296,25 +284,25 @@ absl::Status Dispatcher::RevisionsUsedUp() const {
 // Completing.
 
 absl::Status Dispatcher::Unknown(const Call& call, std::string_view cause) {
-  const char* const what = call.request.transaction ? "transaction on" : "write to";
+  const char* const what = call.as_write().transaction ? "transaction on" : "write to";
   return MakeError(Error::kOutcomeUnknown, fmt::format("the {} {} may have been applied: {}", what,
                                                        Quote(call.path()), cause));
 }
 
 // Takes the call out of its queue, and completes it with `error`. That may be OK only for a call
 // whose result has no value, such as a delete.
-void Dispatcher::Finish(const std::shared_ptr<Call>& call, const absl::Status& error) {
-  PutIn(call, nullptr);
-  PassTurns(*call);
-  if (Retire(*call, error)) std::visit([&](auto& kind) { kind.promise.Set(error); }, call->reply);
+void Dispatcher::Finish(Call& call, const absl::Status& error) {
+  const CallRef keep = CallQueue::Remove(call);
+  PassTurns(call);
+  if (Retire(call, error, loop_->Now())) call.End(error);
 }
 
 // Does the bookkeeping of a completion. False if the call has already completed.
-bool Dispatcher::Retire(Call& call, const absl::Status& status) {
-  if (std::exchange(call.done, true)) return false;
-  deadlines_.erase(call.deadline);
+bool Dispatcher::Retire(Call& call, const absl::Status& status, Time now) {
+  if (std::exchange(call.done_, true)) return false;
+  deadlines_.Remove(call);
   if (call.charge) admission_.Discharge(*call.charge);
-  const auto took = std::chrono::ceil<std::chrono::microseconds>(loop_->Now() - call.arrived);
+  const auto took = std::chrono::ceil<std::chrono::microseconds>(now - call.arrived_);
   (call.writes() ? stats_.write_microseconds : stats_.read_microseconds).Add(took.count());
   if (status.ok()) {
     retry_delays_.Reset();
@@ -327,26 +315,26 @@ bool Dispatcher::Retire(Call& call, const absl::Status& status) {
 
 void Dispatcher::Expire() {
   const Time now = loop_->Now();
-  while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
-    const std::shared_ptr<Call> call = *deadlines_.begin()->second->position;
+  while (!deadlines_.empty() && deadlines_.earliest().deadline_ <= now) {
+    const CallRef call(deadlines_.earliest());
     const absl::Status error = Overdue(*call);
-    if (!call->writes() || !call->sent) {
-      Finish(call, error);
+    if (!call->writes() || !call->sent_) {
+      Finish(*call, error);
       continue;
     }
     // A write in flight may still land. So its caller is told now, but it keeps its turns until
     // Conclude, and the next write to one of its paths cannot overtake it.
-    for (const Write& write : call->request.operations()) written_.Notify(write.path);
-    Retire(*call, error);
-    std::visit([&](auto& kind) { kind.promise.Set(error); }, call->reply);
+    for (const Write& write : call->as_write().operations()) written_.Notify(write.path);
+    Retire(*call, error, now);
+    call->End(error);
   }
-  deadline_timer_at_ = deadlines_.empty() ? Time::max() : deadlines_.begin()->first;
+  deadline_timer_at_ = deadlines_.empty() ? Time::max() : deadlines_.earliest().deadline_;
   if (!deadlines_.empty()) deadline_timer_.At(deadline_timer_at_, [this] { Expire(); });
 }
 
 absl::Status Dispatcher::Overdue(const Call& call) const {
-  const std::string waited = FormatDuration(call.deadline->first - call.arrived);
-  if (call.writes() && call.sent) return Unknown(call, "no answer in " + waited);
+  const std::string waited = FormatDuration(call.deadline_ - call.arrived_);
+  if (call.writes() && call.sent_) return Unknown(call, "no answer in " + waited);
   const auto error = [&](Error kind, std::string_view cause) {
     return MakeError(kind, fmt::format("{} (gave up after {})", cause, waited));
   };

@@ -5,12 +5,12 @@
 #include <metastore/stats.h>
 
 #include <functional>
-#include <map>
 #include <memory>
 #include <string>
 
 #include "core/admission.h"
-#include "core/call.h"
+#include "core/call_queue.h"
+#include "core/deadlines.h"
 #include "core/ephemerals.h"
 #include "core/session.h"
 #include "core/turns.h"
@@ -31,7 +31,7 @@ struct Route {
   std::function<Future<void>()> confirm;
   // Asked before each write. An error fails it, as when its path has moved under another root.
   std::function<absl::Status(std::string_view path)> admit;
-  // If set, it carries writes in place of Session::Apply.
+  // If set, it carries writes in place of Session::ApplyInPlace.
   std::function<Future<Session::Outcomes>(std::vector<Write>)> apply;
 };
 
@@ -40,7 +40,7 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
  public:
   Dispatcher(std::shared_ptr<EventLoop> loop, const Options& options, Admission& admission);
 
-  void Add(const std::shared_ptr<Call>& call);
+  void Add(Call& call);
 
   // Sends calls this way. If the tenure is a new one, so are the ephemeral records.
   void Attach(Route route, std::shared_ptr<const Tenure> tenure);
@@ -75,48 +75,46 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   StoreStats Stats() const;
 
  private:
-  using Batch = std::vector<std::shared_ptr<Call>>;
+  using Batch = std::vector<CallRef>;
   struct Lane {
-    Call::Queue queue;
+    CallQueue queue;
     std::size_t in_flight = 0;
   };
 
-  static void PutIn(const std::shared_ptr<Call>& call, Call::Queue* queue, bool front = false);
   Lane& LaneOf(const Call& call);
-  void Enqueue(const std::shared_ptr<Call>& call);
+  void Enqueue(Call& call);
   void PassTurns(Call& call);
-  void Retry(const std::shared_ptr<Call>& call, const absl::Status& cause);
-  void Requeue(Call::Queue& calls);
+  void Retry(Call& call, const absl::Status& cause);
+  void Requeue(CallQueue& calls);
 
   void Pump();
   bool MaySend(Lane& lane, std::size_t most) const;
   Batch TakeBatch(Lane& lane);
   Background SendGets(Lane& lane, Batch batch);
-  Background SendChildren(std::shared_ptr<Call> call);
+  Background SendChildren(CallRef call);
   Future<void> Confirm(bool fresh);
   absl::Status Stamp(Stat& stat) const;
   absl::Status RevisionsUsedUp() const;
 
   // In dispatcher_writes.cc.
   absl::Status CheckSendable(const Call& call, Time now) const;
-  bool Prepare(const std::shared_ptr<Call>& call, Time now);
+  bool Prepare(Call& call, Time now);
   absl::Status ReserveEphemerals(const WriteCall& request);
-  Background Translate(std::shared_ptr<Call> call);
+  Background Translate(CallRef call);
   Background SendWrites(Batch batch);
   Background SendCommits(Batch batch);
   void OnBatchAnswered(Lane& lane);
-  void Conclude(const std::shared_ptr<Call>& call, Result<Written> outcome);
+  void Conclude(Call& call, Result<Written>& outcome, Time now);
 
   bool drained() const { return writes_.in_flight == 0 && commits_.in_flight == 0; }
   static absl::Status Unknown(const Call& call, std::string_view cause);
-  void Finish(const std::shared_ptr<Call>& call, const absl::Status& error);
-  bool Retire(Call& call, const absl::Status& status);
+  void Finish(Call& call, const absl::Status& error);
+  bool Retire(Call& call, const absl::Status& status, Time now);
   void Expire();
   absl::Status Overdue(const Call& call) const;
   void FailUnsent(const absl::Status& error, bool writes_only);
 
   const std::shared_ptr<EventLoop> loop_;
-  const Duration default_timeout_;
   const bool read_only_;
   Admission& admission_;
 
@@ -134,10 +132,9 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
 
   Lane ready_, gets_, fresh_gets_, children_, writes_, commits_;
   // Calls that wait for their turns, for the server, and for another try.
-  Call::Queue awaiting_turns_, in_flight_, resting_;
+  CallQueue awaiting_turns_, in_flight_, resting_;
   Turns turns_;
-  // Every call that has not completed.
-  std::multimap<Time, Call*> deadlines_;
+  Deadlines deadlines_;
 
   bool pump_posted_ = false;
   Timer deadline_timer_;

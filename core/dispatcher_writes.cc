@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <list>
 
 #include "core/continuity.h"
 #include "core/dispatcher.h"
@@ -42,16 +43,34 @@ void DropEpoch(std::optional<Version>& version) {
   if (version) version = Version(version->number());
 }
 
+// `write` as a backend must see it. Where that takes a copy, `copies` keeps it.
+const Write& WithoutEpochs(const Write& write, std::list<Write>& copies) {
+  if (!IsStale(write.if_version, 0) && !(write.guard && IsStale(write.guard->version, 0))) {
+    return write;
+  }
+  Write& copy = copies.emplace_back(write);
+  DropEpoch(copy.if_version);
+  if (copy.guard) DropEpoch(copy.guard->version);
+  return copy;
+}
+
+std::vector<Write> CopyAll(const std::vector<const Write*>& writes) {
+  std::vector<Write> copies;
+  copies.reserve(writes.size());
+  for (const Write* write : writes) copies.push_back(*write);
+  return copies;
+}
+
 }  // namespace
 
 absl::Status Dispatcher::CheckSendable(const Call& call, Time now) const {
-  const WriteCall& request = call.request;
+  const WriteCall& request = call.as_write();
   const Session& session = *route_.session;
   const auto lacks = [&](std::string_view what) {
     return MakeError(Error::kUnsupported, fmt::format("{} {}", session.url().ToString(), what));
   };
   // The timer that fails an overdue call may be due after this task.
-  if (call.deadline->first <= now) return Overdue(call);
+  if (call.deadline_ <= now) return Overdue(call);
   // A write that is tried again may have been in flight when the refusal began.
   if (!write_refusal_.ok()) return write_refusal_;
   if (session.highest_revision() >= kLastRevisionToPutAt &&
@@ -80,12 +99,12 @@ absl::Status Dispatcher::CheckSendable(const Call& call, Time now) const {
 }
 
 // Whether the write can go now. If not, it has left its queue.
-bool Dispatcher::Prepare(const std::shared_ptr<Call>& call, Time now) {
-  WriteCall& request = call->request;
-  absl::Status status = CheckSendable(*call, now);
+bool Dispatcher::Prepare(Call& call, Time now) {
+  WriteCall& request = call.as_write();
+  absl::Status status = CheckSendable(call, now);
   if (status.ok() && (HasStaleGuard(request, route_.epoch) || FindStale(request, route_.epoch))) {
-    PutIn(call, &in_flight_);
-    Translate(call);
+    in_flight_.PushBack(call);
+    Translate(CallRef(call));
     return false;
   }
   if (status.ok()) status = ReserveEphemerals(request);
@@ -108,7 +127,7 @@ absl::Status Dispatcher::ReserveEphemerals(const WriteCall& request) {
 }
 
 // Translates one version of the call, and queues it again.
-Background Dispatcher::Translate(std::shared_ptr<Call> call) {
+Background Dispatcher::Translate(CallRef call) {
   const auto self = shared_from_this();
   const std::uint64_t generation = generation_;
   // Yield first, because TakeBatch is still packing a batch further up the stack. Any request can
@@ -116,28 +135,28 @@ Background Dispatcher::Translate(std::shared_ptr<Call> call) {
   // complete or requeue the calls that TakeBatch has packed.
   (void)co_await Sleep(*loop_, Duration::zero());
   if (generation != generation_) co_return;
-  WriteCall& request = call->request;
+  WriteCall& request = call->as_write();
   const bool of_guard = HasStaleGuard(request, route_.epoch);
   Write& write = of_guard ? request.write : *FindStale(request, route_.epoch);
   std::optional<Version>& version = of_guard ? write.guard->version : write.if_version;
   const std::string path = of_guard ? write.guard->path : write.path;
   const auto translated = co_await route_.translate(path, *version);
-  if (generation != generation_ || call->done) co_return;
+  if (generation != generation_ || call->done_) co_return;
 
   const Error kind = ErrorOf(translated);
   if (translated.ok()) {
     version = *translated;
-    PutIn(call, &LaneOf(*call).queue, /*front=*/true);
+    LaneOf(*call).queue.PushFront(*call);
     Wake();
   } else if (IsTransient(translated.status())) {
-    Retry(call, translated.status());
+    Retry(*call, translated.status());
   } else if (kind != Error::kBadVersion && kind != Error::kNotFound) {
-    Finish(call, translated.status());
+    Finish(*call, translated.status());
   } else if (of_guard) {
-    Finish(call, MakeError(Error::kFenced, MessageOf(translated.status())));
+    Finish(*call, MakeError(Error::kFenced, MessageOf(translated.status())));
   } else {
     const Error reported = write.remove ? kind : Error::kBadVersion;
-    Finish(call, About(request, write, MakeError(reported, MessageOf(translated.status()))));
+    Finish(*call, About(request, write, MakeError(reported, MessageOf(translated.status()))));
   }
 }
 
@@ -145,22 +164,25 @@ Background Dispatcher::SendWrites(Batch batch) {
   METASTORE_CHECK(!shut_);
   const auto self = shared_from_this();
   const std::uint64_t generation = generation_;
-  std::vector<Write> writes;
+  // `batch` keeps them until the backend has answered, even if their calls complete before.
+  std::vector<const Write*> writes;
+  std::list<Write> copies;
   writes.reserve(batch.size());
-  for (const auto& call : batch) {
-    Write& write = writes.emplace_back(call->request.write);
-    DropEpoch(write.if_version);
-    if (write.guard) DropEpoch(write.guard->version);
-  }
+  for (const CallRef& call : batch)
+    writes.push_back(&WithoutEpochs(call->as_write().write, copies));
   stats_.write_batch_sizes.Add(batch.size());
   ++writes_.in_flight;
-  Future<Session::Outcomes> applying =
-      route_.apply ? route_.apply(std::move(writes)) : route_.session->Apply(std::move(writes));
+  Future<Session::Outcomes> applying = route_.apply
+                                           ? route_.apply(CopyAll(writes))
+                                           : route_.session->ApplyInPlace(std::move(writes));
   auto outcomes = co_await applying;
   if (generation != generation_) co_return;
 
+  if (!outcomes.ok()) outcomes = Session::Outcomes(batch.size(), outcomes.status());
+  const Time now = loop_->Now();
   for (std::size_t i = 0; i < batch.size(); ++i) {
-    Conclude(batch[i], outcomes.ok() ? std::move((*outcomes)[i]) : outcomes.status());
+    const CallRef call = std::move(batch[i]);
+    Conclude(*call, (*outcomes)[i], now);
   }
   OnBatchAnswered(writes_);
 }
@@ -173,8 +195,8 @@ Background Dispatcher::SendCommits(Batch batch) {
   sets.reserve(batch.size());
   for (const auto& call : batch) {
     WriteSet& set = sets.emplace_back();
-    set.operations = call->request.transaction->operations;
-    set.guard = call->request.write.guard;
+    set.operations = call->as_write().transaction->operations;
+    set.guard = call->as_write().write.guard;
     for (Write& write : set.operations) DropEpoch(write.if_version);
     if (set.guard) DropEpoch(set.guard->version);
   }
@@ -183,14 +205,16 @@ Background Dispatcher::SendCommits(Batch batch) {
   auto outcomes = co_await route_.session->Commit(std::move(sets));
   if (generation != generation_) co_return;
 
+  const Time now = loop_->Now();
   for (std::size_t i = 0; i < batch.size(); ++i) {
-    TransactionCall& transaction = *batch[i]->request.transaction;
+    TransactionCall& transaction = *batch[i]->as_write().transaction;
     absl::Status status = outcomes.ok() ? (*outcomes)[i].status() : outcomes.status();
     if (status.ok()) transaction.results = *std::move((*outcomes)[i]);
     if (status.ok() && transaction.results.size() != transaction.operations.size()) {
       status = MakeError(Error::kOutcomeUnknown, "the backend gave the wrong count of results");
     }
-    Conclude(batch[i], status.ok() ? Result<Written>(Written()) : status);
+    Result<Written> outcome = status.ok() ? Result<Written>(Written()) : status;
+    Conclude(*batch[i], outcome, now);
   }
   OnBatchAnswered(commits_);
 }
@@ -203,8 +227,8 @@ void Dispatcher::OnBatchAnswered(Lane& lane) {
 }
 
 // For a write that was sent. It has kept its turns until now, even if its caller timed out.
-void Dispatcher::Conclude(const std::shared_ptr<Call>& call, Result<Written> outcome) {
-  WriteCall& request = call->request;
+void Dispatcher::Conclude(Call& call, Result<Written>& outcome, Time now) {
+  WriteCall& request = call.as_write();
   const std::span<const Write> operations = request.operations();
   // One for each operation, or none if the call failed.
   std::span<Written> results;
@@ -214,26 +238,32 @@ void Dispatcher::Conclude(const std::shared_ptr<Call>& call, Result<Written> out
   for (std::size_t i = 0; i < operations.size(); ++i) {
     const Write& write = operations[i];
     if (!write.remove && !write.ephemeral) continue;
-    ephemerals_->RecordOutcome(write, outcome.ok() ? Result<Written>(results[i]) : outcome);
+    if (request.transaction && outcome.ok()) {
+      ephemerals_->RecordOutcome(write, results[i]);
+    } else {
+      ephemerals_->RecordOutcome(write, outcome);
+    }
   }
   if (IsTransient(outcome.status())) return Retry(call, outcome.status());
   for (std::size_t i = 0; i < operations.size(); ++i) {
     if (operations[i].check && outcome.ok()) continue;
     written_.Notify(outcome.ok() ? results[i].path : operations[i].path);
   }
-  call->sent = false;
-  if (ErrorOf(outcome) == Error::kOutcomeUnknown) {
-    return Finish(call, Unknown(*call, MessageOf(outcome.status())));
+  call.sent_ = false;
+  if (!outcome.ok()) {
+    const bool unknown = ErrorOf(outcome) == Error::kOutcomeUnknown;
+    return Finish(call, unknown ? Unknown(call, MessageOf(outcome.status())) : outcome.status());
   }
-  auto* submit = std::get_if<Call::Submit>(&call->reply);
-  if (!outcome.ok() || submit == nullptr) return Finish(call, outcome.status());
+  if (call.gives<void>()) return Finish(call, outcome.status());
   for (Written& result : results) {
     const absl::Status stamped = Stamp(result.stat);
-    if (!stamped.ok()) return Finish(call, Unknown(*call, MessageOf(stamped)));
+    if (!stamped.ok()) return Finish(call, Unknown(call, MessageOf(stamped)));
   }
-  PutIn(call, nullptr);
-  PassTurns(*call);
-  if (Retire(*call, outcome.status())) submit->promise.Set(std::move(outcome));
+  const CallRef keep = CallQueue::Remove(call);
+  PassTurns(call);
+  if (!Retire(call, outcome.status(), now)) return;
+  if (call.gives<Written>()) return call.Give<Written>(*std::move(outcome));
+  call.Give<std::vector<Written>>(std::move(request.transaction->results));
 }
 
 }  // namespace metastore::internal

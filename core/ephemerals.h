@@ -1,5 +1,6 @@
 #pragma once
 
+#include <absl/container/flat_hash_map.h>
 #include <metastore/backend.h>
 
 #include <cstdint>
@@ -35,7 +36,7 @@ class EphemeralLedger : public std::enable_shared_from_this<EphemeralLedger> {
   void Remove(const std::string& path);
 
   // Each with the tick at which it was last written.
-  std::map<std::string, std::uint64_t> paths_;
+  absl::flat_hash_map<std::string, std::uint64_t> paths_;
   // Parents of sequential puts whose names never came back, likewise.
   std::map<std::string, std::uint64_t> unsettled_parents_;
   std::uint64_t tick_ = 0;

@@ -5,6 +5,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "core/text.h"
 
 namespace metastore {
@@ -30,6 +32,7 @@ std::string FaultOf(std::string_view path) {
     if (segment == "." || segment == "..") return "\".\" and \"..\" are not allowed as names";
     rest.remove_prefix(std::min(segment.size() + 1, rest.size()));
   }
+  if (std::ranges::all_of(path, [](char byte) { return byte >= 0x20 && byte < 0x7F; })) return "";
   for (std::string_view rest = path; !rest.empty();) {
     const std::int32_t point = internal::TakeCodePoint(rest);
     if (point < 0) return "it is not UTF-8";

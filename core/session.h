@@ -81,6 +81,7 @@ class Session final : public BackendListener, public std::enable_shared_from_thi
   Future<Readings> Get(std::vector<std::string> paths, bool fresh);
   Future<std::vector<std::string>> Children(std::string path, bool fresh);
   Future<Outcomes> Apply(std::vector<Write> writes);
+  Future<Outcomes> ApplyInPlace(std::vector<const Write*> writes);
   Future<CommitOutcomes> Commit(std::vector<WriteSet> sets);
   Future<void> Scan(std::string path, ScanOptions options, PageHandler handler) {
     return Call(&Backend::Scan, std::move(path), options, std::move(handler));

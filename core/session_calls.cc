@@ -79,6 +79,13 @@ Future<Session::Outcomes> Session::Apply(std::vector<Write> writes) {
   return AwaitOutcomes(backend_->Apply(std::move(writes)), count);
 }
 
+Future<Session::Outcomes> Session::ApplyInPlace(std::vector<const Write*> writes) {
+  const auto self = shared_from_this();
+  if (!CheckAlive()) return Future<Outcomes>::Ready(Lost());
+  const std::size_t count = writes.size();
+  return AwaitOutcomes(backend_->ApplyInPlace(std::move(writes)), count);
+}
+
 Future<Session::CommitOutcomes> Session::Commit(std::vector<WriteSet> sets) {
   const auto self = shared_from_this();
   if (!CheckAlive()) return Future<CommitOutcomes>::Ready(Lost());

@@ -14,6 +14,7 @@
 namespace metastore {
 
 using internal::Call;
+using internal::ReadCall;
 using internal::StoreCore;
 using internal::WriteCall;
 
@@ -32,11 +33,16 @@ absl::Status ValidateWritable(std::string_view path) {
   return status;
 }
 
-absl::StatusOr<WriteCall> MakeRead(std::string_view path, std::optional<Duration> timeout) {
+absl::StatusOr<ReadCall> MakeRead(std::string_view path, ReadOptions options) {
   if (absl::Status status = ValidatePath(path); !status.ok()) return status;
-  WriteCall request(Write::Put(std::string(path), ""));
-  request.timeout = timeout;
-  return request;
+  return ReadCall{std::string(path), options};
+}
+
+// On the loop.
+void Receive(Call& call) {
+  const std::shared_ptr<StoreCore> core = std::move(call.destination);
+  if (call.writes()) core->used_capabilities()->AddNeedsOf(call.as_write());
+  core->dispatcher().Add(call);
 }
 
 // Blocks until `executor` has run what was posted to it before.
@@ -147,24 +153,19 @@ struct Store::Owner {
     return core->RunAlways([core = core] { return core->Close(); });
   }
 
-  template <typename Kind>
-  auto Send(absl::StatusOr<WriteCall> request, bool fresh = false) const {
-    Kind kind{decltype(Kind::promise)(core->callbacks())};
-    auto future = kind.promise.future();
-    const std::size_t bytes = request.ok() ? internal::SizeOf(*request) : 0;
-    if (absl::Status status = request.ok() ? core->admission().Admit(bytes) : request.status();
-        !status.ok()) {
-      kind.promise.Set(std::move(status));
-      return future;
+  template <typename T, typename Request>
+  Future<T> Send(absl::StatusOr<Request> request) const {
+    if (!request.ok()) return core->Refuse<T>(request.status());
+    auto [call, future] = Call::Make<T>(*std::move(request), core->callbacks());
+    const std::size_t bytes = call->size();
+    if (absl::Status room = core->admission().Admit(bytes); !room.ok()) {
+      return core->Refuse<T>(std::move(room));
     }
-    auto call = std::make_shared<Call>(std::move(kind), *std::move(request));
-    call->fresh = fresh;
     call->charge = bytes;
-    core->loop()->Post([core = core, call = std::move(call)] {
-      core->used_capabilities()->AddNeedsOf(call->request);
-      core->dispatcher().Add(call);
-    });
-    return future;
+    call->destination = core;
+    // The task is small enough to need no allocation.
+    core->loop()->Post([sent = std::move(call)] { Receive(*sent); });
+    return std::move(future);
   }
 
   std::shared_ptr<StoreCore> core;
@@ -180,22 +181,22 @@ Store internal::StoreAccess::Adopt(std::shared_ptr<StoreCore> core) {
 
 Store::Store(std::shared_ptr<StoreCore> core) : owner_(std::make_shared<Owner>(std::move(core))) {}
 
-Future<void> Store::Ready() const { return owner_->Send<Call::Ready>(MakeRead("/", std::nullopt)); }
+Future<void> Store::Ready() const { return owner_->Send<void>(MakeRead("/", {})); }
 
 Future<std::optional<Record>> Store::Get(std::string_view path, ReadOptions options) const {
-  return owner_->Send<Call::Get>(MakeRead(path, options.timeout), options.fresh);
+  return owner_->Send<std::optional<Record>>(MakeRead(path, options));
 }
 
 Future<std::vector<std::string>> Store::Children(std::string_view path, ReadOptions options) const {
-  return owner_->Send<Call::Children>(MakeRead(path, options.timeout), options.fresh);
+  return owner_->Send<std::vector<std::string>>(MakeRead(path, options));
 }
 
 Future<Written> Store::Put(std::string_view path, std::string value, PutOptions options) const {
-  return owner_->Send<Call::Submit>(internal::MakePut(path, std::move(value), options));
+  return owner_->Send<Written>(internal::MakePut(path, std::move(value), options));
 }
 
 Future<void> Store::Delete(std::string_view path, DeleteOptions options) const {
-  return owner_->Send<Call::Delete>(internal::MakeDelete(path, options));
+  return owner_->Send<void>(internal::MakeDelete(path, options));
 }
 
 Future<void> Store::DeleteTree(std::string_view path) const {
@@ -206,16 +207,7 @@ Future<void> Store::DeleteTree(std::string_view path) const {
 
 Future<std::vector<Written>> Store::Commit(const Transaction& transaction,
                                            CommitOptions options) const {
-  const std::shared_ptr<StoreCore>& core = owner_->core;
-  absl::StatusOr<WriteCall> call = internal::MakeCommit(transaction, options);
-  if (!call.ok()) return core->Refuse<std::vector<Written>>(call.status());
-  const std::size_t bytes = internal::SizeOf(*call);
-  auto commit = [core, call = *std::move(call)]() mutable {
-    core->used_capabilities()->AddNeedsOf(call);
-    const auto sent = call.transaction;
-    return internal::ResultsOf(sent, core->Submit(std::move(call)));
-  };
-  return core->Run(std::move(commit), bytes);
+  return owner_->Send<std::vector<Written>>(internal::MakeCommit(transaction, options));
 }
 
 Future<Subscription> Store::Watch(std::string_view path,

@@ -13,12 +13,6 @@ namespace {
 // Far more than can still have records on a server.
 constexpr std::size_t kEarlierSessionsKept = 256;
 
-WriteCall ReadRequest(std::string path, ReadOptions options) {
-  WriteCall request(Write::Put(std::move(path), ""));
-  request.timeout = options.timeout;
-  return request;
-}
-
 }  // namespace
 
 absl::Status StoreClosed() { return MakeError(Error::kClosed, "the store is closed"); }
@@ -41,24 +35,21 @@ Time StoreCore::DeadlineFor(std::optional<Duration> timeout) const {
          std::clamp(timeout.value_or(options().timeout), Duration::zero(), kLongest);
 }
 
-template <typename Kind>
-auto StoreCore::Enqueue(WriteCall request, bool fresh) {
-  Kind kind;
-  auto future = kind.promise.future();
-  const auto call = std::make_shared<Call>(std::move(kind), std::move(request));
-  call->fresh = fresh;
-  dispatcher_->Add(call);
-  return future;
+template <typename T, typename Request>
+Future<T> StoreCore::Enqueue(Request request) {
+  auto [call, future] = Call::Make<T>(std::move(request), nullptr);
+  dispatcher_->Add(*call);
+  return std::move(future);
 }
 
-Future<void> StoreCore::Ready() { return Enqueue<Call::Ready>(ReadRequest("/", {}), false); }
+Future<void> StoreCore::Ready() { return Enqueue<void>(ReadCall{"/", {}}); }
 
 Future<std::optional<Record>> StoreCore::Get(std::string path, ReadOptions options) {
-  return Enqueue<Call::Get>(ReadRequest(std::move(path), options), options.fresh);
+  return Enqueue<std::optional<Record>>(ReadCall{std::move(path), options});
 }
 
 Future<std::vector<std::string>> StoreCore::Children(std::string path, ReadOptions options) {
-  return Enqueue<Call::Children>(ReadRequest(std::move(path), options), options.fresh);
+  return Enqueue<std::vector<std::string>>(ReadCall{std::move(path), options});
 }
 
 Future<Written> StoreCore::Submit(WriteCall call) {
@@ -66,7 +57,7 @@ Future<Written> StoreCore::Submit(WriteCall call) {
     return Future<Written>::Ready(
         MakeError(Error::kSessionLost, "the session ended before the write was sent"));
   }
-  return Enqueue<Call::Submit>(std::move(call), false);
+  return Enqueue<Written>(std::move(call));
 }
 
 Future<void> StoreCore::Use(Capability capability) {

@@ -125,6 +125,7 @@ class StoreCore final : public std::enable_shared_from_this<StoreCore> {
   // State.
 
   bool closed() const { return closed_; }
+  std::size_t watch_count() const { return watches_->size(); }
   // The present tenure; null between sessions. `Stat::in_this_session` speaks of the tenure that
   // was present when the read completed, so compare this before and after.
   std::shared_ptr<const Tenure> tenure() const { return tenure_; }
@@ -161,8 +162,8 @@ class StoreCore final : public std::enable_shared_from_this<StoreCore> {
   void BindTenure(std::shared_ptr<Session> target);
 
  private:
-  template <typename Kind>
-  auto Enqueue(WriteCall request, bool fresh);
+  template <typename T, typename Request>
+  Future<T> Enqueue(Request request);
   Future<void> CloseNow();
   bool IsIdle() const;
   void RememberOwner(const Session& session);

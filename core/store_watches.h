@@ -29,6 +29,7 @@ class StoreWatches : public std::enable_shared_from_this<StoreWatches> {
   void SetPaused(bool paused);
   void FailAll(const absl::Status& error);
   bool empty() const { return watchers_.empty(); }
+  std::size_t size() const { return watchers_.size(); }
 
  private:
   struct Watcher {

@@ -139,6 +139,8 @@ absl::Status CheckCompatible(const std::vector<Write>& writes) {
 absl::StatusOr<WriteCall> MakeCommit(const Transaction& transaction, const CommitOptions& options) {
   if (absl::Status fits = CheckSize(transaction.operations()); !fits.ok()) return fits;
   auto made = std::make_shared<TransactionCall>();
+  made->operations.reserve(transaction.operations().size());
+  made->paths.reserve(transaction.operations().size());
   for (const Transaction::Operation& operation : transaction.operations()) {
     absl::StatusOr<WriteCall> one = MakeOperation(operation);
     if (!one.ok()) return BlameOperation(made->operations.size(), one.status());
@@ -172,7 +174,7 @@ std::vector<std::size_t> OrderOfApplication(const std::vector<Write>& operations
   };
   std::vector<std::size_t> order(operations.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, rank);
+  if (!std::ranges::is_sorted(order, {}, rank)) std::ranges::stable_sort(order, {}, rank);
   return order;
 }
 

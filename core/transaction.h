@@ -7,7 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/call.h"
+#include "core/requests.h"
 
 namespace metastore::internal {
 

@@ -8,38 +8,40 @@
 namespace metastore::internal {
 
 bool Turns::Join(Call& call) {
-  for (const std::string& path : call.request.paths()) {
-    auto turn = paths_.find(path);
-    if (turn != paths_.end()) {
-      turn->second.push_back(&call);
-      ++call.turns_awaited;
-    } else if (call.writes()) {
-      paths_.try_emplace(path);
-    }
+  for (const std::string& path : call.paths()) {
+    const auto [turn, free] =
+        call.writes() ? paths_.try_emplace(path) : std::pair(paths_.find(path), false);
+    if (free || turn == paths_.end()) continue;
+    turn->second.push_back(&call);
+    ++call.turns_awaited_;
   }
-  call.joined = call.writes() || call.turns_awaited > 0;
-  return call.turns_awaited == 0;
+  call.joined_ = call.writes() || call.turns_awaited_ > 0;
+  return call.turns_awaited_ == 0;
 }
 
 std::vector<Call*> Turns::Leave(Call& call) {
   std::vector<Call*> ready;
-  if (!std::exchange(call.joined, false)) return ready;
-  for (const std::string& path : call.request.paths()) {
+  if (!std::exchange(call.joined_, false)) return ready;
+  for (const std::string& path : call.paths()) {
     const auto turn = paths_.find(path);
     METASTORE_CHECK(turn != paths_.end());
-    std::list<Call*>& waiting = turn->second;
-    const auto place = call.turns_awaited > 0 ? std::ranges::find(waiting, &call) : waiting.end();
-    if (place != waiting.end()) {
-      waiting.erase(place);
+    if (turn->first.data() != path.data()) {
+      const auto place = std::ranges::find(turn->second, &call);
+      METASTORE_CHECK(place != turn->second.end());
+      turn->second.erase(place);
       continue;
     }
-    bool taken = false;
-    for (; !taken && !waiting.empty(); waiting.pop_front()) {
-      Call* next = waiting.front();
-      taken = next->joined = next->writes();
-      if (--next->turns_awaited == 0) ready.push_back(next);
+    std::list<Call*> waiting = std::move(turn->second);
+    paths_.erase(turn);
+    while (!waiting.empty()) {
+      Call& next = *waiting.front();
+      waiting.pop_front();
+      next.joined_ = next.writes();
+      if (--next.turns_awaited_ == 0) ready.push_back(&next);
+      if (!next.writes()) continue;
+      paths_.emplace(*std::ranges::find(next.paths(), path), std::move(waiting));
+      break;
     }
-    if (!taken) paths_.erase(turn);
   }
   return ready;
 }

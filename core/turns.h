@@ -1,8 +1,9 @@
 #pragma once
 
+#include <absl/container/flat_hash_map.h>
+
 #include <list>
-#include <string>
-#include <unordered_map>
+#include <string_view>
 #include <vector>
 
 #include "core/call.h"
@@ -23,8 +24,12 @@ class Turns {
   std::vector<Call*> Leave(Call& call);
 
  private:
-  // A path has an entry while a write has its turn. The list holds those that wait.
-  std::unordered_map<std::string, std::list<Call*>> paths_;
+  // A path has an entry while a write has its turn. The key is a view of that write's own string,
+  // by whose address Leave knows it, so calls that have joined must not share a TransactionCall.
+  // The list holds those that wait.
+  absl::flat_hash_map<std::string_view, std::list<Call*>, std::hash<std::string_view>,
+                      std::equal_to<>>
+      paths_;
 };
 
 }  // namespace metastore::internal

@@ -41,6 +41,12 @@ class Slots {
   Future<void> Enter() {
     return ++entered_ <= count_ ? Future<void>::Ready(absl::OkStatus()) : waiting_.Add();
   }
+  // Takes a slot if one is free now.
+  bool TryEnter() {
+    if (entered_ >= count_) return false;
+    ++entered_;
+    return true;
+  }
   void Leave() {
     if (entered_-- > count_) waiting_.CompleteFirst();
   }

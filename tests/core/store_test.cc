@@ -86,6 +86,37 @@ TEST_P(StoreTest, CallsSucceedOnceAServerThatWasDownAtFirstIsBack) {
   EXPECT_FALSE(cluster.Read("/a"));
 }
 
+TEST_P(StoreTest, CallsWithTheDefaultTimeoutAndWithOthersEachEndAtTheirOwnDeadline) {
+  cluster.Partition(app, Outage::kReported);
+  const Time start = cluster.Now();
+  const Duration usual = Options().timeout;
+  const std::vector<std::optional<Duration>> timeouts = {2 * usual,    std::nullopt, 1s,
+                                                         std::nullopt, usual,        usual - 5s};
+  std::vector<Duration> expected;
+  std::vector<Duration> ended(timeouts.size());
+  for (std::size_t i = 0; i < timeouts.size(); ++i) {
+    expected.push_back(cluster.Now() - start + timeouts[i].value_or(usual));
+    store.Put("/a", "", {.timeout = timeouts[i]}).OnReady([&, i](const auto& /*failed*/) {
+      ended[i] = cluster.Now() - start;
+    });
+    cluster.Advance(100ms);
+  }
+  cluster.Advance(3 * usual);
+  EXPECT_EQ(ended, expected);
+  EXPECT_EQ(store.Stats().Get()->pending_calls, 0U);
+}
+
+TEST_P(StoreTest, AFutureOutlivesItsStoreAndKeepsItsResult) {
+  std::optional<Store> other = *Open(cluster.server().url(), app.options());
+  auto written = other->Put("/a", std::string(100'000, 'v'));
+  ASSERT_TRUE(written.WaitFor(1s));
+  cluster.Intercept(Match().Gets().At("/a"), Fault::kHoldRequest);
+  auto unanswered = other->Get("/a");
+  other.reset();
+  EXPECT_EQ(written.Get()->path, "/a");
+  EXPECT_EQ(ErrorOf(unanswered.Get()), Error::kClosed);
+}
+
 TEST_P(StoreTest, RefusedCredentialsFailCallsAtOnce) {
   Client& stranger = cluster.AddClient("stranger");
   cluster.Intercept(Match().From(stranger).Of(Operation::Kind::kConnect), Fault::kFail,
