@@ -66,6 +66,20 @@ class Plan {
     return compare;
   }
 
+  // Copies the plan into `outer`, as one of its operations. Gives the copy's list of changes.
+  pb::Txn& AddTo(pb::Txn& outer) const {
+    pb::Txn* level = outer.add_then()->mutable_txn();
+    *level = *outermost_;
+    for (std::size_t depth = 1; depth < checks_.size(); ++depth) {
+      level = level->mutable_then(0)->mutable_txn();
+    }
+    return *level;
+  }
+  // Copies only the changes, into the list of a plan that has the same checks.
+  void AddChangesTo(pb::Txn& changes) const {
+    changes.mutable_then()->MergeFrom(innermost_->then());
+  }
+
   const pb::Txn& txn() const { return *outermost_; }
   // How much of kMaxOperations it takes. Nested transactions share what their parent leaves.
   std::size_t cost() const { return cost_; }

@@ -20,6 +20,8 @@ namespace {
 
 // Well under etcd's default limit of 1.5 MiB, which one write alone always fits.
 constexpr std::size_t kMaxTxnBytes = 1 << 20;
+// So many puts can stand behind one set of checks. More would leave room for fewer in all.
+constexpr std::size_t kMostSharingChecks = 16;
 // These fit beside kMaxAncestorsChecked ancestors, though each takes two operations.
 constexpr std::size_t kMaxDrawsAtOnce = 28;
 constexpr std::size_t kMaxDrawBytes = 512 << 10;
@@ -94,6 +96,16 @@ bool MustSee(const Write& write, const Write& other) {
          (write.ephemeral && IsWithin(other.path, write.path));
 }
 
+// Puts without conditions have only the checks of their session and their parent. Those cost the
+// server more than a put does, so neighbours in a transaction share them.
+bool SharesChecks(const Write& write, const Write& other) {
+  const auto plain = [](const Write& put) {
+    return !put.remove && !put.ephemeral && !put.if_absent && !put.if_version &&
+           !put.if_next_sequence && !put.guard;
+  };
+  return plain(write) && plain(other) && ParentOf(write.path) == ParentOf(other.path);
+}
+
 // How many of `jobs`, from the first on, can share a transaction. Deletes keep apart from puts,
 // since a full etcd takes only them.
 std::size_t CountSharing(std::span<const Job> jobs) {
@@ -101,7 +113,8 @@ std::size_t CountSharing(std::span<const Job> jobs) {
   std::size_t bytes = 0;
   std::size_t count = 0;
   for (const Job& job : jobs) {
-    deepest = std::max(deepest, job.plan.cost());
+    const bool shares = count > 0 && SharesChecks(*job.write, *jobs[count - 1].write);
+    deepest = std::max(deepest, job.plan.cost() + (shares ? kMostSharingChecks : 0));
     bytes += job.plan.txn().ByteSizeLong() + job.write->path.size();
     const bool clashes = std::ranges::any_of(jobs.first(count), [&](const Job& other) {
       return job.write->remove != other.write->remove || MustSee(*job.write, *other.write) ||
@@ -118,8 +131,17 @@ std::size_t CountSharing(std::span<const Job> jobs) {
 Future<void> Commit(SessionContext session, std::span<const Job> jobs, bool replanned = false) {
   const Layout& layout = session.connection->layout();
   pb::Txn txn;
+  // For each job, the operation of `txn` that holds it.
+  std::vector<int> places;
+  pb::Txn* changes = nullptr;
   for (const Job& job : jobs) {
-    *txn.add_then()->mutable_txn() = job.plan.txn();
+    if (changes != nullptr && std::cmp_less(changes->then_size(), kMostSharingChecks) &&
+        SharesChecks(*job.write, *jobs[places.size() - 1].write)) {
+      job.plan.AddChangesTo(*changes);
+    } else {
+      changes = &job.plan.AddTo(txn);
+    }
+    places.push_back(txn.then_size() - 1);
     AskPermission(txn, *job.write, layout.RecordKey(job.write->path));
   }
   auto sent = jobs[0].write->remove ? session.connection->Transact(txn, Effect::kWrites)
@@ -143,11 +165,11 @@ Future<void> Commit(SessionContext session, std::span<const Job> jobs, bool repl
       co_return co_await Commit(session, std::span(&again, 1), true);
     }
   }
-  int index = 0;
+  auto place = places.begin();
   for (const Job& job : jobs) {
     if (!reply.ok()) {
       *job.result = AboutKey(reply.status(), "write", layout.RecordKey(job.write->path));
-    } else if (const auto failed = job.plan.Failed(reply->replies(index++))) {
+    } else if (const auto failed = job.plan.Failed(reply->replies(*place++))) {
       *job.result = Refusal(session, *failed, *job.write);
     } else {
       *job.result = Outcome(session, *job.write, job.write->path, *reply);
