@@ -28,6 +28,10 @@ Future<void> StatusOnly(Future<Written> write) {
   co_return written.status();
 }
 
+Future<void> ShutOutByNote(std::unique_ptr<FenceNote> note) {
+  co_return co_await note->ShutOutEarlierHolders();
+}
+
 }  // namespace
 
 LockBase::LockBase(std::shared_ptr<StoreCore> core, std::string path)
@@ -239,9 +243,9 @@ Future<Guard> LockBase::GuardForWrite(Time deadline) {
 
 Future<void> LockBase::ShutOutEarlierHolders() {
   // A session without `fences` must look too: others may have connected after the server's upgrade.
-  if (core().traits().guarded_writes) co_return absl::OkStatus();
-  FenceNote note(core(), scheduler().fence(), path(), RecordPath(), core().DeadlineFor(timeout()));
-  co_return co_await note.ShutOutEarlierHolders();
+  if (core().traits().guarded_writes) return Succeeded();
+  return ShutOutByNote(std::make_unique<FenceNote>(core(), scheduler().fence(), path(),
+                                                   RecordPath(), core().DeadlineFor(timeout())));
 }
 
 Future<Written> GuardedPut(const std::shared_ptr<LockBase>& impl, std::string_view path,

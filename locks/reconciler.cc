@@ -85,7 +85,7 @@ Background Reconciler::RunRounds() {
   // Without a session a round runs only to tell a waiting caller why there is none.
   while (active() && Prepare() && dirty_ && !core_->paused() && (core_->tenure() || timeout())) {
     retry_.Cancel();
-    (void)co_await scheduler_->round_slots_.Enter();
+    if (!scheduler_->round_slots_.TryEnter()) (void)co_await scheduler_->round_slots_.Enter();
     // The wait for a slot may have been long.
     if (active() && !core_->paused() && Prepare()) {
       dirty_ = false;
@@ -103,7 +103,10 @@ Future<void> Reconciler::RunRound() {
   RoundStart start;
   start.tenure = core_->tenure();
   start.pause_changes = scheduler_->pause_changes();
-  if (start.tenure) co_return co_await Round(start);
+  return start.tenure ? Round(start) : AwaitSession();
+}
+
+Future<void> Reconciler::AwaitSession() {
   if (!timeout()) co_return MakeError(Error::kSessionLost, "there is no session");
   // A read waits for a session, and its error tells the caller why none came.
   const auto read = co_await core_->Get(path_, {.timeout = timeout()});

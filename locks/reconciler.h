@@ -3,10 +3,11 @@
 // state of their own. They only ask for another round, so one that is lost or late does no harm.
 #pragma once
 
+#include <absl/container/inlined_vector.h>
+
 #include <atomic>
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "locks/lock_scheduler.h"
 #include "locks/round_waiters.h"
@@ -51,8 +52,8 @@ class Reconciler : public std::enable_shared_from_this<Reconciler> {
 
   // The store's reconcilers of one kind at this path, this one included, oldest first.
   template <typename Kind>
-  std::vector<std::shared_ptr<Kind>> Peers() const {
-    std::vector<std::shared_ptr<Kind>> peers;
+  auto Peers() const {
+    absl::InlinedVector<std::shared_ptr<Kind>, 2> peers;
     for (const auto& reconciler : active() ? *at_path_ : scheduler_->At(path_)) {
       if (auto peer = std::dynamic_pointer_cast<Kind>(reconciler)) peers.push_back(std::move(peer));
     }
@@ -100,6 +101,7 @@ class Reconciler : public std::enable_shared_from_this<Reconciler> {
   void Become(State next);
   Background RunRounds();
   Future<void> RunRound();
+  Future<void> AwaitSession();
   void ScheduleRetry(const absl::Status& outcome);
   void SetFailing(const absl::Status& error);
 

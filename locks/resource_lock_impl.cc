@@ -25,13 +25,18 @@ bool IsRecreation(const Stat& earlier, const Stat& later) {
          later.version.number() <= earlier.version.number();
 }
 
+Future<Written> UnsupportedAsConflict(Future<Written> write) {
+  auto written = co_await write;
+  if (ErrorOf(written) != Error::kUnsupported) co_return written;
+  co_return MakeError(Error::kBadVersion, "the store moved while the write was waiting");
+}
+
 // Writes a lock's own record. A write with a guard may wait out a move to a store that has none. It
 // then fails as a conflict does, and the next round goes without.
 Future<Written> SubmitOwn(StoreCore& core, WriteCall call) {
   const bool guarded = call.write.guard && core.traits().guarded_writes;
-  auto written = co_await core.Submit(std::move(call));
-  if (!guarded || ErrorOf(written) != Error::kUnsupported) co_return written;
-  co_return MakeError(Error::kBadVersion, "the store moved while the write was waiting");
+  Future<Written> write = core.Submit(std::move(call));
+  return guarded ? UnsupportedAsConflict(std::move(write)) : std::move(write);
 }
 
 }  // namespace
@@ -264,10 +269,16 @@ Future<void> ResourceLockImpl::PutRecord(RoundStart start, std::optional<Stat> f
     return by_version_alone ? self->CheckReadIsRecent() : absl::OkStatus();
   };
   const bool owned = std::exchange(known_.may_own, true);
-  const auto written = co_await SubmitOwn(core(), std::move(call));
+  return AwaitPut(std::move(start), SubmitOwn(core(), std::move(call)), /*creates=*/!found, owned);
+}
+
+// `owned` is what `known_.may_own` was before the put.
+Future<void> ResourceLockImpl::AwaitPut(RoundStart start, Future<Written> put, bool creates,
+                                        bool owned) {
+  const auto written = co_await put;
   if (written.ok()) co_return co_await GrantIfNeeded(start, written->stat);
   if (ErrorOf(written) == Error::kOutcomeUnknown) {
-    known_.unanswered.Add(/*creates=*/!found);
+    known_.unanswered.Add(creates);
   } else {
     known_.may_own = owned;
     if (ErrorOf(written) == Error::kNotEmpty && !ended()) {
@@ -290,7 +301,11 @@ Future<void> ResourceLockImpl::DeleteRecord(RoundStart start, Stat found) {
       return self->CheckReadIsRecent();
     };
   }
-  const auto deleted = co_await SubmitOwn(core(), std::move(call));
+  return AwaitDelete(SubmitOwn(core(), std::move(call)));
+}
+
+Future<void> ResourceLockImpl::AwaitDelete(Future<Written> deletion) {
+  const auto deleted = co_await deletion;
   if (deleted.ok()) known_.may_own = false;
   co_return deleted.status();
 }

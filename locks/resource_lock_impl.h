@@ -59,7 +59,9 @@ class ResourceLockImpl final : public LockBase {
 
   Future<void> Reconcile(RoundStart start);
   Future<void> PutRecord(RoundStart start, std::optional<Stat> found, std::optional<Guard> guard);
+  Future<void> AwaitPut(RoundStart start, Future<Written> put, bool creates, bool owned);
   Future<void> DeleteRecord(RoundStart start, Stat found);
+  Future<void> AwaitDelete(Future<Written> deletion);
   absl::Status CheckReadIsRecent();
   void Track(const Stat& stat);
   Future<void> GrantIfNeeded(RoundStart start, Stat stat);

@@ -1,6 +1,8 @@
 // Finds records on whichever shard they are, and what a rewrite must say to leave them there.
 #pragma once
 
+#include <absl/container/flat_hash_map.h>
+
 #include <metastore/backend.h>
 
 #include <cstdint>
@@ -9,7 +11,6 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
 
 #include "backends/oxia/keyspace.h"
@@ -67,7 +68,7 @@ class Locator {
  private:
   Keyspace& keys_;
   Router& router_;
-  std::unordered_map<std::string, std::int64_t> plain_;
+  absl::flat_hash_map<std::string, std::int64_t> plain_;
 };
 
 }  // namespace metastore::internal::oxia
