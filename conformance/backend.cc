@@ -17,6 +17,7 @@ using ::testing::Each;
 using ::testing::ElementsAre;
 using ::testing::IsEmpty;
 using ::testing::Key;
+using ::testing::UnorderedElementsAreArray;
 
 Write Guarded(Write write, std::string path, std::optional<Version> version = std::nullopt) {
   write.guard = Guard{std::move(path), version};
@@ -94,6 +95,46 @@ TEST_P(BackendSuite, AFailingWriteDoesNotFailItsNeighbours) {
       {"/first", "new"}, {"/full", "old"},  {"/full/child", "old"}, {"/leaf", "old"},
       {"/moved", "old"}, {"/taken", "old"}, {"/updated", "new"},    {"/needs/parents/last", "new"}};
   EXPECT_EQ(values, expected);
+}
+
+TEST_P(BackendSuite, ARunOfPutsBelowAnEphemeralRecordFailsWithoutTheRunsAroundIt) {
+  BareSession session = OpenSession();
+  Must(session.Apply(With(&Write::ephemeral, Write::Put("/leaf", ""))));
+  std::vector<Write> writes;
+  std::vector<Error> expected;
+  const std::size_t count = std::min<std::size_t>(session.info().traits.max_batch_operations, 250);
+  for (std::size_t i = 0; i < count; ++i) {
+    const bool doomed = i >= 130 && i < 150;
+    writes.push_back(Write::Put((doomed ? "/leaf/" : "/tree/") + std::to_string(i), "new"));
+    expected.push_back(doomed ? Error::kInvalidArgument : Error::kNone);
+  }
+  EXPECT_EQ(session.Apply(writes), expected);
+  EXPECT_EQ(std::ssize(Values(session.Scan("/tree"))), std::ranges::count(expected, Error::kNone));
+  EXPECT_THAT(Values(session.Scan("/leaf")), IsEmpty());
+}
+
+TEST_P(BackendSuite, AListingThatComesWithAPutHasItAndAllEarlierChildren) {
+  BareSession session = OpenSession();
+  std::map<std::string, std::vector<std::string>> children;
+  for (const int batch : {1, 3, 1}) {
+    std::vector<Write> writes;
+    for (int i = 0; i < batch; ++i) {
+      Write& write = writes.emplace_back(Write::Put("/queue" + std::to_string(i) + "/n", ""));
+      write.sequential = true;
+      write.siblings_may_overtake_events = children.empty();
+      write.siblings = std::make_shared<std::optional<Future<std::vector<std::string>>>>();
+    }
+    const auto written = Must(session.Call(&Backend::Apply, writes));
+    for (int i = 0; i < batch; ++i) {
+      ASSERT_EQ(ErrorOf(written[i]), Error::kNone);
+      const std::string parent(internal::ParentOf(written[i]->path));
+      children[parent].emplace_back(internal::NameOf(written[i]->path));
+      auto& offered = *writes[i].siblings;
+      auto listing =
+          offered ? *std::move(offered) : session.Call(&Backend::Children, parent, false);
+      EXPECT_THAT(Must(std::move(listing)), UnorderedElementsAreArray(children[parent]));
+    }
+  }
 }
 
 TEST_P(BackendSuite, BatchesAsLargeAsTheTraitsAllowAreAnsweredInOrder) {

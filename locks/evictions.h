@@ -50,6 +50,7 @@ class Evictions : public std::enable_shared_from_this<Evictions> {
   // Starts to watch, unless it does already. The store must have had a session.
   void Listen();
   void StopListening();
+  bool listening() const { return watch_.has_value(); }
   // Reads the requests again, in case an event was lost.
   void Recheck();
   // Completes once the requests have been read in `tenure`. A lock waits for this before it heals,

@@ -33,6 +33,10 @@ class LockScheduler : public std::enable_shared_from_this<LockScheduler> {
   // Rises whenever events may be missed: with each change of the connection, and each resync.
   std::uint64_t gaps() const { return gaps_; }
   bool connected() const { return obstacle_.empty() && core_->tenure() != nullptr; }
+  // Whether the store has watches besides those for its locks, such as a cache's.
+  bool has_other_watchers() const {
+    return core_->watch_count() > watches_.size() + (evictions_->listening() ? 1 : 0);
+  }
 
   QueueSweeper& sweeper() { return *sweeper_; }
   StoreFence& fence() { return *fence_; }

@@ -45,6 +45,10 @@ std::string TokenCounterPath(std::string_view path) {
                      XXH3_64bits(path.data(), path.size()) % kTokenCounters);
 }
 
+using Names = std::vector<std::string>;
+// As Write::siblings.
+using Siblings = std::shared_ptr<std::optional<Future<Names>>>;
+
 // A place in the queue.
 struct Place {
   Place() = default;
@@ -63,7 +67,10 @@ struct Place {
 class QueuedLockImpl final : public LockBase {
  public:
   QueuedLockImpl(std::shared_ptr<StoreCore> core, std::string path, Demand demand)
-      : LockBase(std::move(core), std::move(path)), demand_(demand), poll_(loop()) {}
+      : LockBase(std::move(core), std::move(path)),
+        demand_(demand),
+        poll_(loop()),
+        relist_(loop()) {}
 
   Future<LockHandle> Acquire(WaitOptions options, std::stop_token cancel);
 
@@ -77,9 +84,10 @@ class QueuedLockImpl final : public LockBase {
   void OnEnded() override { Withdraw(); }
   std::string RecordPath() const override { return JoinPath(path(), place_->entry.name); }
 
-  Future<void> Enter(RoundStart start);
-  Future<Written> Create(RoundStart start, std::string name, bool sequential);
-  Future<void> CheckQueue(RoundStart start);
+  Future<void> Enter(RoundStart start, Siblings siblings);
+  Future<Written> Create(RoundStart start, std::string name, bool sequential, Siblings siblings);
+  Future<Names> ListQueue(const RoundStart& start, const Siblings& siblings);
+  Future<void> CheckQueue(RoundStart start, Siblings siblings);
   bool Admitted(const std::vector<std::string>& children);
   bool OutwaitChoosers(const std::vector<std::string>& children);
   Background LookIfAwaitedIsHidden();
@@ -101,12 +109,13 @@ class QueuedLockImpl final : public LockBase {
   bool entering_ = false;
   // Children whose deletion is worth another look, and those deleted since a listing began.
   std::set<std::string, std::less<>> awaited_;
-  std::optional<std::vector<std::string>> deleted_;
+  std::optional<Names> deleted_;
   // Children of ours to delete, and the prefixes of those that may yet appear within a tenure.
   std::set<std::string> to_delete_;
   std::map<std::string, std::shared_ptr<const Tenure>> unanswered_;
   bool unanswered_checked_ = true;
   Timer poll_;
+  Timer relist_;
 };
 
 Future<LockHandle> QueuedLockImpl::Acquire(WaitOptions options, std::stop_token cancel) {
@@ -162,25 +171,28 @@ void QueuedLockImpl::WakeNextEntrant() {
 
 Future<void> QueuedLockImpl::Round(RoundStart start) {
   absl::Status status;
+  Siblings siblings;
   if (!place_ && !ended()) {
     entering_ = true;
-    status = co_await Enter(start);
+    if (core().traits().atomic_sequences) siblings = std::make_shared<Siblings::element_type>();
+    status = co_await Enter(start, siblings);
     entering_ = false;
     WakeNextEntrant();
   }
   if (writes().leaving_note()) (void)co_await writes().Idle();
   Future<void> deleting = DeleteLeftovers();
   if (place_ || !unanswered_.empty()) {
-    const absl::Status looked = co_await CheckQueue(start);
+    const absl::Status looked = co_await CheckQueue(start, siblings);
     status.Update(looked);
   }
+  deleted_.reset();
   const absl::Status deleted = co_await deleting;
   status.Update(deleted);
   if (status.ok() && !to_delete_.empty()) Wake();
   co_return status;
 }
 
-Future<void> QueuedLockImpl::Enter(RoundStart start) {
+Future<void> QueuedLockImpl::Enter(RoundStart start, Siblings siblings) {
   const absl::Status rising = core().continuity().CheckTokensRise();
   METASTORE_CO_CHECK(rising);
   // Each try has its own name, so that what an earlier one left behind is never taken for it.
@@ -188,12 +200,14 @@ Future<void> QueuedLockImpl::Enter(RoundStart start) {
   const std::string id = fmt::format("{:016x}{:016x}", high, loop().Random());
   const bool atomic = core().traits().atomic_sequences;
   if (!atomic) {
-    const auto chooser = co_await Create(start, ChooserName(id), /*sequential=*/false);
+    const auto chooser = co_await Create(start, ChooserName(id), /*sequential=*/false, nullptr);
     METASTORE_CO_CHECK(chooser);
     // It is deleted only after this returns, when the entry exists.
     to_delete_.insert(ChooserName(id));
   }
-  const auto written = co_await Create(start, EntryPrefix(id, demand_), /*sequential=*/true);
+  if (siblings) deleted_.emplace();
+  const auto written =
+      co_await Create(start, EntryPrefix(id, demand_), /*sequential=*/true, siblings);
   METASTORE_CO_CHECK(written);
   scheduler().sweeper().NoteEntry(path(), written->stat);
 
@@ -216,11 +230,15 @@ Future<void> QueuedLockImpl::Enter(RoundStart start) {
   co_return absl::OkStatus();
 }
 
-Future<Written> QueuedLockImpl::Create(RoundStart start, std::string name, bool sequential) {
+Future<Written> QueuedLockImpl::Create(RoundStart start, std::string name, bool sequential,
+                                       Siblings siblings) {
   WriteCall call(metastore::Write::Put(JoinPath(path(), name), core().options().name));
   call.write.ephemeral = true;
   call.write.sequential = sequential;
   call.write.if_absent = !sequential;
+  call.write.siblings = std::move(siblings);
+  // A cache should have heard of the last holder's writes by the time of the grant.
+  call.write.siblings_may_overtake_events = !scheduler().has_other_watchers();
   call.timeout = timeout();
   call.tenure = start.tenure;
   call.precondition = [self = std::static_pointer_cast<QueuedLockImpl>(shared_from_this())] {
@@ -234,17 +252,34 @@ Future<Written> QueuedLockImpl::Create(RoundStart start, std::string name, bool 
   co_return written;
 }
 
-Future<void> QueuedLockImpl::CheckQueue(RoundStart start) {
-  absl::Status current = Unchanged(start);
-  METASTORE_CO_CHECK(current);
+// Takes the listing that came with the entry, or else asks for one.
+//
+// A grant always rests on a listing, even if events have reported that all entries ahead are gone.
+// Someone may have deleted the whole queue in one step, and the event for ours may be yet to come.
+Future<Names> QueuedLockImpl::ListQueue(const RoundStart& start, const Siblings& siblings) {
   // A plain read is enough if entries appear in order: a replica that has ours has every earlier
   // one. That does not hold for entries that a migration copied, nor for a put that was not
   // answered.
   const bool fresh = !place_ || !place_->atomic || !unanswered_.empty() ||
                      place_->start.pause_changes != start.pause_changes;
+  if (!fresh && siblings && *siblings) {
+    // Only after a call of Children does a backend look out for changes that have no event.
+    if (core().traits().hides_changes) relist_.After(kHiddenEntryPoll, [this] { Wake(); });
+    if ((*siblings)->ready()) return *std::move(*siblings);
+    return WithDeadline(loop(), *std::move(*siblings), core().DeadlineFor(timeout()),
+                        MakeError(Error::kTimeout, "the lock's queue was not listed in time"));
+  }
   deleted_.emplace();
-  const auto children = co_await core().Children(path(), {.fresh = fresh, .timeout = timeout()});
-  const std::vector<std::string> deleted = *std::exchange(deleted_, std::nullopt);
+  relist_.Cancel();
+  return core().Children(path(), {.fresh = fresh, .timeout = timeout()});
+}
+
+Future<void> QueuedLockImpl::CheckQueue(RoundStart start, Siblings siblings) {
+  absl::Status current = Unchanged(start);
+  METASTORE_CO_CHECK(current);
+  Future<Names> listing = ListQueue(start, siblings);
+  const auto children = co_await listing;
+  const Names deleted = *std::exchange(deleted_, std::nullopt);
   METASTORE_CO_CHECK(children);
   current = Unchanged(start);
   METASTORE_CO_CHECK(current);
@@ -299,7 +334,7 @@ bool QueuedLockImpl::Admitted(const std::vector<std::string>& children) {
   const bool settled = OutwaitChoosers(children);
   const auto blockers = Blockers(demand_, ahead);
   for (const QueueEntry& blocker : blockers) awaited_.insert(blocker.name);
-  if (!blockers.empty() && core().traits().hides_changes) {
+  if (!blockers.empty() && core().traits().hides_changes && !relist_.armed()) {
     poll_.After(kHiddenEntryPoll, [this] { LookIfAwaitedIsHidden(); });
   }
   if (!blockers.empty()) {
@@ -414,6 +449,7 @@ void QueuedLockImpl::OnEvent(const Event& event) {
 
 void QueuedLockImpl::Withdraw() {
   poll_.Cancel();
+  relist_.Cancel();
   awaited_.clear();
   if (place_) {
     to_delete_.insert(std::exchange(place_, std::nullopt)->entry.name);

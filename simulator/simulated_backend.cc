@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/async.h"
+#include "core/path.h"
 #include "simulator/connection.h"
 
 namespace metastore::internal::sim {
@@ -94,6 +95,11 @@ class SimulatedBackend final : public Backend,
 
     std::vector<Result<Written>> results;
     for (Answer& answer : *answers) Collect(answer.status, std::move(answer.written), results);
+    for (std::size_t i = 0; i < writes.size(); ++i) {
+      // Some backends do this and some do not, so callers meet both.
+      if (!writes[i].siblings || !results[i].ok() || context_.loop->Random() % 2 == 0) continue;
+      *writes[i].siblings = Children(std::string(ParentOf(writes[i].path)), /*fresh=*/false);
+    }
     co_return results;
   }
 

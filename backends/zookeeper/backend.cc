@@ -122,6 +122,9 @@ class ZooKeeperBackend final : public Backend,
   Future<std::vector<Result<Written>>> Apply(std::vector<Write> writes) override {
     return writer_.Apply(std::move(writes));
   }
+  Future<std::vector<Result<Written>>> ApplyInPlace(std::vector<const Write*> writes) override {
+    return writer_.ApplyInPlace(std::move(writes));
+  }
 
   Future<std::vector<Result<std::vector<Written>>>> Commit(std::vector<WriteSet> sets) override {
     return writer_.Apply(std::move(sets));
@@ -267,12 +270,12 @@ class ZooKeeperBackend final : public Backend,
     for (std::size_t i = 0; i < paths.size(); ++i) {
       Node& node = (*nodes)[i];
       if (root.IsSystem(paths[i])) node.code = Code::kNoNode;
-      readings.push_back(ToRecord(paths[i], std::move(node)));
+      readings.push_back(ToRecord(paths[i], node));
     }
     co_return readings;
   }
 
-  Result<std::optional<Record>> ToRecord(std::string_view path, Node node) const {
+  Result<std::optional<Record>> ToRecord(std::string_view path, Node& node) const {
     if (node.code == Code::kNoNode) return std::optional<Record>();
     if (node.code != Code::kOk) return ToStatus(node.code, path);
     return std::optional(Record{std::move(node.data), ToStat(node.stat, session_->id())});

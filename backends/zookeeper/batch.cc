@@ -22,23 +22,22 @@ absl::Status Fenced(const Write& write) {
 
 }  // namespace
 
-Batch::Batch(std::vector<Write> writes, const Chroot& chroot, Setting setting)
+Batch::Batch(std::span<const Write* const> writes, const Chroot& chroot, Setting setting)
     : setting_(std::move(setting)),
       chroot_size_(chroot.size()),
-      items_(writes.size()),
+      results_(writes.size()),
       limit_(writes.size()) {
+  items_.reserve(writes.size());
   open_.reserve(writes.size());
   for (std::size_t i = 0; i < writes.size(); ++i) {
-    Item& item = items_[i];
-    item.write = std::move(writes[i]);
-    const Write& write = item.write;
+    const Write& write = *writes[i];
+    Item& item = items_.emplace_back(
+        write, write.sequential ? chroot.PrefixToServer(write.path) : chroot.ToServer(write.path));
     if (chroot.IsSystem(write.path)) {
       Fail(item, BelongsToZooKeeper(write.path));
       continue;
     }
-    item.path = write.sequential ? chroot.PrefixToServer(write.path) : chroot.ToServer(write.path);
     if (write.guard) item.guard = chroot.ToServer(write.guard->path);
-    item.depth = std::count(item.path.begin(), item.path.end(), '/');
     item.expect_absent = item.path != "/" && (write.ephemeral || setting_.expect_absent);
     // How to bind a record to this session depends on who owns it now.
     item.in_question = (write.ephemeral && write.if_version) ||
@@ -50,8 +49,8 @@ Batch::Batch(std::vector<Write> writes, const Chroot& chroot, Setting setting)
 
   // Deletes go children first, and then puts go parents first, so that each helps the next.
   const auto rank = [this](std::size_t index) {
-    const auto depth = static_cast<std::ptrdiff_t>(items_[index].depth);
-    return items_[index].write.remove ? -depth : depth;
+    const Item& item = items_[index];
+    return item.write->remove ? -item.depth : item.depth;
   };
   const auto earlier = [&](std::size_t a, std::size_t b) { return rank(a) < rank(b); };
   if (!std::is_sorted(open_.begin(), open_.end(), earlier)) {
@@ -66,10 +65,10 @@ std::vector<std::string> Batch::Questions() const {
   for (const std::size_t index : open_) {
     const Item& item = items_[index];
     if (!item.in_question) continue;
-    if (!item.write.sequential) paths.push_back(item.path);
-    if (item.write.guard && guards.insert(item.guard).second) paths.push_back(item.guard);
-    if (!MayCreate(item.write)) continue;
-    if (item.write.sequential && ParentOf(item.path) == "/") paths.emplace_back("/");
+    if (!item.write->sequential) paths.push_back(item.path);
+    if (item.write->guard && guards.insert(item.guard).second) paths.push_back(item.guard);
+    if (!MayCreate(*item.write)) continue;
+    if (item.write->sequential && ParentOf(item.path) == "/") paths.emplace_back("/");
     for (auto above = ParentOf(item.path); above != "/" && ancestors.insert(above).second;
          above = ParentOf(above)) {
       paths.emplace_back(above);
@@ -110,7 +109,7 @@ bool Batch::SeenAbsent(std::string_view path) const {
 
 // Why the write cannot apply to the records that were just read.
 absl::Status Batch::Refusal(const Item& item) const {
-  const Write& write = item.write;
+  const Write& write = *item.write;
   if (write.guard) {
     const Sighting* guard = Seen(item.guard);
     // Unless it is known to hold, only the server can tell which error comes first.
@@ -183,24 +182,24 @@ std::vector<Op>& Batch::Plan(std::size_t budget) {
 // Adds as much of the item as fits. False if that is not all of it.
 bool Batch::PlanItem(std::size_t index) {
   const Item& item = items_[index];
-  std::vector<Op> own =
-      StepsFor(item.write, item.path, Seen(item.path), item.expect_absent, setting_.session);
+  WriteSteps own =
+      StepsFor(*item.write, item.path, Seen(item.path), item.expect_absent, setting_.session);
   // An earlier write of the plan makes this record, as its parent.
-  if (!creating_.empty() && !item.write.sequential && creating_.contains(item.path)) return false;
-  const std::size_t own_bytes = (item.write.if_next_sequence ? 3 : 1) * own.back().bytes() +
+  if (!creating_.empty() && !item.write->sequential && creating_.contains(item.path)) return false;
+  const std::size_t own_bytes = (item.write->if_next_sequence ? 3 : 1) * own.back().bytes() +
                                 setting_.acl_bytes + 2 * Op().bytes() + item.path.size() +
                                 item.guard.size();
   if (!ops_.empty() && bytes_ + own_bytes > budget_) return false;
 
-  if (const auto& guard = item.write.guard) {
+  if (const auto& guard = item.write->guard) {
     if (checked_ == nullptr || checked_->guard != item.guard ||
-        checked_->write.guard->version != guard->version) {
+        checked_->write->guard->version != guard->version) {
       Add({.kind = Op::Kind::kCheck, .path = item.guard, .version = Expecting(guard->version)},
           Role::kGuard, index);
     }
     checked_ = &item;
   }
-  if (const auto& next = item.write.if_next_sequence) {
+  if (const auto& next = item.write->if_next_sequence) {
     // No operation compares a sequence. So draw a number, and delete the child by its expected
     // name.
     const std::string probe = JoinPath(item.path, "probe-");
@@ -217,11 +216,11 @@ bool Batch::PlanItem(std::size_t index) {
       Add({.kind = Op::Kind::kCreate, .path = std::string(missing.back())}, Role::kParent, index);
       creating_.insert(missing.back());
       // The next parent is no larger than the write would be without its value.
-      if (bytes_ + own_bytes - (missing.size() > 1 ? item.write.value.size() : 0) > budget_) {
+      if (bytes_ + own_bytes - (missing.size() > 1 ? item.write->value.size() : 0) > budget_) {
         return false;
       }
     }
-    if (!item.write.sequential && SeenAbsent(item.path)) creating_.insert(item.path);
+    if (!item.write->sequential && SeenAbsent(item.path)) creating_.insert(item.path);
   }
   for (Op& op : own) Add(std::move(op), Role::kWrite, index);
   if (checked_ != nullptr && checked_->guard == item.path) checked_ = nullptr;
@@ -267,12 +266,12 @@ void Batch::OnCommitted(std::vector<OpResult> results) {
     const Op& op = ops_[i];
     if (op.kind != Op::Kind::kCheck && !seen_.empty()) seen_.erase(op.path);
     Item& item = items_[roles_[i].item];
-    Write& write = item.write;
+    const Write& write = *item.write;
     if (roles_[i].role == Role::kParent) item.made_parents.push_back(op.path);
     if (roles_[i].role != Role::kWrite || (op.kind == Op::Kind::kDelete && !write.remove)) continue;
 
     if (!item.undoing.ok()) {
-      item.result = item.undoing;
+      Settle(item) = item.undoing;
       continue;
     }
     if (write.sequential && !HasOwnNumber(results[i].numbered_path, item.path)) {
@@ -284,20 +283,19 @@ void Batch::OnCommitted(std::vector<OpResult> results) {
     if (!write.remove && write.ephemeral && stat.owner != setting_.session) {
       // The record was replaced after it was read, by one at the same version.
       item.half_done = true;
-      if (write.if_version) write.if_version = ToVersion(stat.version);
+      if (write.if_version) Change(item).if_version = ToVersion(stat.version);
       seen_[item.path] = stat;
       continue;
     }
     if (IsPlainPut(write)) creations_ahead_ += op.kind == Op::Kind::kCreate ? 1 : -1;
-    Written written;
-    written.path =
-        write.sequential ? results[i].numbered_path.substr(chroot_size_) : std::move(write.path);
+    Written& written = Settle(item).emplace();
+    written.path = write.sequential ? results[i].numbered_path.substr(chroot_size_) : write.path;
     if (!write.remove) written.stat = ToStat(stat, setting_.session);
+    if (item.made_parents.empty()) continue;
     for (auto up = ParentOf(item.path); std::ranges::count(item.made_parents, up) != 0;
          up = ParentOf(up)) {
       ++written.stat.made_parents;
     }
-    item.result = std::move(written);
   }
 }
 
@@ -305,9 +303,9 @@ void Batch::OnCommitted(std::vector<OpResult> results) {
 // caller never learns that name, so nothing such as a place in a lock's queue comes to rest on it.
 void Batch::UndoCreate(Item& item, std::string numbered_path) {
   setting_.check_sequences = true;
-  item.undoing = SequenceFull(item.write);
+  item.undoing = SequenceFull(*item.write);
   item.half_done = true;
-  item.write = Write::Delete(numbered_path.substr(chroot_size_));
+  Change(item) = Write::Delete(numbered_path.substr(chroot_size_));
   item.path = std::move(numbered_path);
   item.guard.clear();
 }
@@ -327,13 +325,13 @@ Batch::Chore Batch::OnRefused(const Verdict& verdict) {
     cut_ = std::find(open_.begin(), open_.end(), index) - open_.begin();
   } else {
     chore = NextChore(item, role, ops_[verdict.culprit], verdict);
-    if (!item.result && ++item.setbacks >= kMaxSetbacks) {
-      Fail(item, MakeError(Error::kUnavailable, Quote(item.write.path) + " keeps changing"));
+    if (!item.settled && ++item.setbacks >= kMaxSetbacks) {
+      Fail(item, MakeError(Error::kUnavailable, Quote(item.write->path) + " keeps changing"));
     }
   }
 
   if (++failures_in_a_row_ > 1) limit_ = std::max<std::size_t>(planned_ / 2, 1);
-  const std::size_t unsettled = planned_ - (item.result ? 1 : 0);
+  const std::size_t unsettled = planned_ - (item.settled ? 1 : 0);
   if (unsettled > 1 && ShowsInRead(code)) {
     for (std::size_t i = 0; i < planned_; ++i) items_[open_[i]].in_question = true;
   }
@@ -345,8 +343,8 @@ bool Batch::DependsOnEarlier(std::size_t item) const {
   for (std::size_t i = 0; open_[i] != item; ++i) {
     const Item& earlier = items_[open_[i]];
     // A sequential put's path is only the start of a name.
-    if (!later.write.sequential && IsWithin(earlier.path, later.path)) return true;
-    if (earlier.write.sequential) continue;
+    if (!later.write->sequential && IsWithin(earlier.path, later.path)) return true;
+    if (earlier.write->sequential) continue;
     if (earlier.path == later.guard || IsWithin(later.path, earlier.path)) return true;
   }
   return false;
@@ -355,7 +353,7 @@ bool Batch::DependsOnEarlier(std::size_t item) const {
 // Fails the culprit if the verdict is its own answer, and otherwise corrects the guess behind `op`.
 Batch::Chore Batch::NextChore(Item& item, Role role, const Op& op, const Verdict& verdict) {
   const Code code = verdict.code;
-  const Write& write = item.write;
+  const Write& write = *item.write;
   const bool creating = op.kind == Op::Kind::kCreate;
   if (role == Role::kGuard) {
     Fail(item, ShowsInRead(code) ? Fenced(write) : ToStatus(code, write.guard->path));
@@ -387,9 +385,20 @@ Batch::Chore Batch::NextChore(Item& item, Role role, const Op& op, const Verdict
   return {};
 }
 
+Write& Batch::Change(Item& item) {
+  if (!item.changed) item.changed = std::make_unique<Write>(*item.write);
+  item.write = item.changed.get();
+  return *item.changed;
+}
+
+Result<Written>& Batch::Settle(Item& item) {
+  item.settled = true;
+  return results_[&item - items_.data()];
+}
+
 void Batch::Fail(Item& item, const absl::Status& error) {
   const absl::Status& cause = item.undoing.ok() ? error : item.undoing;
-  item.result = item.half_done ? MakeError(Error::kOutcomeUnknown, MessageOf(cause)) : cause;
+  Settle(item) = item.half_done ? MakeError(Error::kOutcomeUnknown, MessageOf(cause)) : cause;
 }
 
 void Batch::FailPlan(const absl::Status& error) {
@@ -414,14 +423,7 @@ void Batch::FailRest(const absl::Status& error) {
 }
 
 void Batch::DropSettled() {
-  std::erase_if(open_, [this](std::size_t index) { return items_[index].result.has_value(); });
-}
-
-std::vector<Result<Written>> Batch::TakeResults() {
-  std::vector<Result<Written>> results;
-  results.reserve(items_.size());
-  for (Item& item : items_) results.push_back(*std::move(item.result));
-  return results;
+  std::erase_if(open_, [this](std::size_t index) { return items_[index].settled; });
 }
 
 bool Batch::expect_absent() const {

@@ -2,7 +2,10 @@
 
 #include <metastore/backend.h>
 
+#include <algorithm>
+#include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -21,7 +24,8 @@ namespace metastore::internal::zk {
 // and finds every missing parent at once, and the next multi normally succeeds.
 class Batch final : public Planner {
  public:
-  Batch(std::vector<Write> writes, const Chroot& chroot, Setting setting);
+  // The writes must outlive it.
+  Batch(std::span<const Write* const> writes, const Chroot& chroot, Setting setting);
   Batch(const Batch&) = delete;
   Batch& operator=(const Batch&) = delete;
 
@@ -44,7 +48,7 @@ class Batch final : public Planner {
   void FailCreates(const absl::Status& error, bool only_ephemeral) override;
   void FailRest(const absl::Status& error) override;
 
-  std::vector<Result<Written>> TakeResults();
+  std::vector<Result<Written>> TakeResults() { return std::move(results_); }
   // What the next batch should guess.
   bool expect_absent() const;
   bool check_sequences() const { return setting_.check_sequences; }
@@ -56,23 +60,31 @@ class Batch final : public Planner {
     std::size_t item = 0;
   };
   struct Item {
-    Write write;
+    Item(const Write& given, std::string server_path)
+        : write(&given), path(std::move(server_path)) {}
+
+    // The caller's, unless the batch had to change it.
+    const Write* write;
+    std::unique_ptr<Write> changed;
     std::string path;   // the server's
     std::string guard;  // the server's
-    std::size_t depth = 0;
+    std::ptrdiff_t depth = std::ranges::count(path, '/');
+    bool settled = false;
     bool expect_absent = false;
     bool in_question = false;
     // The server has denied it a create.
     bool create_denied = false;
     // It has changed its record, although not yet as it should.
     bool half_done = false;
+    int setbacks = 0;
     // If not OK: `write` now undoes a create, and then the item fails with this.
     absl::Status undoing;
-    int setbacks = 0;
     std::vector<std::string> made_parents;
-    std::optional<Result<Written>> result;
   };
 
+  static Write& Change(Item& item);
+  // Gives the place for its result.
+  Result<Written>& Settle(Item& item);
   const Sighting* Seen(std::string_view path) const;
   bool SeenAbsent(std::string_view path) const;
   absl::Status Refusal(const Item& item) const;
@@ -85,12 +97,14 @@ class Batch final : public Planner {
   Chore OnRefused(const Verdict& verdict);
   bool DependsOnEarlier(std::size_t item) const;
   Chore NextChore(Item& item, Role role, const Op& op, const Verdict& verdict);
-  static void Fail(Item& item, const absl::Status& error);
+  void Fail(Item& item, const absl::Status& error);
   void DropSettled();
 
   Setting setting_;
   const std::size_t chroot_size_;
   std::vector<Item> items_;
+  // One for each item.
+  std::vector<Result<Written>> results_;
   // The items without a result, in the order in which they are sent.
   std::vector<std::size_t> open_;
   std::unordered_map<std::string, Sighting> seen_;

@@ -16,7 +16,7 @@ if have_zookeeper
     'inheritance.cc', 'listing_audit.cc', 'multi.cc', 'protocol.cc', 'quota.cc', 'reader.cc',
     'request_limit.cc', 'scan.cc', 'server_list.cc', 'session.cc', 'side_connection.cc',
     'steps.cc', 'syntax.cc', 'transaction_batch.cc', 'transaction_plan.cc', 'version.cc',
-    'wire.cc', 'writer.cc',
+    'sibling_listings.cc', 'wire.cc', 'writer.cc',
     'endpoint.cc', 'login.cc', 'stream.cc', 'tls.cc', 'tunnel.cc', 'worker.cc',
     have_sasl ? ['kerberos.cc', 'sasl.cc'] : 'sasl_absent.cc',
     include_directories: includes,

@@ -157,7 +157,9 @@ class Chroot {
   std::string ToServer(std::string_view path) const;
   std::vector<std::string> ToServer(const std::vector<std::string>& paths) const;
   // For a sequential put, whose path may end in a slash.
-  std::string PrefixToServer(std::string_view path) const { return prefix_ + std::string(path); }
+  std::string PrefixToServer(std::string_view path) const {
+    return prefix_.empty() ? std::string(path) : prefix_ + std::string(path);
+  }
   // Empty if `path` lies outside.
   std::string_view FromServer(std::string_view path) const;
 

@@ -32,7 +32,7 @@ class Reader : public std::enable_shared_from_this<Reader> {
 
   // One node for each path. It sees every write that was noted, and every change that was reported.
   Future<std::vector<Node>> Read(Query query, std::vector<std::string> paths, bool fresh);
-  // Call this on each answer to a transaction.
+  // Call this on each answer to a transaction, or to a listing that was sent behind one.
   void NoteWrite() { doubts_ += ready_ && !same_server_ ? 1 : 0; }
   // How many values one request can ask for, if they are as large as the recent ones.
   std::size_t window() const { return window_; }

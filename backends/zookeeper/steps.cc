@@ -18,10 +18,10 @@ std::int32_t Expecting(const std::optional<Version>& version) {
   return version ? static_cast<std::int32_t>(version->number()) : Op::kAnyVersion;
 }
 
-std::vector<Op> StepsFor(const Write& write, const std::string& path, const Sighting* seen,
-                         bool expect_absent, SessionId session) {
+WriteSteps StepsFor(const Write& write, const std::string& path, const Sighting* seen,
+                    bool expect_absent, SessionId session) {
   const bool present = seen != nullptr ? seen->has_value() : !expect_absent;
-  std::vector<Op> ops;
+  WriteSteps ops;
   const auto add = [&](Op::Kind kind, std::int32_t version = Op::kAnyVersion) {
     ops.push_back({kind, path, kind == Op::Kind::kDelete ? std::string_view() : write.value,
                    version, write.ephemeral, write.sequential,

@@ -1,6 +1,7 @@
 // The steps of a multi that one write needs, and what their failures mean for it.
 #pragma once
 
+#include <absl/container/inlined_vector.h>
 #include <metastore/backend.h>
 
 #include <optional>
@@ -31,10 +32,12 @@ inline bool IsPlainPut(const Write& write) {
 bool ServerCanCompare(const std::optional<Version>& version);
 std::int32_t Expecting(const std::optional<Version>& version);
 
+using WriteSteps = absl::InlinedVector<Op, 2>;
+
 // The steps of a put or a delete at the server's `path`, apart from its parents. They refer to its
 // value. If the record has not been read, `seen` is null and `expect_absent` is the guess.
-std::vector<Op> StepsFor(const Write& write, const std::string& path, const Sighting* seen,
-                         bool expect_absent, SessionId session);
+WriteSteps StepsFor(const Write& write, const std::string& path, const Sighting* seen,
+                    bool expect_absent, SessionId session);
 
 // Whether a read shows why a step got `code`.
 bool ShowsInRead(Code code);

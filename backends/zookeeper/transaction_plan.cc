@@ -32,6 +32,7 @@ bool IsLastVersion(const std::optional<Version>& version) {
 TransactionPlan::TransactionPlan(WriteSet set, const Chroot& chroot,
                                  const Planner::Setting& setting)
     : set_(std::move(set)), chroot_(chroot), session_(setting.session) {
+  targets_.reserve(set_.operations.size());
   for (const Write& write : set_.operations) {
     Target& target = targets_.emplace_back();
     target.path = chroot.PrefixToServer(write.path);
@@ -109,7 +110,9 @@ bool TransactionPlan::SeenAbsent(std::string_view path) const {
 
 std::vector<Op> TransactionPlan::Steps() {
   std::vector<Op> steps;
+  steps.reserve(targets_.size() + 1);
   purposes_.clear();
+  purposes_.reserve(targets_.size() + 1);
   creates_a_record_ = false;
   if (const auto& guard = set_.guard) {
     steps.push_back({.kind = Op::Kind::kCheck,
@@ -146,8 +149,7 @@ void TransactionPlan::AddSteps(std::size_t index, std::set<std::string_view>& cr
     return add(Role::kOperation, {.path = target.path, .version = Expecting(write.if_version)});
   }
 
-  std::vector<Op> own =
-      StepsFor(write, target.path, Seen(target.path), target.expect_absent, session_);
+  WriteSteps own = StepsFor(write, target.path, Seen(target.path), target.expect_absent, session_);
   if (own.front().kind == Op::Kind::kCreate) {
     std::vector<std::string_view> missing;
     for (auto above = ParentOf(target.path); SeenAbsent(above) && creating.insert(above).second;
@@ -159,13 +161,14 @@ void TransactionPlan::AddSteps(std::size_t index, std::set<std::string_view>& cr
     }
   }
   // If a put sets a record that was seen to be absent, it fails before any child's step is reached.
-  if (!write.sequential && !write.remove) creating.insert(target.path);
+  if (!write.sequential && !write.remove && !seen_.empty()) creating.insert(target.path);
   creates_a_record_ = creates_a_record_ || own.back().kind == Op::Kind::kCreate;
   for (Op& step : own) add(Role::kOperation, std::move(step));
 }
 
 void TransactionPlan::OnCommitted(std::span<const Op> steps, std::span<OpResult> results) {
   std::vector<Written> written;
+  written.reserve(targets_.size());
   for (const Write& write : set_.operations) written.push_back({write.path, Stat()});
   for (std::size_t i = 0; i < steps.size(); ++i) {
     const bool creates = steps[i].kind == Op::Kind::kCreate;

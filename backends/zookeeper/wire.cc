@@ -1,5 +1,8 @@
 #include "backends/zookeeper/wire.h"
 
+#include <endian.h>
+
+#include <cstring>
 #include <utility>
 
 namespace metastore::internal::zk::wire {
@@ -35,8 +38,8 @@ class Encoder {
     return *this;
   }
   Encoder& Int(std::int32_t value) {
-    bytes_.resize(bytes_.size() + 4);
-    PutInt(bytes_.size() - 4, static_cast<std::uint32_t>(value));
+    const std::uint32_t big = htobe32(static_cast<std::uint32_t>(value));
+    bytes_.append(reinterpret_cast<const char*>(&big), sizeof(big));
     return *this;
   }
   Encoder& ZeroLong() { return Int(0).Int(0); }
@@ -51,15 +54,12 @@ class Encoder {
   Encoder& EndOfSteps() { return Int(-1).Bool(true).Int(-1); }
 
   std::string Finish() {
-    PutInt(0, static_cast<std::uint32_t>(bytes_.size() - kLengthBytes));
+    const std::uint32_t length = htobe32(static_cast<std::uint32_t>(bytes_.size() - kLengthBytes));
+    std::memcpy(bytes_.data(), &length, sizeof(length));
     return std::move(bytes_);
   }
 
  private:
-  void PutInt(std::size_t at, std::uint32_t value) {
-    for (std::size_t i = 0; i < 4; ++i) bytes_[at + i] = static_cast<char>(value >> (24 - 8 * i));
-  }
-
   std::string bytes_;
 };
 
@@ -78,9 +78,9 @@ class Decoder {
     rest_.remove_prefix(count);
     return taken;
   }
-  bool Bool() { return Number(1) != 0; }
-  std::int32_t Int() { return static_cast<std::int32_t>(Number(4)); }
-  std::int64_t Long() { return static_cast<std::int64_t>(Number(8)); }
+  bool Bool() { return Raw<std::uint8_t>() != 0; }
+  std::int32_t Int() { return static_cast<std::int32_t>(be32toh(Raw<std::uint32_t>())); }
+  std::int64_t Long() { return static_cast<std::int64_t>(be64toh(Raw<std::uint64_t>())); }
   // The length of a string or a list. Null, written as -1, reads as empty.
   std::size_t Count() {
     const std::int32_t count = Int();
@@ -89,9 +89,11 @@ class Decoder {
   std::string_view String() { return Take(Count()); }
 
  private:
-  std::uint64_t Number(std::size_t size) {
-    std::uint64_t value = 0;
-    for (const char byte : Take(size)) value = value << 8 | static_cast<unsigned char>(byte);
+  template <typename Number>
+  Number Raw() {
+    Number value = 0;
+    const std::string_view bytes = Take(sizeof(value));
+    if (ok_) std::memcpy(&value, bytes.data(), sizeof(value));
     return value;
   }
 

@@ -58,14 +58,25 @@ Planner::Setting Writer::CurrentSetting() const {
 }
 
 Future<std::vector<Result<Written>>> Writer::Apply(std::vector<Write> writes) {
-  Batch batch(std::move(writes), chroot_, CurrentSetting());
+  std::vector<const Write*> kept;
+  kept.reserve(writes.size());
+  for (const Write& write : writes) kept.push_back(&write);
+  Future<std::vector<Result<Written>>> applying = ApplyInPlace(std::move(kept));
+  co_return co_await applying;
+}
+
+Future<std::vector<Result<Written>>> Writer::ApplyInPlace(std::vector<const Write*> writes) {
+  Batch batch(writes, chroot_, CurrentSetting());
+  SiblingListings listings(writes, chroot_);
   for (bool first = true; !batch.done(); first = false) {
-    const absl::Status advanced = co_await Advance(batch, first);
+    const absl::Status advanced = co_await Advance(batch, first, &listings);
     if (!advanced.ok()) batch.FailRest(AsPreparation(advanced));
   }
   expect_absent_ = batch.expect_absent();
   check_sequences_ = check_sequences_ || batch.check_sequences();
-  co_return batch.TakeResults();
+  std::vector<Result<Written>> results = batch.TakeResults();
+  listings.Deliver(results, reader_);
+  co_return results;
 }
 
 Future<std::vector<Result<std::vector<Written>>>> Writer::Apply(std::vector<WriteSet> sets) {
@@ -104,7 +115,7 @@ Future<void> Writer::Send(std::vector<TransactionPlan*> transactions) {
 }
 
 // One multi, with what must come before and after it.
-Future<void> Writer::Advance(Planner& batch, bool first) {
+Future<void> Writer::Advance(Planner& batch, bool first, SiblingListings* listings) {
   if (const std::vector<std::string> paths = batch.Questions(); !paths.empty()) {
     const Result<std::vector<Node>> nodes = co_await reader_.Read(Query::kData, paths, first);
     METASTORE_CO_CHECK(nodes);
@@ -141,7 +152,7 @@ Future<void> Writer::Advance(Planner& batch, bool first) {
   if (*refusal) {
     verdict = **std::move(refusal);
   } else {
-    verdict = co_await Commit(ops);
+    verdict = co_await Commit(ops, listings);
   }
   if (ErrorOf(verdict) != Error::kOutcomeUnknown) ephemeral_bytes_ -= reserved;
   if (verdict.ok() && verdict->code == Code::kOk) NoteEphemerals(ops, *verdict);
@@ -216,10 +227,12 @@ void Writer::NoteEphemerals(const std::vector<Op>& ops, const Verdict& verdict) 
   }
 }
 
-Future<Verdict> Writer::Commit(const std::vector<Op>& ops) {
+Future<Verdict> Writer::Commit(const std::vector<Op>& ops, SiblingListings* listings) {
   const auto connection = session_.connection();
   METASTORE_CO_CHECK(connection);
-  Result<Verdict> verdict = co_await (*connection)->Commit(ops);
+  Future<Verdict> committing = (*connection)->Commit(ops);
+  if (listings != nullptr) listings->OnSent(**connection);
+  Result<Verdict> verdict = co_await committing;
   reader_.NoteWrite();
   METASTORE_CO_CHECK(verdict);
   for (const OpResult& result : verdict->results) {

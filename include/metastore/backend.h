@@ -181,7 +181,11 @@ struct Write {
   bool check = false;
   // For a put whose caller will list its parent next. A backend that can save time by it leaves a
   // listing here before it reports success: an ordinary read, which sees the put. Others ignore it.
+  // The store does not hold the backend for that future.
   std::shared_ptr<std::optional<Future<std::vector<std::string>>>> siblings;
+  // The listing may come before the events of the changes that it shows, even where Children's
+  // would not.
+  bool siblings_may_overtake_events = false;
 };
 
 // A transaction that keeps to the limit and the rules in transaction.h. Its operations have only

@@ -74,6 +74,36 @@ TEST_P(QueuedLockTest, AReleaseWakesOnlyWhoIsNext) {
   EXPECT_EQ(listings.count(), 0);
 }
 
+TEST_P(QueuedLockTest, AWaiterWhoseEntryWentWithThoseAheadIsNotGrantedOnTheFirstEvent) {
+  const LockHandle holder = Take(Lock(alice));
+  const auto waiter = Lock(bob);
+  cluster.HoldNotifications(bob);
+  for (const Contender& contender : Take(ListContenders(carol.store(), kQueue))) {
+    ASSERT_TRUE(server.Delete(std::string(kQueue) + "/" + contender.name).ok());
+  }
+  const LockHandle newcomer = Take(Lock(carol));
+  cluster.RestoreNotifications(bob);
+  Settle();
+  EXPECT_FALSE(waiter.ready());
+  Release(newcomer);
+  EXPECT_TRUE(waiter.ready());
+}
+
+// Whether the listing comes with the put or after it, its reply can be overtaken by the event.
+TEST_P(QueuedLockTest, ANewcomerSeesAReleaseThatFollowsItsFirstListing) {
+  LockHandle holder = Take(Lock(alice));
+  for (Client* client : {&bob, &carol, &bob, &carol, &bob, &carol, &bob, &carol}) {
+    Interception listing = cluster.Intercept(
+        Match().From(*client).Of(Operation::Kind::kChildren).At(kQueue), Fault::kHoldReply);
+    auto waiter = Lock(*client);
+    Release(holder);
+    listing.Release();
+    cluster.RunUntilIdle();
+    ASSERT_TRUE(waiter.ready());
+    holder = Take(std::move(waiter));
+  }
+}
+
 TEST_P(QueuedLockTest, AnUncontendedCycleMakesNoNeedlessCall) {
   Release(Take(Lock(alice)));
   const int writes = cluster.WriteCount(alice);

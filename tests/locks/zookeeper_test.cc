@@ -1,5 +1,5 @@
-// Sessions that ZooKeeper itself ends, which the suite cannot arrange: the C client keeps its own
-// session alive.
+// Locks under faults that the suite cannot arrange: a session that ZooKeeper itself ends, and a
+// side connection that falls silent.
 #include <metastore/metastore.h>
 #include <metastore/stats.h>
 
@@ -48,6 +48,22 @@ TEST(LocksOnZooKeeper, ThousandsOutliveAnExpiredAndALingeringSession) {
   EXPECT_EQ(stats.errors[Error::kOverloaded], 0U);
   Must(locks.Close());
   EXPECT_THAT(Must(store.Children("/shards")), ::testing::IsEmpty());
+}
+
+TEST(LocksOnZooKeeper, AGrantOvertakesEventsOnlyInAStoreWithoutWatches) {
+  const auto server = Must(LaunchedServer::Start("zookeeper"));
+  for (const bool watches : {false, true}) {
+    const Store store = Must(Connect(Must(server->Call("relayed_url")), Options()));
+    Subscription watch = Must(store.Watch("/data", [](const Event& /*event*/) {}));
+    if (!watches) watch.Cancel();
+    const SessionId session = Must(store.Put("/up", "", {.ephemeral = true})).stat.session;
+    const Mutex mutex(store, "/lock");
+    Must(Must(mutex.Lock()).Release());
+    // The side connection has the server's next session.
+    Must(server->Call("disturb", {"mute", std::to_string(session + 1)}));
+    auto grant = mutex.Lock({.timeout = std::chrono::seconds(watches ? 1 : 10)});
+    EXPECT_EQ(Outcome(std::move(grant)), watches ? Error::kTimeout : Error::kNone);
+  }
 }
 
 }  // namespace

@@ -276,8 +276,11 @@ class Tree {
     return verdict;
   }
 
-  std::vector<Error> Run(std::vector<Write> writes) {
-    Batch batch(std::move(writes), Chroot(""), {kSelf, 0, "/stamp", expect_absent});
+  std::vector<Error> Run(const std::vector<Write>& writes) {
+    std::vector<const Write*> kept;
+    kept.reserve(writes.size());
+    for (const Write& write : writes) kept.push_back(&write);
+    Batch batch(kept, Chroot(""), {kSelf, 0, "/stamp", expect_absent});
     for (int round = 0; !batch.done(); ++round) {
       if (round > 10'000) throw std::runtime_error("the batch goes round in circles");
       const std::vector<std::string> paths = batch.Questions();
