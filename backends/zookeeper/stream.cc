@@ -24,8 +24,8 @@ constexpr std::size_t kReadBytes = 128 << 10;
 // To find out which it is would take bytes in the clear.
 constexpr std::string_view kNoHandshake =
     "closed the connection during the TLS handshake, as a server does when the port has no TLS "
-    "(give its secureClientPort) or this host has reached its maxClientCnxns, and as a proxy does "
-    "with no server behind it";
+    "(give its secureClientPort), it has no usable cipher, or this host has reached its "
+    "maxClientCnxns, and as a proxy does with no server behind it";
 
 bool ShouldWait() { return errno == EAGAIN || errno == EINTR || errno == EINPROGRESS; }
 bool IsHangUp(int error_number) { return error_number == EPIPE || error_number == ECONNRESET; }

@@ -6,6 +6,7 @@
 #include <openssl/ssl.h>
 #include <openssl/x509v3.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdio>
@@ -95,6 +96,24 @@ absl::StatusOr<TlsContext> MakeTlsContext(const TlsFiles& files) {
   return context;
 }
 
+// At most the length of `subject` by RFC 2253. Java writes all but a few attributes as a numeric
+// identifier and hexadecimal, which is never over twice their encoding.
+std::size_t SpelledBytes(const X509_NAME* subject) {
+  constexpr std::array kPlain = {NID_commonName,       NID_countryName,
+                                 NID_localityName,     NID_stateOrProvinceName,
+                                 NID_organizationName, NID_organizationalUnitName,
+                                 NID_domainComponent,  NID_userId};
+  for (int i = 0; i < X509_NAME_entry_count(subject); ++i) {
+    const int kind = OBJ_obj2nid(X509_NAME_ENTRY_get_object(X509_NAME_get_entry(subject, i)));
+    if (std::ranges::count(kPlain, kind) == 0) {
+      return 2 * static_cast<std::size_t>(std::max(i2d_X509_NAME(subject, nullptr), 0));
+    }
+  }
+  const std::unique_ptr<BIO, int (*)(BIO*)> sink(BIO_new(BIO_s_null()), BIO_free);
+  return static_cast<std::size_t>(
+      std::max(X509_NAME_print_ex(sink.get(), subject, 0, XN_FLAG_RFC2253), 0));
+}
+
 bool ExpectHost(SSL* ssl, const std::string& host) {
   X509_VERIFY_PARAM* checks = SSL_get0_param(ssl);
   if (X509_VERIFY_PARAM_set1_ip_asc(checks, host.c_str()) == 1) return true;
@@ -161,11 +180,8 @@ absl::Status Certificates::Reload() {
   if (!context.ok()) return context.status();
   context_ = *std::move(context);
   loaded_ = std::move(hashes);
-  if (const X509* own = SSL_CTX_get0_certificate(context_.get())) {
-    // Java writes an attribute that it does not know in hexadecimal.
-    subject_bytes_ =
-        2 * static_cast<std::size_t>(i2d_X509_NAME(X509_get_subject_name(own), nullptr));
-  }
+  const X509* own = SSL_CTX_get0_certificate(context_.get());
+  if (own != nullptr) subject_bytes_ = SpelledBytes(X509_get_subject_name(own));
   return absl::OkStatus();
 }
 
