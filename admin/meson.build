@@ -1,4 +1,5 @@
 parts += static_library('admin',
+  'doctor.cc',
   'evict.cc',
   'holders.cc',
   'tree.cc',

@@ -332,6 +332,16 @@ std::vector<Command> MigrationCommands() {
 
 std::vector<Command> OtherCommands() {
   return {
+      {.name = "doctor",
+       .operands = "",
+       .run = Doctor,
+       .summary = "check the store and its servers, and say what to mend",
+       .details =
+           "It looks for releases with known faults, servers that are down or differ, quotas "
+           "and counters near their end, a stuck move and damaged records. It reads the "
+           "whole store from each server, changes nothing, and exits with 4 if it finds any.",
+       .options = {{"token", "TOKEN", "also check that the store has not gone back below this"}},
+       .examples = {"--store zk://zk1,zk2,zk3/prod doctor"}},
       {.name = "ensemble show",
        .operands = "",
        .run = EnsembleShow,

@@ -48,7 +48,7 @@ std::vector<const Option*> OptionsOf(const Command* command);
 std::string Usage(const Command& command);
 
 Action Info, Get, ShowStat, List, Tree, Put, Remove, Watch, Shell;
-Action Copy, Diff, Edit, ListClients, EvictHolders;
+Action Copy, Diff, Edit, ListClients, EvictHolders, Doctor;
 Action Txn, Begin, Check, CommitTransaction, Rollback;
 Action RunUnderLock, Hold, ListLocks, Elect, ConfigGet, ConfigSet, ConfigUnset, ConfigWatch;
 Action MigratePlan, MigrateStart, MigrateStatus, MigrateAbort, MigrateVerify, MigrateRetire;

@@ -21,7 +21,7 @@ constexpr std::pair<std::string_view, std::string_view> kExitCodes[] = {
     {"1", "any other failure"},
     {"2", "bad usage or input"},
     {"3", "not found"},
-    {"4", "version conflict, not empty, lock busy, differences; migration refused or failed"},
+    {"4", "version conflict, not empty, lock busy, differences, findings; failed move"},
     {"5", "store unreachable, or timed out with nothing changed"},
     {"6", "outcome unknown"},
     {"7", "lock lost"},

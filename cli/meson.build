@@ -13,8 +13,8 @@ cli_dep = declare_dependency(dependencies: [internal_dep, libedit_dep],
     'arguments.cc', 'bench.cc', 'commands.cc', 'context.cc', 'coordination.cc', 'help.cc', 'info.cc',
     'lock.cc', 'metrics.cc', 'migrate.cc', 'process.cc', 'progress.cc', 'records.cc', 'script.cc',
     'servers.cc', 'shell.cc', 'transactions.cc',
-    'copy.cc', 'diff.cc', 'edit.cc', 'holders.cc', 'listing.cc', 'remove.cc', 'reports.cc',
-    'watch.cc',
+    'copy.cc', 'diff.cc', 'doctor.cc', 'edit.cc', 'holders.cc', 'listing.cc', 'remove.cc',
+    'reports.cc', 'watch.cc',
     cpp_args: cli_flags + metrics_flags, include_directories: includes,
     dependencies: common_deps + [libedit_dep, prometheus_dep]))
 

@@ -29,6 +29,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
  public:
   explicit Connection(BackendContext context);
 
+  const BackendContext& context() const { return context_; }
   EventLoop& loop() const { return *context_.loop; }
   const Log& log() const { return context_.log; }
   const Layout& layout() const { return layout_; }

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "backends/etcd/connection.h"
+#include "backends/etcd/diagnosis.h"
 #include "backends/etcd/leases.h"
 #include "backends/etcd/other_counters.h"
 #include "backends/etcd/reads.h"
@@ -143,6 +144,7 @@ class EtcdBackend : public Backend, public std::enable_shared_from_this<EtcdBack
   }
 
   Future<std::string> ServerVersion() override { return etcd::ServerVersion(connection_); }
+  Future<Diagnosis> Diagnose() override { return DiagnoseMembers(connection_); }
 
   Future<void> Watch(std::string path) override { return watches_->Watch(path); }
   void Unwatch(std::string path) override { watches_->Unwatch(path); }

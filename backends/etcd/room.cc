@@ -83,8 +83,8 @@ std::int64_t Gauge(std::string_view page, std::string_view name) {
   return value > 0 && value < 1e18 ? static_cast<std::int64_t>(value) : 0;
 }
 
-// As much as the member tells. Some releases give their status only to root, and before 3.6 the
-// quota is only among the metrics.
+}  // namespace
+
 Future<pb::StatusReply> ReadStatus(std::shared_ptr<Connection> connection) {
   auto call = connection->Call("Maintenance/Status", "", Effect::kReads);
   const auto bytes = co_await call;
@@ -103,8 +103,6 @@ Future<pb::StatusReply> ReadStatus(std::shared_ptr<Connection> connection) {
   }
   co_return std::move(status);
 }
-
-}  // namespace
 
 Future<void> CheckRoom(std::shared_ptr<Connection> connection, std::uint64_t records,
                        std::uint64_t bytes) {

@@ -11,6 +11,7 @@
 #include "backends/zookeeper/access_lists.h"
 #include "backends/zookeeper/acl_check.h"
 #include "backends/zookeeper/count.h"
+#include "backends/zookeeper/diagnosis.h"
 #include "backends/zookeeper/quota.h"
 #include "backends/zookeeper/reader.h"
 #include "backends/zookeeper/record_limits.h"
@@ -197,6 +198,8 @@ class ZooKeeperBackend final : public Backend,
     if (!connection.ok()) return Future<std::string>::Ready(connection.status());
     return AskServerVersion(context_.loop, (*connection)->endpoint());
   }
+
+  Future<Diagnosis> Diagnose() override { return DiagnoseServers(context_, session_, reader_); }
 
   Future<void> Close() override {
     lists_->Rest();

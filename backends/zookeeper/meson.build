@@ -19,6 +19,7 @@ if have_zookeeper
     'sibling_listings.cc', 'wire.cc', 'writer.cc',
     'endpoint.cc', 'login.cc', 'stream.cc', 'tls.cc', 'tunnel.cc', 'worker.cc',
     have_sasl ? ['kerberos.cc', 'sasl.cc'] : 'sasl_absent.cc',
+    'diagnosis.cc', 'replicas.cc',
     include_directories: includes,
     dependencies: [common_deps, zookeeper_c.get_variable('zookeeper_dep'), openssl_dep, sasl_deps])
   backend_flags += '-DMETASTORE_WITH_ZOOKEEPER'

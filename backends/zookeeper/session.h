@@ -53,6 +53,7 @@ class ZooKeeperSession : public std::enable_shared_from_this<ZooKeeperSession> {
   // That of the present connection, or else of the last.
   const std::shared_ptr<RequestLimit>& request_limit() const { return request_limit_; }
   const Access& access() const { return access_; }
+  const ServerList& servers() const { return *servers_; }
   bool standalone() const { return standalone_; }
 
   // Whether `other`, a session just started at the present address, is surely on the same server.

@@ -121,7 +121,9 @@ class WatchTest(ToolTest):
         watch.event("ready")
         plain.line()
         written = self.json("put", "/w/a", "one\n\x1b")
-        self.assertEqual(watch.event("created"), written | {"event": "created", "value": "one\n\x1b"})
+        self.assertEqual(
+            watch.event("created"), written | {"event": "created", "value": "one\n\x1b"}
+        )
         self.assertEqual(plain.line(), "created /w/a = one\\x0a\\x1b")
         self.call("put", "/w/a", "-", stdin=b"\xff")
         self.assertEqual(watch.event("modified")["value_base64"], "/w==")
@@ -162,7 +164,9 @@ class SharedZooKeeperTest(ToolTest):
         self.assertEqual(self.text("get", "/copy/z/last"), "3")
 
         reply = json.loads(self.text("shell", "--json", stdin=b"tree /t\n"))
-        self.assertEqual((reply["error"], reply["unreadable"]), ("permission_denied", ["/t/secret"]))
+        self.assertEqual(
+            (reply["error"], reply["unreadable"]), ("permission_denied", ["/t/secret"])
+        )
 
     def test_rm_deletes_all_that_it_may(self):
         self.protect()

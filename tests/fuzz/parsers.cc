@@ -7,6 +7,7 @@
 #include "core/credentials.h"
 #include "core/path.h"
 #include "core/text.h"
+#include "locks/evictions.h"
 #include "migration/control.h"
 #include "tests/fuzz/dumps.h"
 #ifdef METASTORE_WITH_ZOOKEEPER
@@ -61,6 +62,13 @@ bool CheckControl(std::string_view input) {
   Require(Printable(LabelOf(input)) == LabelOf(input), "a member's label is printable");
   const bool marker = CheckRecord<Marker>(input);
   return CheckRecord<Flag>(input) || marker;
+}
+
+bool CheckEvictions(std::string_view input) {
+  const auto requests = ParseEvictions(input);
+  if (!requests) return false;
+  Require(ParseEvictions(SerializeEvictions(*requests)) == requests, "requests read back");
+  return true;
 }
 
 bool CheckCredentials(std::string_view input) {
@@ -156,6 +164,9 @@ std::vector<Parser> Parsers() {
        {R"({"phase":"COPYING","targetUrl":"oxia://h/n","format":1,"attempt":"a","witness":"/m",)"
         R"("epoch":1,"maxPauseMs":10000})",
         R"({"format":1,"state":"proposed","epoch":0,"source":"zk://h","sourceEpoch":2})"}},
+      {"evictions",
+       CheckEvictions,
+       {R"({"format":1,"requests":[{"lock":"/l","record":"/l","revision":7,"by":"me"}]})"}},
       DumpParser(),
       {"credentials", CheckCredentials, {"# ours\r\n[memory:a]\nuser = u\npassword='p'\ntls=on\n"}},
       {"shell_lines", CheckShellLine, {R"(put --ephemeral '/a b' "x\n\x41" {"a":1} # note)"}},
