@@ -1,4 +1,4 @@
-"""cp, diff, edit, rm --dry-run, watch --values, and what they do about records they may not read."""
+"""cp, diff, edit, evict, rm --dry-run, watch --values, and walks past unreadable records."""
 
 import json
 import re
