@@ -29,7 +29,17 @@ Future<std::vector<bool>> AclCheck::AreRestricted(std::vector<std::string> paths
   co_return restricted;
 }
 
+// The caller may know of the nodes from the side connection, whose server may be ahead of this one.
+Future<void> AclCheck::CatchUp() {
+  const auto connection = session_.connection();
+  METASTORE_CO_CHECK(connection);
+  if (session_.standalone()) co_return absl::OkStatus();
+  co_return co_await (*connection)->Barrier();
+}
+
 Future<AclCheck::Replies> AclCheck::Read(std::vector<std::string> paths) {
+  const absl::Status caught_up = co_await CatchUp();
+  METASTORE_CO_CHECK(caught_up);
   const auto connection = session_.connection();
   METASTORE_CO_CHECK(connection);
   if (std::exchange(beside_, *connection) != *connection) lanes_.clear();

@@ -25,8 +25,7 @@ class AclCheck {
 
   using Replies = std::vector<Connection::AclReply>;
 
-  // One for each of the server's `paths`. It sees every change that the session's server had
-  // applied before the call.
+  // One for each of the server's `paths`. It sees every change that was committed before the call.
   Future<Replies> Read(std::vector<std::string> paths);
   // Likewise: whether each exists, with a list that is not open to all.
   Future<std::vector<bool>> AreRestricted(std::vector<std::string> paths);
@@ -39,6 +38,7 @@ class AclCheck {
     Replies replies;
   };
 
+  Future<void> CatchUp();
   Future<void> OpenLanes();
   Future<void> AskOnLane(SideConnection* lane, Work* work);
   Future<Replies> AskOnSession(std::span<const std::string> paths);
