@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "core/continuity.h"
 #include "core/dispatcher.h"
@@ -98,6 +99,7 @@ absl::StatusOr<Flag> Flag::Parse(std::string_view text) {
   flag.excluded = Texts(*json, "excluded");
   flag.lacks = Texts(*json, "lacks");
   flag.copy_early = (*json)["copyEarly"].AsBool().value_or(false);
+  flag.minds_acls = (*json)["mindsAcls"].AsBool().value_or(false);
   flag.epoch = (*json)["epoch"].AsInteger().value_or(0);
   flag.max_pause = milliseconds(
       std::clamp<std::int64_t>((*json)["maxPauseMs"].AsInteger().value_or(0), 0, kLongestPauseMs));
@@ -120,6 +122,7 @@ std::string Flag::Serialize() const {
   if (!excluded.empty()) json.Set("excluded", Json::Array(excluded));
   if (!lacks.empty()) json.Set("lacks", Json::Array(lacks));
   if (copy_early) json.Set("copyEarly", true);
+  if (minds_acls) json.Set("mindsAcls", true);
   if (!reason.empty()) json.Set("reason", reason);
   return json.Dump();
 }
@@ -235,6 +238,29 @@ Marker MarkerFor(const Flag& flag, const Url& source, std::uint32_t source_epoch
   marker.source_epoch = source_epoch;
   marker.epoch = flag.ours() ? flag.epoch : std::min(source_epoch + 1, kMaxEpoch);
   return marker;
+}
+
+Future<std::vector<Openness>> ReadOpenness(std::shared_ptr<Session> source,
+                                           std::vector<std::string> paths,
+                                           std::vector<std::int64_t> revisions) {
+  std::vector<Openness> openness(paths.size(), Openness::kOpen);
+  if (paths.empty() || !source->traits().access_lists) co_return openness;
+  const auto found = co_await retrying::Call(source, &Backend::Restricted, paths);
+  METASTORE_CO_CHECK(found);
+  // An absent record is not restricted, and a successor has a list of its own. So a list counts as
+  // open only if the same write of the record is still there afterwards.
+  const auto records = co_await retrying::ReadAll(source, paths);
+  METASTORE_CO_CHECK(records);
+  const std::set<std::string_view> restricted(found->begin(), found->end());
+  for (std::size_t i = 0; i < paths.size(); ++i) {
+    const std::optional<Record>& record = (*records)[i];
+    if (restricted.contains(paths[i])) {
+      openness[i] = Openness::kRestricted;
+    } else if (!record || record->stat.revision != revisions[i]) {
+      openness[i] = Openness::kChanged;
+    }
+  }
+  co_return openness;
 }
 
 std::string LabelOf(std::string_view member) {

@@ -53,6 +53,8 @@ struct Flag {
   std::vector<std::string> lacks;
   // The target is the attempt's own, and clients may copy their ephemeral records before the pause.
   bool copy_early = false;
+  // With `copy_early`: no record that has an access list may be copied.
+  bool minds_acls = false;
 };
 
 // In the target: whose data this is. It is never deleted, since writes are guarded on its version.
@@ -116,6 +118,17 @@ Future<void> Activate(std::shared_ptr<Session> target, Marker committed);
 
 // The marker that the target of `flag` has once the migration commits.
 Marker MarkerFor(const Flag& flag, const Url& source, std::uint32_t source_epoch);
+
+enum class Openness {
+  kOpen,
+  kRestricted,
+  kChanged,  // it has been deleted or written since, so its list is unknown
+};
+
+// How open each record is that was read in `source` at `paths`, and then had `revisions`.
+Future<std::vector<Openness>> ReadOpenness(std::shared_ptr<Session> source,
+                                           std::vector<std::string> paths,
+                                           std::vector<std::int64_t> revisions);
 
 // A session that may write to a store.
 struct Member {

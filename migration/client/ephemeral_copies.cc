@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "migration/control.h"
 
 namespace metastore::internal {
 namespace {
@@ -46,6 +47,8 @@ bool HasRoomFor(const Traits& traits, std::size_t bytes) {
 Future<void> CheckRoomForCopies(SessionPtr target, std::size_t bytes,
                                 std::vector<std::string> outdated) {
   const Traits& traits = target->traits();
+  const std::string_view advice =
+      HasRoomFor(traits, bytes) ? "; outdated copies count too, so start again" : "";
   for (const std::string& path : outdated) bytes += path.size() + traits.ephemeral_overhead;
   if (HasRoomFor(traits, bytes)) co_return absl::OkStatus();
   const auto found = co_await retrying::ReadAll(target, outdated);
@@ -57,8 +60,8 @@ Future<void> CheckRoomForCopies(SessionPtr target, std::size_t bytes,
   }
   if (HasRoomFor(traits, bytes)) co_return absl::OkStatus();
   co_return MakeError(Error::kOverloaded,
-                      fmt::format("there, one session's ephemeral paths may add up to {} bytes",
-                                  FormatCount(traits.max_ephemeral_bytes)));
+                      fmt::format("there, one session's ephemeral paths may add up to {} bytes{}",
+                                  FormatCount(traits.max_ephemeral_bytes), advice));
 }
 
 // Adds to `writes` what brings the early copies of `changed` up to date. They are read first: had a
@@ -85,7 +88,33 @@ absl::Status UnansweredCopy(std::string_view path) {
   return MakeError(Error::kOutcomeUnknown, "no answer to the write of " + Quote(path));
 }
 
+// The coordinator deletes no outdated copy while it waits for clients. So an ephemeral one may
+// still be above `path`, or any one below it.
+absl::Status RefusedCopy(const absl::Status& refusal, std::string_view path) {
+  const absl::Status status = Annotate(refusal, Quote(path));
+  const Error kind = ErrorOf(status);
+  if (kind != Error::kInvalidArgument && kind != Error::kNotEmpty) return status;
+  return MakeError(
+      kind, MessageOf(status) + "; the copy of a deleted record may be in its way, so start again");
+}
+
 }  // namespace
+
+Future<std::vector<Entry>> KeepOpen(SessionPtr source, std::vector<Entry> originals) {
+  std::vector<std::string> paths;
+  std::vector<std::int64_t> revisions;
+  for (const Entry& original : originals) {
+    paths.push_back(original.path);
+    revisions.push_back(original.record.stat.revision);
+  }
+  const auto openness = co_await ReadOpenness(source, std::move(paths), std::move(revisions));
+  METASTORE_CO_CHECK(openness);
+  std::vector<Entry> open;
+  for (std::size_t i = 0; i < originals.size(); ++i) {
+    if ((*openness)[i] == Openness::kOpen) open.push_back(std::move(originals[i]));
+  }
+  co_return open;
+}
 
 Future<EarlyCopies> CopyEphemeralsEarly(SessionPtr target, std::vector<Entry> originals) {
   EarlyCopies copies;
@@ -157,7 +186,7 @@ Future<void> CopyEphemerals(SessionPtr source, SessionPtr target, std::vector<En
       }
       if (kind == Error::kNone) continue;
       if (kind != Error::kBadVersion && kind != Error::kFenced && kind != Error::kOutcomeUnknown) {
-        co_return Annotate((*outcomes)[i].status(), Quote(writes[i].path));
+        co_return RefusedCopy((*outcomes)[i].status(), writes[i].path);
       }
       paths.push_back(writes[i].path);
       in_doubt.push_back(kind == Error::kOutcomeUnknown);

@@ -15,6 +15,9 @@ using retrying::SessionPtr;
 // The paths at which a session has made an early copy, each with its original's revision.
 using EarlyCopies = std::unordered_map<std::string, std::int64_t>;
 
+// Those of `originals`, records of `source`, that are known to be open to all.
+Future<std::vector<Entry>> KeepOpen(SessionPtr source, std::vector<Entry> originals);
+
 // Copies as many of `originals` as nothing is in the way of, while the source still takes writes.
 // After an error a write may be on its way, which only the end of the session `target` stops.
 Future<EarlyCopies> CopyEphemeralsEarly(SessionPtr target, std::vector<Entry> originals);

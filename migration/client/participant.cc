@@ -28,7 +28,8 @@ void Participant::ContainWrites(bool contain) {
   source_->session->Call(&Backend::ContainWrites, contain).Detach();
 }
 
-void Participant::CopyEarly() {
+void Participant::CopyEarly(bool minds_acls) {
+  minds_acls_ = minds_acls;
   if (source_ && !std::exchange(may_copy_early_, true)) wake_.Notify();
 }
 
@@ -163,12 +164,14 @@ Future<void> Participant::MakeEarlyCopies() {
   }
   auto originals = co_await core_->dispatcher().ephemerals()->Collect(source_->session);
   METASTORE_CO_CHECK(originals);
-  if (over()) co_return Withdrawn();
   // Only the coordinator deletes a copy that is outdated, and it does not look at these paths.
   const Exclusions excluded(flag_.excluded);
   std::erase_if(*originals, [&](const Entry& original) {
     return !IsData(original.path) || excluded.Find(original.path) != nullptr;
   });
+  if (minds_acls_) originals = co_await KeepOpen(source_->session, *std::move(originals));
+  METASTORE_CO_CHECK(originals);
+  if (over()) co_return Withdrawn();
   early_ = Early::kWriting;
   auto copies = co_await CopyEphemeralsEarly(session_, *std::move(originals));
   METASTORE_CO_CHECK(copies);

@@ -25,8 +25,8 @@ class Participant : public std::enable_shared_from_this<Participant> {
         wake_(*core_->loop()) {}
 
   Background Run();
-  // Call once the flag allows it. It is idempotent.
-  void CopyEarly();
+  // Call once the flag allows it, with Flag::minds_acls. It is idempotent.
+  void CopyEarly(bool minds_acls);
   // Call with the write gate shut. It is idempotent.
   void Prepare();
   // Closes the target session, which deletes the copies. After HandOver it does nothing.
@@ -75,6 +75,7 @@ class Participant : public std::enable_shared_from_this<Participant> {
   std::shared_ptr<Session> session_;
   std::shared_ptr<WatchedSession> target_;
   bool may_copy_early_ = false;
+  bool minds_acls_ = false;
   Early early_ = Early::kNothing;
   EarlyCopies early_copies_;
   std::optional<Marker> committed_;

@@ -66,6 +66,7 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   Future<void> ConfirmEmpty();
   Future<void> CatchUp();
   Future<void> AskForEarlyCopies();
+  Future<void> CheckEarlyCopiers();
   Future<void> PauseWriters();
   Future<void> ReadGuests();
   Future<void> CopyRemainder();

@@ -1,9 +1,12 @@
 // A copier's rounds, and what it learns from events.
 #include "migration/coordinator/copier.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 
 #include "core/path.h"
+#include "core/text.h"
 
 namespace metastore::internal {
 namespace {
@@ -113,7 +116,7 @@ bool Copier::MayBeBelowCopy(const absl::Status& refusal) const {
 
 // Takes the outcome of a write to `path`. It is an error only if another look cannot help.
 absl::Status Copier::CheckCopyOutcome(const absl::Status& outcome, const std::string& path,
-                                      bool creates) {
+                                      Intent intent) {
   if (outcome.ok()) return outcome;
   const bool unanswered = ErrorOf(outcome) == Error::kOutcomeUnknown;
   if (unanswered || MayBeBelowCopy(outcome)) {
@@ -121,9 +124,38 @@ absl::Status Copier::CheckCopyOutcome(const absl::Status& outcome, const std::st
   } else if (!NeedsAnotherLook(outcome)) {
     return CannotCopy(outcome, path);
   }
-  if (unanswered && creates && !setup_.target->traits().fences) may_land_late_.insert(path);
+  if (unanswered && !setup_.target->traits().fences) may_land_late_[path].push_back(intent);
   placed_.erase(KeyOf(path));
   MarkDirty(path);
+  return absl::OkStatus();
+}
+
+// A late create fails while the copy exists. Without one it would bring the record back.
+absl::Status Copier::CheckStaysAbsent(const std::string& path) const {
+  const auto late = may_land_late_.find(path);
+  const auto creates = [](const Intent& intent) { return !intent.replaces; };
+  if (late == may_land_late_.end() || std::ranges::none_of(late->second, creates)) {
+    return absl::OkStatus();
+  }
+  return MakeError(Error::kMigrationFailed,
+                   fmt::format("{} was deleted while its copy, which the target never answered, "
+                               "may still arrive; start again",
+                               Quote(path)));
+}
+
+// For a `copy` that is to be left as it is. Where versions repeat, a late write can also hit a
+// successor of the record that it was meant for.
+absl::Status Copier::CheckStays(const std::string& path, const Record& copy,
+                                bool has_children) const {
+  const auto late = may_land_late_.find(path);
+  if (late == may_land_late_.end()) return absl::OkStatus();
+  for (const Intent& intent : late->second) {
+    if (intent.replaces != copy.stat.version || (intent.deletes && has_children)) continue;
+    return MakeError(Error::kMigrationFailed,
+                     fmt::format("the copy of {} is needed again, while a {} of it, which the "
+                                 "target never answered, may still arrive; start again",
+                                 Quote(path), intent.deletes ? "delete" : "put"));
+  }
   return absl::OkStatus();
 }
 
@@ -205,7 +237,10 @@ Future<bool> Copier::CarryRoot() {
   Write write = Write::Put(root, std::move(value));
   write.guard = setup_.guard;
   const auto written = co_await Swap(setup_.target, *copy, write);
-  if (!written.ok() && !NeedsAnotherLook(written.status())) {
+  // Swap has sent it many times. If the original changed back, a late one would go unnoticed.
+  const bool may_land =
+      ErrorOf(written) == Error::kOutcomeUnknown && !setup_.target->traits().fences;
+  if (may_land || (!written.ok() && !NeedsAnotherLook(written.status()))) {
     co_return CannotCopy(written.status(), root);
   }
   co_return true;

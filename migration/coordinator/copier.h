@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <limits>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -24,7 +25,8 @@ bool NeedsAnotherLook(const absl::Status& status);
 
 // Makes a target equal to a source that keeps changing. It watches both, and a path that either
 // reports is dirty until both have been read and found equal, so every write is verified. All its
-// writes are conditional, so a late one overwrites nothing. For a late create, see may_land_late_.
+// writes are conditional, so a late one changes only what it was meant for. That may be wanted
+// again by then: see may_land_late_.
 //
 // It belongs to the loop. One call at a time, and it must outlive the call.
 class Copier {
@@ -77,6 +79,13 @@ class Copier {
  private:
   using Records = std::vector<std::optional<Record>>;
 
+  // What a write to the target does, and to which record.
+  struct Intent {
+    // Nullopt for a create.
+    std::optional<Version> replaces;
+    bool deletes = false;
+  };
+
   // Events, counters and the root: copier.cc.
   Future<void> StartWatch(const std::shared_ptr<Session>& session, Subscription& watch);
   void OnEvent(const Event& event, bool in_source);
@@ -86,7 +95,10 @@ class Copier {
   void Forget(PathKey key);
   Write CopyOf(const std::string& path, Record original);
   bool MayBeBelowCopy(const absl::Status& refusal) const;
-  absl::Status CheckCopyOutcome(const absl::Status& outcome, const std::string& path, bool creates);
+  absl::Status CheckCopyOutcome(const absl::Status& outcome, const std::string& path,
+                                Intent intent);
+  absl::Status CheckStaysAbsent(const std::string& path) const;
+  absl::Status CheckStays(const std::string& path, const Record& copy, bool has_children) const;
   Future<void> CarryCounters();
   Future<void> ReadCounter(std::string parent, Counters* found);
   Future<bool> CarryRoot();
@@ -101,7 +113,7 @@ class Copier {
   // Dirty paths: copier_sync.cc.
   Future<void> ReadBoth(const std::vector<std::string>& paths, Records* sources, Records* targets);
   bool IsVetted(const std::string& path, const Stat& stat);
-  Future<void> Admit(const std::vector<std::string>& paths, const Records& records);
+  Future<std::vector<bool>> Admit(const std::vector<std::string>& paths, const Records& records);
   Future<void> Sync(std::vector<std::string> paths);
   bool IsCopy(const std::string& path, const Record& source, const Record& target) const;
   absl::StatusOr<std::optional<Write>> Remedy(const std::string& path, std::optional<Record> source,
@@ -131,10 +143,11 @@ class Copier {
   // The error that puts this round in doubt, and how many rounds in a row had one.
   absl::Status setback_;
   int setbacks_ = 0;
-  // The create of each of these was never answered. It may land until the marker is made active,
-  // and in a target that cannot guard, even later. A target with fences has none, since TakeOver
-  // has contained our writes.
-  std::set<std::string> may_land_late_;
+  // The writes that were never answered, by path. Each may land until the marker is made active,
+  // and in a target that cannot guard, even later. So a path must not come to rest in a state that
+  // meets the condition of one. A target with fences has none, since TakeOver has contained our
+  // writes.
+  std::map<std::string, std::vector<Intent>> may_land_late_;
 
   // The next number that each sequence has been given in the target.
   Counters counters_;

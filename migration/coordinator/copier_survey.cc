@@ -48,6 +48,7 @@ Future<void> Copier::Survey() {
   }
   for (const PathKey key : missing) Forget(key);
   for (const std::string& path : ephemerals_.paths()) MarkDirty(path);
+  for (const auto& [path, intents] : may_land_late_) MarkDirty(path);
   for (const auto& [parent, next] : counters_) {
     if (!first) dirty_counters_.insert(parent);
   }
@@ -110,7 +111,7 @@ Future<void> Copier::Import(std::vector<Write> writes, std::vector<Stat> origina
   for (std::size_t i = 0; i < paths.size(); ++i) {
     const Result<Written>& outcome = (*outcomes)[i];
     if (outcome.ok()) Track(paths[i], originals[i], outcome->stat.revision);
-    const absl::Status judged = CheckCopyOutcome(outcome.status(), paths[i], /*creates=*/true);
+    const absl::Status judged = CheckCopyOutcome(outcome.status(), paths[i], Intent());
     METASTORE_CO_CHECK(judged);
   }
   co_return absl::OkStatus();

@@ -3,6 +3,7 @@
 
 #include "core/path.h"
 #include "core/text.h"
+#include "migration/control.h"
 #include "migration/coordinator/copier.h"
 
 namespace metastore::internal {
@@ -62,25 +63,40 @@ bool Copier::IsVetted(const std::string& path, const Stat& stat) {
   return line != nullptr && line->lineage.source_revision == stat.revision;
 }
 
-// Holds records that were written after the plan to the plan's rules.
-Future<void> Copier::Admit(const std::vector<std::string>& paths, const Records& records) {
+// Holds records that were written after the plan to the plan's rules. Gives whether each has
+// passed. One that changed before its access list was known has not, and is dirty again.
+Future<std::vector<bool>> Copier::Admit(const std::vector<std::string>& paths,
+                                        const Records& records) {
   Entry entry;
+  std::vector<std::size_t> indexes;
   std::vector<std::string> present;
+  std::vector<std::int64_t> revisions;
   for (std::size_t i = 0; i < paths.size(); ++i) {
     if (!records[i] || IsVetted(paths[i], records[i]->stat)) continue;
     entry.path = paths[i];
     entry.record = *records[i];
     const absl::Status movable = setup_.selection->Check(entry);
     METASTORE_CO_CHECK(movable);
+    indexes.push_back(i);
     present.push_back(paths[i]);
+    revisions.push_back(records[i]->stat.revision);
   }
-  if (present.empty() || !setup_.selection->minds_acls()) co_return absl::OkStatus();
-  const auto restricted =
-      co_await retrying::Call(setup_.source, &Backend::Restricted, std::move(present));
-  if (!restricted.ok() || restricted->empty()) co_return restricted.status();
-  entry.path = restricted->front();
-  entry.restricted = true;
-  co_return setup_.selection->Check(entry);
+  std::vector<bool> passed(paths.size(), true);
+  if (!setup_.selection->minds_acls()) co_return passed;
+  const auto openness =
+      co_await ReadOpenness(setup_.source, std::move(present), std::move(revisions));
+  METASTORE_CO_CHECK(openness);
+  for (std::size_t i = 0; i < indexes.size(); ++i) {
+    if ((*openness)[i] == Openness::kOpen) continue;
+    entry.path = paths[indexes[i]];
+    entry.record = *records[indexes[i]];
+    entry.restricted = (*openness)[i] == Openness::kRestricted;
+    const absl::Status movable = setup_.selection->Check(entry);
+    METASTORE_CO_CHECK(movable);
+    passed[indexes[i]] = false;
+    MarkDirty(entry.path);
+  }
+  co_return passed;
 }
 
 Future<void> Copier::Sync(std::vector<std::string> paths) {
@@ -88,17 +104,18 @@ Future<void> Copier::Sync(std::vector<std::string> paths) {
   Records targets;
   const absl::Status read = co_await ReadBoth(paths, &sources, &targets);
   METASTORE_CO_CHECK(read);
-  const absl::Status admitted = co_await Admit(paths, sources);
+  const auto admitted = co_await Admit(paths, sources);
   METASTORE_CO_CHECK(admitted);
 
   std::vector<Write> writes;
   std::vector<std::size_t> written_for;
-  std::vector<bool> deleted;
+  std::vector<Intent> intents;
   for (std::size_t i = 0; i < paths.size(); ++i) {
+    if (!(*admitted)[i]) continue;
     auto remedy = Remedy(paths[i], std::move(sources[i]), targets[i]);
     METASTORE_CO_CHECK(remedy);
     if (!*remedy) continue;
-    deleted.push_back((*remedy)->remove);
+    intents.push_back({(*remedy)->if_version, (*remedy)->remove});
     writes.push_back(**std::move(remedy));
     written_for.push_back(i);
   }
@@ -108,16 +125,18 @@ Future<void> Copier::Sync(std::vector<std::string> paths) {
     const std::string& path = paths[written_for[i]];
     const absl::Status& status = (*outcomes)[i].status();
     if (ErrorOf(status) != Error::kNotEmpty) {
-      const absl::Status judged = CheckCopyOutcome(status, path, !targets[written_for[i]]);
+      const absl::Status judged = CheckCopyOutcome(status, path, intents[i]);
       METASTORE_CO_CHECK(judged);
       MarkDirty(path);
       // A parent that was kept for this child may go now.
-      if (deleted[i]) MarkDirty(std::string(ParentOf(path)));
+      if (intents[i].deletes) MarkDirty(std::string(ParentOf(path)));
       continue;
     }
     // It stays as a parent that the source only implies, or until its children have gone.
     const Record& parent = *targets[written_for[i]];
     if (parent.value.empty()) {
+      const absl::Status stays = CheckStays(path, parent, /*has_children=*/true);
+      METASTORE_CO_CHECK(stays);
       Forget(KeyOf(path));
       continue;
     }
@@ -125,7 +144,8 @@ Future<void> Copier::Sync(std::vector<std::string> paths) {
     blank.guard = setup_.guard;
     blank.if_version = parent.stat.version;
     const auto blanked = co_await retrying::Commit(setup_.target, blank);
-    const absl::Status judged = CheckCopyOutcome(blanked.status(), path, /*creates=*/false);
+    const absl::Status judged =
+        CheckCopyOutcome(blanked.status(), path, Intent{blank.if_version, /*deletes=*/false});
     METASTORE_CO_CHECK(judged);
     MarkDirty(path);
   }
@@ -153,14 +173,17 @@ absl::StatusOr<std::optional<Write>> Copier::Remedy(const std::string& path,
                                                     const std::optional<Record>& target) {
   const PathKey key = KeyOf(path);
   const bool ephemeral = source && source->stat.ephemeral;
-  // A late create fails while the copy exists. Without one it would bring the record back.
-  if (!source && may_land_late_.contains(path)) {
-    return MakeError(Error::kMigrationFailed,
-                     fmt::format("{} was deleted while its copy, which the target never answered, "
-                                 "may still arrive; start again",
-                                 Quote(path)));
+  if (!source) {
+    if (absl::Status stays = CheckStaysAbsent(path); !stays.ok()) return stays;
   }
   const bool equal = source && target && IsCopy(path, *source, *target);
+  // On some stores a sequence lives in its parent, which others only imply.
+  const bool holds_sequence = !source && target && !target->stat.ephemeral &&
+                              target->value.empty() && counters_.contains(path);
+  if (equal || holds_sequence) {
+    if (absl::Status stays = CheckStays(path, *target, /*has_children=*/false); !stays.ok())
+      return stays;
+  }
   if (ephemeral) {
     ephemerals_.Note(path, source->stat, equal ? &target->stat : nullptr);
   } else {
@@ -178,8 +201,7 @@ absl::StatusOr<std::optional<Write>> Copier::Remedy(const std::string& path,
   // Ephemeral records are copied by their owners.
   if (equal || (!target && (!source || ephemeral))) return std::nullopt;
   if (ephemeral && target->stat.ephemeral) return std::nullopt;
-  // On some stores a sequence lives in its parent, which others only imply.
-  if (!source && !target->stat.ephemeral && target->value.empty() && counters_.contains(path)) {
+  if (holds_sequence) {
     Forget(key);
     return std::nullopt;
   }

@@ -18,6 +18,16 @@ constexpr int kMostRounds = 100;
 constexpr std::size_t kFewestToCopyEarly = 64;
 constexpr Duration kLongestWaitForEphemerals = std::chrono::seconds(1);
 
+// No one should pause for an attempt that a client cannot go through with.
+absl::Status CheckNoProblem(const std::vector<Member>& members, const std::string& attempt) {
+  for (const Member& member : members) {
+    if (member.reached != attempt || member.problem.empty()) continue;
+    return Failed(
+        fmt::format("{} cannot use the target: {}; start again", member.label, member.problem));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 Future<MigrationReport> Attempt::Migrate() {
@@ -68,6 +78,7 @@ Future<void> Attempt::Copy() {
     if (status.ok()) status = co_await AskForEarlyCopies();
     if (status.ok()) status = co_await copier_->SaveVersions();
     if (status.ok()) status = co_await CatchUp();
+    if (status.ok() && flag_.copy_early) status = co_await CheckEarlyCopiers();
   }
   if (status.ok()) status = co_await PauseWriters();
   if (status.ok()) status = co_await SetPhase(MigrationPhase::kCopying);
@@ -155,6 +166,7 @@ Future<void> Attempt::AskForEarlyCopies() {
   if (control_.pulsar || copier_->ephemerals().size() < kFewestToCopyEarly) co_return stopped_;
   copier_->ExpectEarlyCopies();
   flag_.copy_early = true;
+  flag_.minds_acls = selection_->minds_acls();
   const absl::Status asked = co_await SetPhase(flag_.phase);
   METASTORE_CO_CHECK(asked);
   const auto owes = [this](const Member& member) {
@@ -163,12 +175,21 @@ Future<void> Attempt::AskForEarlyCopies() {
   for (const Time deadline = Now() + options_.max_pause; stopped_.ok() && Now() < deadline;) {
     const auto members = co_await ReadMembers(source_);
     METASTORE_CO_CHECK(members);
+    const absl::Status able = CheckNoProblem(*members, flag_.attempt);
+    METASTORE_CO_CHECK(able);
     if (std::ranges::none_of(*members, owes)) break;
     ExpectProgress();
     (void)co_await wake_.Wait(std::min(deadline, Now() + std::chrono::seconds(1)));
   }
   METASTORE_CO_CHECK(stopped_);
   co_return co_await CatchUp();
+}
+
+// A slow client's copies may have failed since AskForEarlyCopies stopped waiting.
+Future<void> Attempt::CheckEarlyCopiers() {
+  const auto members = co_await ReadMembers(source_);
+  METASTORE_CO_CHECK(members);
+  co_return CheckNoProblem(*members, flag_.attempt);
 }
 
 Future<void> Attempt::PauseWriters() {

@@ -103,6 +103,62 @@ TEST_P(EarlyCopyTest, ACopyThatLandsLateDoesNotBringADeletedRecordBack) {
   EXPECT_EQ(ValueIn(target, "/a"), "(absent)");
 }
 
+TEST_P(EarlyCopyTest, ACopyThatFailsEndsTheMoveBeforeAnyonePauses) {
+  cluster.Intercept(CopiesOf("/a"), Fault::kLoseRequest);
+  const Interception pauses =
+      cluster.Intercept(Entering(MigrationPhase::kPreparation), Fault::kNone);
+
+  EXPECT_THAT(Migrate(), FailsWith(Error::kMigrationFailed, "no answer to the write of \"/a\""));
+
+  EXPECT_EQ(pauses.count(), 0);
+}
+
+TEST_P(EarlyCopyTest, ADeleteThatLandsLateDoesNotTakeTheCopyOfARecordThatCameBack) {
+  target.traits().fences = false;
+  Interception saving = cluster.Intercept(
+      Match().From(admin).To(target).Puts().Within("/.metastore/versions"), Fault::kHoldRequest);
+  Interception late =
+      cluster.Intercept(Match().From(admin).To(target).Deletes().At("/a"), Fault::kLandLate);
+  auto report = migrator.Start(target.url());
+  ASSERT_TRUE(cluster.RunUntil([&] { return saving.count() == 1; }));
+  ASSERT_OK(app.store().Delete("/a").Get());
+  saving.Release();
+  ASSERT_TRUE(cluster.RunUntil([&] { return late.count() == 1; }));
+  cluster.Pause(admin);
+  Hold(app, "/a");
+  cluster.Resume(admin);
+
+  EXPECT_THAT(FinishWithLateWrite(report, late),
+              FailsWith(Error::kMigrationFailed, "may still arrive; start again"));
+
+  ASSERT_OK(Migrate());
+  EXPECT_EQ(target.OwnerOf("/a"), "app");
+}
+
+TEST_P(EarlyCopyTest, AnOutdatedCopyAboveANewRecordFailsOnlyThisAttempt) {
+  Halted halted = CopyEarly();
+  ASSERT_OK(app.store().Delete("/a").Get());
+  Hold(app, "/a/child");
+
+  EXPECT_THAT(halted.Finish(), FailsWith(Error::kMigrationFailed, "in its way, so start again"));
+
+  ASSERT_OK(Migrate());
+  EXPECT_EQ(target.OwnerOf("/a/child"), "app");
+}
+
+TEST_P(EarlyCopyTest, SoDoesOneBelowANewRecord) {
+  Hold(app, "/p/child");
+  Halted halted = CopyEarly();
+  ASSERT_OK(app.store().Delete("/p/child").Get());
+  ASSERT_OK(app.store().Delete("/p").Get());
+  Hold(app, "/p");
+
+  EXPECT_THAT(halted.Finish(), FailsWith(Error::kMigrationFailed, "in its way, so start again"));
+
+  ASSERT_OK(Migrate());
+  EXPECT_EQ(target.OwnerOf("/p"), "app");
+}
+
 TEST_P(EarlyCopyTest, ACopyWhoseReplyIsLostDoesNotFailTheMove) {
   cluster.Intercept(CopiesOf("/a"), Fault::kLoseReply);
   ASSERT_OK(Migrate());
@@ -160,7 +216,10 @@ TEST_P(EarlyCopyTest, OutdatedCopiesCountTowardsTheTargetsCap) {
     Hold(app, "/many/s" + std::to_string(i));
   }
 
-  EXPECT_THAT(halted.Finish(), FailsWith(Error::kMigrationFailed, "may add up to 1,400 bytes"));
+  EXPECT_THAT(halted.Finish(),
+              FailsWith(Error::kMigrationFailed,
+                        "may add up to 1,400 bytes; outdated copies count too, so start again"));
+  ASSERT_OK(Migrate());
 }
 
 TEST_P(EarlyCopyTest, ARehearsalLeavesNoCopyBehind) {

@@ -119,6 +119,17 @@ struct Scene {
     return halted;
   }
 
+  // Lets `late` land at the worst time: after the final check, if the migration comes so far.
+  absl::Status FinishWithLateWrite(Future<MigrationReport>& report, Interception late) {
+    Interception commit =
+        cluster.Intercept(Entering(MigrationPhase::kCompleted), Fault::kHoldRequest);
+    EXPECT_TRUE(cluster.RunUntil([&] { return commit.count() == 1 || report.ready(); }));
+    late.Release();
+    cluster.Advance(std::chrono::milliseconds(10));
+    commit.Release();
+    return report.Get().status();
+  }
+
   absl::Status Migrate(const MigrationOptions& options = {}) {
     return migrator.Start(target.url(), options).Get().status();
   }

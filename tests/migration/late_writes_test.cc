@@ -172,5 +172,41 @@ TEST_F(LateWriteTest, SoIsOneThatACoordinatorOfTheFirstReleaseLeft) {
   ASSERT_OK(Migrate(Reusing()));
 }
 
+// The coordinator's write that follows a change of "/a" goes unanswered.
+class UnansweredWriteTest : public ::testing::TestWithParam<Scope>, public Scene {
+ protected:
+  UnansweredWriteTest() : Scene({Scope::kSession, GetParam()}) { target.traits().fences = false; }
+
+  // Copies "/a" as "old", then makes `change`, and puts `value` once the write has been sent.
+  absl::Status MigrateAcross(const std::function<void()>& change, const std::string& value) {
+    EXPECT_TRUE(source.Put("/a", "old").ok());
+    Halted halted = StartAndHaltBefore(MigrationPhase::kPreparation);
+    Interception late = cluster.Intercept(Match().To(target).Writes().At("/a"), Fault::kLandLate);
+    change();
+    halted.hold.Release();
+    EXPECT_TRUE(cluster.RunUntil([&] { return late.count() == 1; }));
+    EXPECT_TRUE(source.Put("/a", value).ok());
+    return FinishWithLateWrite(halted.report, late);
+  }
+};
+
+TEST_P(UnansweredWriteTest, ADeleteDoesNotTakeARecordThatCameBack) {
+  EXPECT_THAT(MigrateAcross([&] { ASSERT_OK(source.Delete("/a")); }, "old"),
+              FailsWith(Error::kMigrationFailed, "may still arrive; start again"));
+}
+
+TEST_P(UnansweredWriteTest, APutDoesNotReplaceAValueThatCameBack) {
+  EXPECT_THAT(MigrateAcross([&] { ASSERT_OK(source.Put("/a", "new")); }, "old"),
+              FailsWith(Error::kMigrationFailed, "may still arrive; start again"));
+}
+
+TEST_P(UnansweredWriteTest, OneThatALaterWriteHasOvertakenDoesNotFailTheMove) {
+  ASSERT_OK(MigrateAcross([&] { ASSERT_OK(source.Delete("/a")); }, "newer"));
+  EXPECT_EQ(ValueIn(target, "/a"), "newer");
+}
+
+INSTANTIATE_TEST_SUITE_P(Targets, UnansweredWriteTest,
+                         ::testing::Values(Scope::kSession, Scope::kIdentity));
+
 }  // namespace
 }  // namespace metastore::testing

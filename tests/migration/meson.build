@@ -1,6 +1,6 @@
 test('migration',
   executable('migration_test',
-    'capabilities_test.cc',
+    'access_lists_test.cc', 'capabilities_test.cc',
     'accounting_test.cc', 'dump_test.cc', 'failure_test.cc', 'idle_clients_test.cc',
     'early_copies_test.cc', 'late_writes_test.cc',
     'move_test.cc', 'races_test.cc', 'transactions_test.cc',

@@ -44,7 +44,7 @@ class EphemeralWorkload final : public Workload {
     std::vector<std::string> paths = source.Paths(kRoot);
     for (std::string& path : home_->Paths(kRoot)) paths.push_back(std::move(path));
     for (const std::string& path : paths) {
-      if (sim_.faulty() && (!source.Read(path) || !home_->Read(path))) continue;
+      if (sim_.faulty() && MayDiffer(source.Read(path), home_->Read(path))) continue;
       const std::string original = Show(source, path);
       const std::string copy = Show(*home_, path);
       if (original != copy) sim_.Fail(fmt::format("{} was {}, and is {}", path, original, copy));
@@ -61,6 +61,13 @@ class EphemeralWorkload final : public Workload {
  private:
   static constexpr const char* kRoot = "/ephemeral";
   static constexpr int kRecordsEach = 40;
+
+  // An ephemeral record may have ended in one store alone, and a former member's copy may have made
+  // empty parents. Nothing excuses the loss of a persistent record.
+  static bool MayDiffer(const std::optional<Record>& original, const std::optional<Record>& copy) {
+    if (original) return !copy && original->stat.ephemeral;
+    return !copy || copy->stat.ephemeral || copy->value.empty();
+  }
 
   static std::string Show(const testing::Server& server, const std::string& path) {
     const std::optional<Record> record = server.Read(path);
