@@ -1,2 +1,2 @@
-parts += static_library('acls', 'rights.cc',
+parts += static_library('acls', 'list_copier.cc', 'rights.cc',
   include_directories: includes, dependencies: common_deps)

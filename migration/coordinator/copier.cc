@@ -227,6 +227,10 @@ Future<bool> Copier::CarryRoot() {
   if (!setup_.selection->Takes(root)) co_return false;
   const auto original = co_await retrying::Read(setup_.source, root);
   METASTORE_CO_CHECK(original);
+  if (setup_.lists) {
+    const absl::Status aligned = co_await setup_.lists->AlignRoot();
+    METASTORE_CO_CHECK(aligned);
+  }
   std::string value = *original ? (*original)->value : "";
   // A value that the target's root had of its own stays.
   if (value.empty() && !wrote_root_) co_return false;

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "core/retrying.h"
+#include "migration/acls/list_copier.h"
 #include "migration/coordinator/checkpoint.h"
 #include "migration/coordinator/copy_ledger.h"
 #include "migration/coordinator/counters.h"
@@ -43,6 +44,8 @@ class Copier {
     bool import_versions = false;
     // The plan has read the access lists of the source's records up to this revision.
     std::int64_t vetted_until = std::numeric_limits<std::int64_t>::max();
+    // If set, each copy gets its original's access list, and so none is made in bulk.
+    std::shared_ptr<ListCopier> lists;
     Checkpoint checkpoint;
   };
 

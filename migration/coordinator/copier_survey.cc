@@ -75,7 +75,8 @@ Future<void> Copier::TakeSourcePage(std::vector<Entry> page) {
     const Stat stat = entry.record.stat;
     CopyLedger::Line* const known = ledger_.Find(KeyOf(entry.path));
     // One that is newer than the plan goes by Sync, which looks at its access list.
-    if (known == nullptr && !stat.ephemeral && stat.revision <= setup_.vetted_until) {
+    if (known == nullptr && !stat.ephemeral && stat.revision <= setup_.vetted_until &&
+        !setup_.lists) {
       Track(entry.path, stat, 0);
       originals.push_back(stat);
       writes.push_back(CopyOf(entry.path, std::move(entry.record)));

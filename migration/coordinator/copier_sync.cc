@@ -82,7 +82,7 @@ Future<std::vector<bool>> Copier::Admit(const std::vector<std::string>& paths,
     revisions.push_back(records[i]->stat.revision);
   }
   std::vector<bool> passed(paths.size(), true);
-  if (!setup_.selection->minds_acls()) co_return passed;
+  if (!setup_.selection->minds_acls() || setup_.lists) co_return passed;
   const auto openness =
       co_await ReadOpenness(setup_.source, std::move(present), std::move(revisions));
   METASTORE_CO_CHECK(openness);
@@ -106,6 +106,9 @@ Future<void> Copier::Sync(std::vector<std::string> paths) {
   METASTORE_CO_CHECK(read);
   const auto admitted = co_await Admit(paths, sources);
   METASTORE_CO_CHECK(admitted);
+  Result<std::vector<ListPtr>> lists = std::vector<ListPtr>();
+  if (setup_.lists) lists = co_await setup_.lists->Align(&paths, &sources, &targets);
+  METASTORE_CO_CHECK(lists);
 
   std::vector<Write> writes;
   std::vector<std::size_t> written_for;
@@ -115,6 +118,7 @@ Future<void> Copier::Sync(std::vector<std::string> paths) {
     auto remedy = Remedy(paths[i], std::move(sources[i]), targets[i]);
     METASTORE_CO_CHECK(remedy);
     if (!*remedy) continue;
+    if (setup_.lists) (*remedy)->access_list = (*lists)[i];
     intents.push_back({(*remedy)->if_version, (*remedy)->remove});
     writes.push_back(**std::move(remedy));
     written_for.push_back(i);

@@ -114,6 +114,7 @@ Future<void> Attempt::Propose() {
   if (selection_->minds_acls() && source_->traits().hides_changes) {
     setup.vetted_until = control_.claim->stat.revision;
   }
+  setup.lists = demands_.lists;
   setup.checkpoint = AsCheckpoint();
   copier_.emplace(setup);
   if (target_control_.marker.state == Marker::State::kActive) co_return absl::OkStatus();

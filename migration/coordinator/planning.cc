@@ -167,6 +167,12 @@ Future<void> Attempt::ExamineTarget() {
   auto blockers = co_await TargetBlockers(AsProspect(), target_control_);
   METASTORE_CO_CHECK(blockers);
   Block(*blockers);
+  const bool have_lists = source_->traits().access_lists && target_->traits().access_lists;
+  if (have_lists && !options_.drop_acls && plan_.blockers.empty()) {
+    ListCopier lists(source_, target_);
+    const absl::Status copied = co_await lists.CopyOwnList();
+    METASTORE_CO_CHECK(copied);
+  }
   co_return stopped_;
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "core/continuity.h"
 #include "core/dispatcher.h"
@@ -16,6 +17,7 @@ namespace {
 
 constexpr std::size_t kMostObstacles = 10'000;
 constexpr std::size_t kMostBranches = 2000;
+constexpr std::ptrdiff_t kListsAtOnce = 5000;
 
 // The sessions whose ephemeral records will be copied by their clients.
 Future<std::set<SessionId>> ParticipatingSessions(std::shared_ptr<Session> source) {
@@ -41,8 +43,11 @@ class Surveyor {
   }
 
   Future<Survey> Run(Checkpoint checkpoint) {
-    const PageHandler examine = [&](const std::vector<Entry>& page) {
-      for (const Entry& entry : page) Examine(entry);
+    const PageHandler examine = [&](std::vector<Entry> page) {
+      for (Entry& entry : page) {
+        NoteAccessList(entry);
+        Examine(entry);
+      }
       return Future<void>::Ready(checkpoint(Activity::kPlanning, survey_.demands.records));
     };
     // Excluded subtrees are read too, to find the names that match nothing.
@@ -57,6 +62,7 @@ class Surveyor {
       co_return survey_;
     }
     status = co_await ExamineRoot();
+    if (status.ok()) status = co_await ExamineAccessLists(checkpoint);
     if (status.ok()) status = co_await ExamineEphemerals();
     METASTORE_CO_CHECK(status);
     Report();
@@ -79,6 +85,34 @@ class Surveyor {
     if (++findings.count <= kMostExamples) findings.examples.push_back(Quote(path));
     if (survey_.plan.obstacles.size() == kMostObstacles) return;
     survey_.plan.obstacles.push_back(fmt::format("{}: {}", Printable(path), obstacle.fault));
+  }
+
+  // A list is no obstacle by itself if the target can be given it.
+  void NoteAccessList(Entry& entry) {
+    if (!target_.access_lists || !std::exchange(entry.restricted, false)) return;
+    if (entry.unreadable || !selection().Takes(entry.path)) return;
+    std::shared_ptr<ListCopier>& lists = survey_.demands.lists;
+    if (!lists) lists = std::make_shared<ListCopier>(prospect_.source, prospect_.target);
+    // The copy of an ephemeral record gets its list from its owner's credentials.
+    if (!entry.record.stat.ephemeral) restricted_.push_back(entry.path);
+  }
+
+  Future<void> ExamineAccessLists(Checkpoint checkpoint) {
+    const std::shared_ptr<ListCopier> lists = survey_.demands.lists;
+    if (!lists) co_return absl::OkStatus();
+    survey_.plan.notes.emplace_back(
+        "records keep their access lists, so clients need the same logins in the target");
+    const ListCopier::ObstacleHandler add = std::bind_front(&Surveyor::Add, this);
+    absl::Status status;
+    // The first call has no paths if only ephemeral records have lists.
+    do {
+      const auto first = restricted_.end() - std::min(std::ssize(restricted_), kListsAtOnce);
+      std::vector<std::string> some(first, restricted_.end());
+      restricted_.erase(first, restricted_.end());
+      status = co_await lists->Vet(std::move(some), add);
+      if (status.ok()) status = checkpoint(Activity::kUnchanged, 0);
+    } while (status.ok() && !restricted_.empty());
+    co_return status;
   }
 
   void Examine(const Entry& entry) {
@@ -226,6 +260,7 @@ class Surveyor {
   std::map<std::string, Findings> findings_;
   std::set<std::string> matched_;
   std::vector<std::string> ephemerals_;
+  std::vector<std::string> restricted_;
   std::uint64_t emptied_ = 0;
   bool target_is_inside_ = false;
 };

@@ -6,6 +6,7 @@
 #include <set>
 #include <string>
 
+#include "migration/acls/list_copier.h"
 #include "migration/coordinator/blockers.h"
 #include "migration/coordinator/checkpoint.h"
 #include "migration/roots.h"
@@ -24,6 +25,8 @@ struct Demands {
   std::int64_t sequence_numbers = 0;
   // Some of the root's children.
   std::set<std::string> branches;
+  // Set if some records have access lists, and the target is to get them.
+  std::shared_ptr<ListCopier> lists;
 };
 
 struct Survey {
