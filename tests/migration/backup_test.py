@@ -271,6 +271,28 @@ class ZooKeeperValueTest(ZooKeeperCase):
             self.assertIn(cause, self.refusal(2, saved))
 
 
+class SecuredZooKeeperTest(CommandTest):
+    kind = None
+
+    def environment(self):
+        return super().environment() | self.kerberos
+
+    def round_trip(self, **settings):
+        server = self.enterContext(servers.start("zookeeper_secured", **settings))
+        self.kerberos = {"KRB5_CONFIG": server.kdc.configuration()} if server.kdc else {}
+        self.url, login = server.new_url(), ("--credentials", server.credentials())
+        parent = {"path": "/a", "value": "1", "next_sequence": 1, "acl": ["world:anyone:r"]}
+        dump = made_up(parent, {"path": "/a/b", "value": "2"}, acls=True)
+        self.call(*login, "restore", stdin=dump)
+        self.assertEqual(lines(self.call(*login, "dump").stdout)[-3:], lines(dump)[1:])
+
+    def test_a_kerberos_login_fills_a_record_that_no_one_may_write(self):
+        self.round_trip(tls="mutual", sasl="gssapi")
+
+    def test_so_does_a_client_with_only_a_certificate(self):
+        self.round_trip(tls="mutual")
+
+
 class EtcdTest(BackupCase):
     kind = "etcd"
 
