@@ -12,6 +12,7 @@ absl::StatusOr<Security> Security::Make(const Access& access,
     auto identity = MakeSaslIdentity(*access.sasl);
     if (!identity.ok()) return identity.status();
     security.identity = *std::move(identity);
+    security.kdc_worker = std::make_shared<Worker>(loop);
   }
   if (security.any()) security.worker = std::make_shared<Worker>(loop);
   return security;

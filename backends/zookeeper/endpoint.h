@@ -27,6 +27,8 @@ struct Security {
   std::shared_ptr<Worker> worker;              // null if there is neither
   std::shared_ptr<Certificates> certificates;  // null without TLS
   std::shared_ptr<SaslIdentity> identity;      // null without SASL
+  // For the jobs that may ask a KDC, so that no other waits for one. Null without SASL.
+  std::shared_ptr<Worker> kdc_worker;
 };
 
 struct Endpoint {

@@ -15,11 +15,20 @@ absl::Status OutOfTurn() {
 
 Login::Login(const Endpoint& endpoint, Handlers handlers)
     : worker_(endpoint.security.worker),
+      kdc_worker_(endpoint.security.kdc_worker),
       exchange_(endpoint.security.identity->NewExchange()),
       handlers_(std::move(handlers)) {
-  worker_->Run(
-      wanted_, [exchange = exchange_, host = endpoint.name] { return exchange->Start(host); },
-      [this](absl::StatusOr<SaslExchange::Step> step) { OnStep(std::move(step)); });
+  Start(endpoint.name, /*ask_kdc=*/false);
+}
+
+void Login::Start(const std::string& host, bool ask_kdc) {
+  Worker& worker = ask_kdc ? *kdc_worker_ : *worker_;
+  worker.Run(
+      wanted_, [exchange = exchange_, host, ask_kdc] { return exchange->Start(host, ask_kdc); },
+      [this, host](absl::StatusOr<SaslExchange::Step> step) {
+        if (step.ok() && step->needs_kdc) return Start(host, /*ask_kdc=*/true);
+        OnStep(std::move(step));
+      });
 }
 
 Login::~Login() { Stop(); }

@@ -37,6 +37,7 @@ class Login {
  private:
   enum class State { kWorking, kAwaitingSession, kAwaitingToken, kSucceeded, kStopped };
 
+  void Start(const std::string& host, bool ask_kdc);
   void OnSession(std::string_view reply, std::string_view frame);
   void OnToken(std::string_view frame);
   void OnStep(absl::StatusOr<SaslExchange::Step> step);
@@ -45,7 +46,8 @@ class Login {
   void Fail(const absl::Status& cause);
 
   const std::shared_ptr<Worker> worker_;
-  // Only the worker calls it.
+  const std::shared_ptr<Worker> kdc_worker_;
+  // Only the workers call it, one after the other.
   std::shared_ptr<SaslExchange> exchange_;
   Handlers handlers_;
   // The worker's jobs are wanted while this exists.

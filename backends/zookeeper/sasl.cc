@@ -75,12 +75,13 @@ class CyrusExchange final : public SaslExchange {
   CyrusExchange(const CyrusExchange&) = delete;
   CyrusExchange& operator=(const CyrusExchange&) = delete;
 
-  absl::StatusOr<Step> Start(const std::string& server) override {
+  absl::StatusOr<Step> Start(const std::string& server, bool ask_kdc) override {
     std::string host = kDigestHost;
     if (login_.kerberos) {
       host = login_.service_host.empty() ? server : login_.service_host;
-      absl::StatusOr<GssCredential> credential = identity_->tickets.For(host);
+      absl::StatusOr<GssCredential> credential = identity_->tickets.For(host, ask_kdc);
       if (!credential.ok()) return credential.status();
+      if (!*credential) return Step{.token = "", .needs_kdc = true};
       credential_ = *std::move(credential);
     }
     int result = StartCyrus();

@@ -12,19 +12,21 @@
 namespace metastore::internal::zk {
 
 // The client's side of one login. Any call may block, and so may the destructor, so only the
-// session's Worker may use it.
+// session's workers may use it, one at a time.
 class SaslExchange {
  public:
   struct Step {
     std::string token;  // for the server
     // The server has proved that it knows the secret. An empty token then need not be sent.
     bool last = false;
+    // There is no token yet. Start must be called again, with `ask_kdc`.
+    bool needs_kdc = false;
   };
 
   virtual ~SaslExchange() = default;
 
   // `host` is the server's name. kUnsupported: the mechanism is not installed.
-  virtual absl::StatusOr<Step> Start(const std::string& host) = 0;
+  virtual absl::StatusOr<Step> Start(const std::string& host, bool ask_kdc) = 0;
   virtual absl::StatusOr<Step> Answer(std::string_view challenge) = 0;
   // Notes that the server has refused the login.
   virtual void OnRefused() = 0;

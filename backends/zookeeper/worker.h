@@ -19,7 +19,8 @@ class Worker : public std::enable_shared_from_this<Worker> {
   explicit Worker(const std::shared_ptr<EventLoop>& loop) : loop_(loop) {}
 
   // Calls `job`, which gives a StatusOr, and then calls `then` with that on the loop. Each is left
-  // out if `wanted` has expired by its turn. Without a thread, `then` gets kUnavailable.
+  // out if `wanted` has expired by its turn. Without a thread, or once the process is exiting,
+  // `job` is not called and `then` gets kUnavailable.
   template <typename Job, typename Then>
   void Run(std::weak_ptr<void> wanted, Job job, Then then) {
     Enqueue([loop = loop_, wanted = std::move(wanted), job = std::move(job),
@@ -40,7 +41,7 @@ class Worker : public std::enable_shared_from_this<Worker> {
   }
 
  private:
-  // It gets an error if no thread could be started, and must then not block.
+  // It gets an error if it may not run its job, and must then not block.
   using Entry = absl::AnyInvocable<void(const absl::Status& shortage)>;
 
   void Enqueue(Entry entry);
