@@ -14,6 +14,8 @@ namespace metastore::internal {
 namespace {
 
 constexpr Duration kEvictionPoll = milliseconds(100);
+// By this long after it has heard, a holder that runs has deleted its record.
+constexpr Duration kEvictionSettled = kEvictionGrace + std::chrono::seconds(1);
 
 std::string IdentityOf(const ClientRecord& client) {
   return client.fields["identity"].AsString().value_or("");
@@ -85,7 +87,7 @@ class Eviction {
       : core_(std::move(core)),
         identity_(IdentityOf(client)),
         who_(LabelOf(client.fields.Dump())),
-        session_(holder.record.stat.session) {
+        original_(holder.record) {
     request_.lock = holder.lock;
     request_.record = holder.path;
     request_.revision = holder.record.stat.revision;
@@ -107,6 +109,12 @@ class Eviction {
   }
 
  private:
+  // When the request was first seen to be heard, and the record's revision then.
+  struct Hearing {
+    Time time;
+    std::int64_t revision = 0;
+  };
+
   // Whether the holder has let go.
   Future<bool> Step() {
     if (!posted_in_) {
@@ -122,19 +130,39 @@ class Eviction {
     // A migration does not copy requests, so the absence of one means nothing in another epoch.
     if (stat.version.epoch() != posted_in_) {
       posted_in_.reset();
+      heard_.reset();
       co_return false;
     }
-    heard_ = !*requests || !Lists(ParseEvictions((*requests)->value));
+    if (*requests && Lists(ParseEvictions((*requests)->value))) {
+      heard_.reset();
+    } else if (!heard_) {
+      heard_ = Hearing{core_->loop()->Now(), stat.revision};
+    }
     if (request_.record != request_.lock) co_return false;
 
-    // The path may have a successor's record by now. One of the same client can be told from the
-    // holder's only once the holder has heard, since after that the holder writes no more.
-    if (heard_ && stat.revision != request_.revision) co_return true;
-    if (stat.session == session_) co_return false;
+    // The path may have a successor's record by now.
+    if (heard_ && IsSuccessors(**record)) co_return true;
+    if (stat.session == original_.stat.session) co_return false;
     const std::set<SessionId> owner = {stat.session};
     const auto clients = co_await FetchClients(core_, owner);
     METASTORE_CO_CHECK(clients);
     co_return clients->empty() || IdentityOf(clients->begin()->second) != identity_;
+  }
+
+  // Tells the holder's record from that of a later handle of the same client, once the holder has
+  // heard. Until then a new value, healing or a migration may have changed its revision.
+  bool IsSuccessors(const Record& record) const {
+    const Stat& stat = record.stat;
+    const Stat& before = original_.stat;
+    if (stat.revision == before.revision) return false;
+    // Within one session and epoch, the record has either got a new value or been made anew.
+    if (stat.session == before.session && stat.version.epoch() == before.version.epoch()) {
+      if (stat.created) return stat.created != before.created || stat.created == stat.modified;
+      if (record.value == original_.value) return true;
+    }
+    // A holder that has heard writes no more. A successor may also have come before the first look.
+    return stat.revision != heard_->revision ||
+           core_->loop()->Now() >= heard_->time + kEvictionSettled;
   }
 
   bool Lists(const std::optional<std::vector<EvictionRequest>>& requests) const {
@@ -187,12 +215,13 @@ class Eviction {
   const std::shared_ptr<StoreCore> core_;
   const std::string identity_;
   const std::string who_;
-  const SessionId session_;
+  // The holder's record as it was first read.
+  const Record original_;
   EvictionRequest request_;
   // The store's epoch when the request was written.
   std::optional<std::uint32_t> posted_in_;
   bool may_be_posted_ = false;
-  bool heard_ = false;
+  std::optional<Hearing> heard_;
 };
 
 Future<void> EvictOne(Eviction eviction, Time deadline) {

@@ -41,8 +41,11 @@ class Campaign final : public Reconciler {
   void OnRefused(const absl::Status& error) override { first_view_.Complete(error); }
   void OnEvent(const Event& /*event*/) override { Wake(); }
   void OnStoreClosed() override { End(); }
+  // A candidate's record is made by its lock.
+  bool MayOwnPath() const override { return false; }
 
   Background Contend();
+  Background Abstain();
   void OnLockEvent(const LockEvent& event);
   void Show(Leadership view);
   void End();
@@ -50,6 +53,8 @@ class Campaign final : public Reconciler {
   const std::optional<std::string> value_;
   bool vacant_;
   bool contending_ = false;
+  // After an eviction it only observes for a while.
+  bool abstaining_ = false;
   RoundWaiters first_view_;
   WaitList<Token> awaiting_election_;
   const std::shared_ptr<StatePublisher<Leadership>> publisher_ =
@@ -114,8 +119,7 @@ Background Campaign::Contend() {
   if (won.ok()) {
     const absl::Status term = co_await lock->Ended();
     if (!term.ok()) Show(Leadership());
-    // An evicted leader lets the others try first, or it would often win its own place back.
-    if (lock->evicted()) (void)co_await core().Sleep(2 * kEvictionGrace);
+    if (lock->evicted()) Abstain();
   }
   contending_ = false;
   if (won.ok() || ErrorOf(won) == Error::kLockBusy) {
@@ -126,6 +130,15 @@ Background Campaign::Contend() {
     vacant_ = true;
     RetryLater();
   }
+}
+
+// An evicted leader lets the others try first, or it would often win its own place back.
+Background Campaign::Abstain() {
+  const auto self = shared_from_this();
+  abstaining_ = true;
+  (void)co_await core().Sleep(2 * kEvictionGrace);
+  abstaining_ = false;
+  Wake();
 }
 
 void Campaign::OnLockEvent(const LockEvent& event) {
@@ -145,13 +158,15 @@ Future<void> Campaign::Round(RoundStart start) {
 
   const std::optional<Record>& found = *read;
   const bool led = found && found->stat.ephemeral;
-  Show(led ? Leadership{Role::kFollowing, found->value, 0} : Leadership());
-  if (value_ && !found) {
+  // An evicted lock's record stays for the grace period, but no longer stands for a leader.
+  const bool own = led && abstaining_ && found->stat.created_by_self && !lock_->finished();
+  Show(led && !own ? Leadership{Role::kFollowing, found->value, 0} : Leadership());
+  if (value_ && !found && !abstaining_) {
     // As a setback, so that locks which are refused with no record in sight back off.
     vacant_ = true;
     co_return Overtaken();
   }
-  if (value_ && !led) {
+  if (value_ && found && !led) {
     first_view_.Complete(MakeError(
         Error::kLockBusy,
         fmt::format("no one can be elected at {}: it is a persistent record", Quote(path()))));

@@ -92,6 +92,12 @@ Background Evictions::ReadWhileDirty() {
       dirty_ = true;
     } else {
       // A refusal counts too: a client that may not read its requests must still heal its locks.
+      const bool refused = ErrorOf(status) == Error::kPermissionDenied;
+      if (!std::exchange(refused_, refused) && refused) {
+        core->log().Warn(
+            fmt::format("cannot read the requests to evict this client, so it keeps its locks: {}",
+                        MessageOf(status)));
+      }
       read_in_ = tenure;
       awaiting_read_.Complete();
     }

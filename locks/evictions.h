@@ -33,7 +33,8 @@ struct EvictionRequest {
   std::string by;
 };
 
-// The persistent record with the requests for the client that has `identity`.
+// The persistent record with the requests for the client that has `identity`. The ZooKeeper
+// backend knows it by its name, and gives it an access list that admits that client.
 std::string EvictionsPath(std::string_view identity);
 // Nullopt for a damaged record, or one of a later format.
 std::optional<std::vector<EvictionRequest>> ParseEvictions(std::string_view value);
@@ -74,6 +75,8 @@ class Evictions : public std::enable_shared_from_this<Evictions> {
   std::shared_ptr<const Tenure> read_in_;
   bool reading_ = false;
   bool dirty_ = false;
+  // Whether the latest answer was a refusal.
+  bool refused_ = false;
   WaitList<> awaiting_read_;
 };
 

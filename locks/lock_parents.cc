@@ -12,15 +12,18 @@ constexpr const char* kParentsKey = "lockParents";
 constexpr std::size_t kMaxParents = 16;
 constexpr std::size_t kMaxParentBytes = 2048;
 
-Background WriteParents(std::shared_ptr<StoreCore> core) {
+Background WriteParents(std::shared_ptr<StoreCore> core, std::shared_ptr<bool> failed) {
   // Yield first, because any request can end the session, and the caller may go on to use it.
   (void)co_await Sleep(*core->loop(), Duration::zero());
   const std::shared_ptr<Session> session = core->dispatcher().route().session;
   if (core->closed() || !session || !session->full().ok()) co_return;
   const Json& wanted = core->client().member[kParentsKey];
-  if (session->member()[kParentsKey].Dump() == wanted.Dump()) co_return;
+  // The session's copy has the field even if its write failed.
+  if (!*failed && session->member()[kParentsKey].Dump() == wanted.Dump()) co_return;
   // No lock rests on this, so none waits for it or fails with it.
-  session->UpdateMemberRecord(kParentsKey, wanted).Detach();
+  Future<void> writing = session->UpdateMemberRecord(kParentsKey, wanted);
+  const absl::Status written = co_await writing;
+  *failed = !written.ok();
 }
 
 }  // namespace
@@ -46,7 +49,13 @@ void LockParents::NoteLock(std::string_view path) {
 }
 
 void LockParents::Publish() {
-  if (!parents_.empty() && !core_.options().read_only) WriteParents(core_.shared_from_this());
+  if (!parents_.empty() && !core_.options().read_only) {
+    WriteParents(core_.shared_from_this(), failed_);
+  }
+}
+
+void LockParents::Recheck() {
+  if (*failed_) Publish();
 }
 
 }  // namespace metastore::internal

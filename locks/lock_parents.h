@@ -4,6 +4,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <set>
 #include <string>
 #include <string_view>
@@ -23,11 +24,15 @@ class LockParents {
   void NoteLock(std::string_view path);
   // Brings the present session's member record up to date, in the background.
   void Publish();
+  // Publishes again if the latest write failed.
+  void Recheck();
 
  private:
   StoreCore& core_;
   std::set<std::string, std::less<>> parents_;
   std::size_t bytes_ = 0;
+  // Shared with the writes, which may outlive this.
+  const std::shared_ptr<bool> failed_ = std::make_shared<bool>(false);
 };
 
 }  // namespace metastore::internal

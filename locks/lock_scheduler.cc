@@ -106,7 +106,7 @@ void LockScheduler::Attach(const std::shared_ptr<Reconciler>& reconciler) {
   if (added) entry->second.watch_root = Cover(reconciler->path());
   entry->second.reconcilers.push_back(reconciler);
   reconciler->at_path_ = &entry->second.reconcilers;
-  if (!reconciler->WatchesChildren()) lock_parents_.NoteLock(reconciler->path());
+  if (reconciler->MayOwnPath()) lock_parents_.NoteLock(reconciler->path());
   if (!recheck_timer_.armed())
     recheck_timer_.After(kRecheckInterval, [this] { PeriodicRecheck(); });
 }
@@ -217,7 +217,10 @@ void LockScheduler::PeriodicRecheck() {
   std::erase_if(watches_, [](const auto& watch) { return watch.second.paths == 0; });
   idle_watches_ = 0;
   if (paths_.empty()) return evictions_->StopListening();
-  if (connected()) evictions_->Recheck();
+  if (connected()) {
+    evictions_->Recheck();
+    lock_parents_.Recheck();
+  }
   recheck_timer_.After(kRecheckInterval, [this] { PeriodicRecheck(); });
   if (connected()) WakeWithin("/");
 }

@@ -85,6 +85,8 @@ class Reconciler : public std::enable_shared_from_this<Reconciler> {
   // A change at the path, or to a child if WatchesChildren.
   virtual void OnEvent(const Event& event) = 0;
   virtual bool WatchesChildren() const { return false; }
+  // Whether it may itself create a lock's record at the path.
+  virtual bool MayOwnPath() const { return !WatchesChildren(); }
   // Called after Finish.
   virtual void OnStoreClosed() = 0;
   virtual void Count(StoreStats& /*stats*/) const {}

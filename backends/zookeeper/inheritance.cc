@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
@@ -22,6 +23,25 @@ Verdict CannotCopy(const std::vector<Op>& ops, std::size_t culprit) {
   return {.code = Code::kNoAuth,
           .culprit = culprit,
           .explanation = MakeError(Error::kPermissionDenied, why)};
+}
+
+// Whether everyone in `shown` may read a node that `username` creates with `acl`. Digest entries
+// are compared by user, since the server may have hidden their hashes.
+bool LetsAllRead(const std::vector<Acl>& acl, const std::vector<Acl>& shown,
+                 std::string_view username) {
+  const auto who = [](const Acl& entry) {
+    return entry.scheme == "digest" ? entry.id.substr(0, entry.id.find(':')) : entry.id;
+  };
+  const auto may_read = [&](const Acl& reader) {
+    if (reader.scheme == "digest" && who(reader) == username) return true;
+    return std::ranges::any_of(acl, [&](const Acl& entry) {
+      const bool names = entry.scheme == reader.scheme && who(entry) == who(reader);
+      return (entry.permissions & Acl::kRead) != 0 && (names || entry.scheme == "world");
+    });
+  };
+  // A list that may not be read could have anyone in it.
+  return shown.empty() ? may_read({"world", "anyone", Acl::kRead})
+                       : std::ranges::all_of(shown, may_read);
 }
 
 }  // namespace
@@ -57,12 +77,20 @@ AclInheritance::AclInheritance(const BackendContext& context, const Chroot& chro
                                ZooKeeperSession& session)
     : mode_(context.inherit_acls),
       has_acl_(!Trim(context.credentials.acl).empty()),
-      enabled_(HasLogin(context.credentials) && (!has_acl_ || mode_ == InheritAcls::kAlways)),
+      has_login_(HasLogin(context.credentials)),
+      enabled_(has_login_ && (!has_acl_ || mode_ == InheritAcls::kAlways)),
       private_root_(chroot.ToServer(kPrivateRoot)),
       session_(session) {}
 
+bool AclInheritance::IsEvictionRequest(const Op& op) const {
+  return op.path.starts_with(private_root_) &&
+         std::string_view(op.path).substr(private_root_.size()).starts_with("/evict-");
+}
+
 bool AclInheritance::Inherits(const Op& op) const {
   if (op.kind != Op::Kind::kCreate || !op.acl.empty()) return false;
+  if (has_acl_ && IsEvictionRequest(op)) return true;
+  if (!enabled_) return false;
   if (mode_ == InheritAcls::kAlways) return true;
   if (op.path == private_root_) return mode_ == InheritAcls::kOwnRecords;
   return IsWithin(op.path, private_root_);
@@ -70,7 +98,8 @@ bool AclInheritance::Inherits(const Op& op) const {
 
 Future<std::optional<Verdict>> AclInheritance::Assign(std::vector<Op>& ops) {
   std::optional<Verdict> refusal;
-  if (!enabled_) co_return refusal;
+  const auto inherits = [this](const Op& op) { return Inherits(op); };
+  if (std::ranges::none_of(ops, inherits)) co_return refusal;
 
   // The lists of the parents. A parent that the transaction itself creates has none to read.
   std::map<std::string_view, Connection::AclReply> lists;
@@ -97,10 +126,17 @@ Future<std::optional<Verdict>> AclInheritance::Assign(std::vector<Op>& ops) {
         refusal = Verdict{.code = parent.code, .culprit = i};
       } else if (!inherited.complete && has_acl_) {
         inherited.acl.clear();
+        if (IsEvictionRequest(op) && !LetsAllRead(access.acl, parent.acl, access.username)) {
+          refusal = CannotCopy(ops, i);
+        }
+      } else if (!inherited.complete && IsEvictionRequest(op)) {
+        refusal = CannotCopy(ops, i);
       } else if (!inherited.complete && !op.ephemeral && mode_ != InheritAcls::kNever) {
         // An ephemeral node leaves with its creator, and a service may protect what it makes.
         refusal = CannotCopy(ops, i);
       }
+      // The server rejects "auth" from a connection that has no identity.
+      if (!has_login_) std::erase(inherited.acl, Acl{"auth", "", Acl::kAll});
       op.acl = std::move(inherited.acl);
     }
     if (op.kind == Op::Kind::kCreate && !op.sequential) {

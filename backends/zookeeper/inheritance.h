@@ -35,10 +35,13 @@ class AclInheritance {
 
  private:
   bool Inherits(const Op& op) const;
+  // Whether `op` is at a request of locks/evictions.h, which another client must be able to read.
+  bool IsEvictionRequest(const Op& op) const;
 
   const InheritAcls mode_;
   // The credentials name a list, which serves where the parent's cannot be copied.
   const bool has_acl_;
+  const bool has_login_;
   // The credentials have a login, and leave the access list to us.
   const bool enabled_;
   const std::string private_root_;  // the server's

@@ -121,6 +121,68 @@ TEST_P(EvictTest, ALateRequestDoesNotHitTheNextHolder) {
   EXPECT_EQ(lock.state(), kHeld);
 }
 
+TEST_P(EvictTest, ANewValueIsNotTakenForTheNextHolder) {
+  const ResourceLock lock = Take(alices.Acquire(kLock, "alice"));
+  cluster.Advance(1s);
+  const auto is_request = [](const Operation& put) {
+    return put.path.find("/evict-") != put.path.npos;
+  };
+  Interception held =
+      cluster.Intercept(Match().From(carol).Puts().Where(is_request), Fault::kHoldRequest);
+  Future<Holdings> evicting = Evict();
+  ASSERT_TRUE(cluster.RunUntil([&] { return held.count() == 1; }));
+  Take(lock.UpdateValue("other"));
+  held.Release();
+  Take(std::move(evicting));
+  EXPECT_EQ(lock.state(), kLost);
+  EXPECT_EQ(cluster.Read(kLock), std::nullopt);
+}
+
+TEST_P(EvictTest, ANextHandleWithAnotherValueIsNotAwaited) {
+  const ResourceLock first = Take(alices.Acquire(kLock, "alice"));
+  Future<Holdings> evicting = Evict();
+  EXPECT_EQ(Fate(first.Ended()), Error::kLockLost);
+  Take(first.Release());
+  const ResourceLock second = Take(alices.Acquire(kLock, "other"));
+  Take(std::move(evicting));
+  EXPECT_EQ(second.state(), kHeld);
+}
+
+TEST_P(EvictTest, ALockWhoseParentCouldNotBeListedAtFirstIsEvictedLater) {
+  Settle();
+  const Interception refused =
+      cluster.Intercept(Match().From(alice).Puts().Within("/.metastore/members"), Fault::kFail,
+                        {.error = Error::kPermissionDenied});
+  const ResourceLock lock = Take(alices.Acquire(kLock, "alice"));
+  cluster.Advance(1min);
+  ASSERT_EQ(refused.count(), 1);
+  Take(Evict());
+  EXPECT_EQ(lock.state(), kLost);
+}
+
+TEST_P(EvictTest, AnObserverListsNoParent) {
+  Settle();
+  const Interception writes =
+      cluster.Intercept(Match().From(alice).Puts().Within("/.metastore/members"), Fault::kNone);
+  const Subscription observer =
+      Take(Election(alice.store(), kLock).Observe([](const Leadership& /*view*/) {}));
+  cluster.Advance(1min);
+  EXPECT_EQ(writes.count(), 0);
+}
+
+TEST_P(EvictTest, AnEvictedLeaderFollowsItsSuccessorAtOnce) {
+  const Candidate first = Take(Election(alice.store(), kLock).Stand("alice"));
+  const Candidate second = Take(Election(bob.store(), kLock).Stand("bob"));
+  Future<Holdings> evicting = Evict();
+  ASSERT_TRUE(cluster.RunUntil([&] { return !first.ValidToken(); }));
+  cluster.Advance(kEvictionGrace / 2);
+  EXPECT_EQ(first.leadership().role, Role::kNoLeader);
+  Take(second.Elected());
+  cluster.Advance(kEvictionGrace / 4);
+  EXPECT_EQ(first.leadership(), (Leadership{Role::kFollowing, "bob", 0}));
+  Take(std::move(evicting));
+}
+
 TEST_P(EvictTest, AllReadersGoAndTheWaiterStays) {
   const LockHandle one = Take(ReadWriteLock(alice.store(), kLock).LockShared());
   const LockHandle two = Take(ReadWriteLock(alice.store(), kLock).LockShared());

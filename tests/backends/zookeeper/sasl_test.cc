@@ -1,4 +1,11 @@
 // Logins by Kerberos, against a real KDC, and by DIGEST-MD5.
+#include <metastore/resource_lock.h>
+
+#include <deque>
+#include <future>
+
+#include "admin/evict.h"
+#include "backends/zookeeper/login.h"
 #include "tests/backends/zookeeper/secured.h"
 
 namespace metastore::testing {
@@ -124,6 +131,99 @@ TEST_F(KerberosTest, AKdcThatHangsHoldsUpNeitherTheLoopNorAClose) {
   for (int i = 0; i < 10'000 && !stuck.ready(); ++i) Must(store.Put("/a", "v"));
   ASSERT_TRUE(stuck.WaitFor(10s));
   EXPECT_THAT(stuck.Get().status(), FailsWith(Error::kUnavailable, ""));
+}
+
+TEST_F(KerberosTest, ALoginWithATicketDoesNotWaitForAnotherThatNeedsTheKdc) {
+  namespace zk = internal::zk;
+  const std::shared_ptr<EventLoop> loop = NewEventLoop();
+  zk::Access access;
+  access.sasl.emplace();
+  access.sasl->kerberos = true;
+  access.sasl->keytab_file = app_.keytab_file;
+  zk::Endpoint endpoint;
+  endpoint.security = Must(zk::Security::Make(access, loop, Log()));
+
+  // A login makes its first token without a connection.
+  std::deque<zk::Login> logins;
+  const auto prepare = [&](const std::string& host) {
+    const auto prepared = std::make_shared<std::promise<bool>>();
+    std::future<bool> outcome = prepared->get_future();
+    loop->Post([&, host, prepared] {
+      zk::Login::Handlers handlers;
+      handlers.on_prepared = [prepared] { prepared->set_value(true); };
+      handlers.on_failure = [prepared](const absl::Status&) { prepared->set_value(false); };
+      endpoint.name = host;
+      logins.emplace_back(endpoint, std::move(handlers));
+    });
+    return outcome;
+  };
+  EXPECT_TRUE(prepare("127.0.0.1").get());
+  Ask("on_kdc", {"freeze"});
+  const std::future<bool> fetching = prepare("other");
+  std::future<bool> cached = prepare("127.0.0.1");
+  EXPECT_TRUE(cached.wait_for(10s) == std::future_status::ready && cached.get());
+  EXPECT_EQ(fetching.wait_for(0s), std::future_status::timeout);
+
+  std::promise<void> stopped;
+  loop->Post([&] {
+    logins.clear();
+    stopped.set_value();
+  });
+  stopped.get_future().wait();
+}
+
+TEST_F(KerberosTest, AHolderCanReadTheRequestOfAnOperatorWhoseAclLeavesItOut) {
+  app_.acl = "auth::cdrwa,sasl:ops@METASTORE.TEST:cdrwa";
+  const LockManager locks(OpenStore(app_));
+  const ResourceLock lock = Must(locks.Acquire("/lock", "app"));
+  Credentials ops = server_->CredentialsOf("ops");
+  ops.acl = "auth::cdrwa";
+  const Store store = OpenStore(ops);
+  EXPECT_EQ(internal::Evict(store, "/lock", 15s).Get().status(), absl::OkStatus());
+  EXPECT_EQ(lock.state(), LockState::kLost);
+}
+
+TEST(EvictionAclTest, AListThatCannotBeCopiedNeedsAnAclThatAdmitsItsUsers) {
+  SecuredServer server({});
+  const std::string url = server.NewUrl();
+  const auto open = [&](const std::string& user, const std::string& acl) {
+    Options options;
+    options.timeout = kPatience;
+    options.credentials[url].username = user;
+    options.credentials[url].password = "secret";
+    options.credentials[url].acl = acl;
+    return Must(Connect(url, options));
+  };
+  const LockManager locks(open("app", "auth::cdrwa,world:anyone:cdrw"));
+  const ResourceLock lock = Must(locks.Acquire("/lock", "app"));
+  const Store narrow = open("ops", "auth::cdrwa");
+  ASSERT_EQ(Outcome(internal::Evict(narrow, "/lock", 1s)), Error::kPermissionDenied);
+  EXPECT_EQ(lock.state(), LockState::kHeld);
+  const Store wide = open("ops", "auth::cdrwa,world:anyone:r");
+  Must(internal::Evict(wide, "/lock", kPatience));
+  EXPECT_EQ(lock.state(), LockState::kLost);
+}
+
+// Whether a worker ran a job. Otherwise it failed it.
+bool RunsAJob() {
+  static const auto& loop = *new std::shared_ptr<EventLoop>(NewEventLoop());
+  const auto ran = std::make_shared<std::promise<bool>>();
+  std::future<bool> outcome = ran->get_future();
+  std::make_shared<internal::zk::Worker>(loop)->Run(
+      ran, [] { return absl::OkStatus(); },
+      [ran](const absl::Status& status) { ran->set_value(status.ok()); });
+  return outcome.get();
+}
+
+TEST(WorkerDeathTest, NoJobStartsOnceTheProcessExits) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto exit_with_a_late_job = [] {
+    // Handlers run in reverse order, so this one follows the worker's.
+    std::atexit([] { std::_Exit(RunsAJob() ? 1 : 0); });
+    if (!RunsAJob()) std::_Exit(2);
+    std::exit(3);
+  };
+  EXPECT_EXIT(exit_with_a_late_job(), ::testing::ExitedWithCode(0), "");
 }
 
 struct DigestOverTls {
