@@ -21,6 +21,7 @@ namespace internal::backup {
 namespace {
 
 constexpr std::size_t kSortedInMemory = 64 << 20;
+constexpr int kMostListReads = 8;
 
 // Records on their way from the loop to the caller, who answers with the next parcel's promise.
 struct Parcel {
@@ -68,6 +69,14 @@ bool IsBareRoot(const DumpedRecord& record) {
   return record.path == "/" && record.value.empty() && record.next_sequence == 0 && !record.acl &&
          !record.acl_hidden;
 }
+
+// A record whose value has been read, and whose access list is yet to be paired with it.
+struct Unpaired {
+  DumpedRecord record;
+  Stat stat;
+  // The list that was read just before the value, if the record existed by then.
+  std::optional<Result<AccessList>> list_before;
+};
 
 // Belongs to the loop.
 class Dumper {
@@ -140,7 +149,7 @@ class Dumper {
       const absl::Status added = Add(std::move(entry));
       METASTORE_CO_CHECK(added);
     }
-    if (session_->traits().access_lists && !drop_acls_) {
+    if (ReadsLists()) {
       const absl::Status read = co_await ReadLists();
       METASTORE_CO_CHECK(read);
     }
@@ -162,13 +171,7 @@ class Dumper {
       if (!root) return absl::OkStatus();
       entry.record.value.clear();
     }
-    if (entry.unreadable) {
-      absl::Status denied = MakeError(Error::kPermissionDenied,
-                                      Quote(entry.path) + " may not be read by this client");
-      if (root) return denied;
-      parcel_.omissions.push_back({Printable(entry.path), /*unreadable=*/true});
-      return Tolerate(denied, "use a login that may, --exclude it");
-    }
+    if (entry.unreadable) return OmitUnreadable(entry.path);
     if (entry.record.stat.ephemeral) return absl::OkStatus();
     if (entry.duplicated) {
       const std::string fault = fmt::format(
@@ -177,8 +180,25 @@ class Dumper {
                                         "delete the others by their partition keys, --exclude it");
       if (!tolerated.ok()) return tolerated;
     }
-    parcel_.records.push_back(ToDumped(std::move(entry)));
+    if (ReadsLists()) {
+      const Stat stat = entry.record.stat;
+      unpaired_.push_back({ToDumped(std::move(entry)), stat, std::nullopt});
+    } else {
+      parcel_.records.push_back(ToDumped(std::move(entry)));
+    }
     return absl::OkStatus();
+  }
+
+  absl::Status OmitUnreadable(const std::string& path) {
+    return Omit(
+        path, MakeError(Error::kPermissionDenied, Quote(path) + " may not be read by this client"),
+        "use a login that may, --exclude it");
+  }
+
+  absl::Status Omit(const std::string& path, const absl::Status& fault, std::string_view remedy) {
+    if (path == "/") return fault;
+    parcel_.omissions.push_back({Printable(path), /*unreadable=*/true});
+    return Tolerate(fault, remedy);
   }
 
   // Notes `fault` and goes on, or gives the error that ends the dump.
@@ -191,29 +211,83 @@ class Dumper {
     return absl::OkStatus();
   }
 
+  bool ReadsLists() const { return session_->traits().access_lists && !drop_acls_; }
+
+  // A value and a list come in separate requests, so each record is read again after its list.
   Future<void> ReadLists() {
-    std::vector<std::string> paths;
-    paths.reserve(parcel_.records.size());
-    for (const DumpedRecord& record : parcel_.records) paths.push_back(record.path);
-    auto lists = co_await retrying::Call(session_, &Backend::GetAccessLists, std::move(paths));
-    METASTORE_CO_CHECK(lists);
-    auto list = lists->begin();
-    for (DumpedRecord& record : std::exchange(parcel_.records, {})) {
-      Result<AccessList>& found = *list++;
-      // It has been deleted since its value was read, and no one can tell who was meant to see it.
-      if (ErrorOf(found) == Error::kNotFound) continue;
-      record.acl_hidden = ErrorOf(found) == Error::kPermissionDenied;
-      const absl::Status status =
-          record.acl_hidden ? Tolerate(found.status(), "use a login with that right, --drop-acls")
-                            : found.status();
-      METASTORE_CO_CHECK(status);
-      if (found.ok() && *found != *OpenList()) {
-        record.acl = std::make_shared<AccessList>(*std::move(found));
+    for (int round = 0; round < kMostListReads && !unpaired_.empty(); ++round) {
+      std::vector<std::string> paths;
+      paths.reserve(unpaired_.size());
+      for (const Unpaired& each : unpaired_) paths.push_back(each.record.path);
+      auto lists = co_await retrying::Call(session_, &Backend::GetAccessLists, paths);
+      METASTORE_CO_CHECK(lists);
+      auto readings = co_await ReadAgain(std::move(paths));
+      METASTORE_CO_CHECK(readings);
+      std::vector<Unpaired> batch = std::exchange(unpaired_, {});
+      for (std::size_t i = 0; i < batch.size(); ++i) {
+        const absl::Status paired =
+            Pair(std::move(batch[i]), std::move((*lists)[i]), std::move((*readings)[i]));
+        METASTORE_CO_CHECK(paired);
       }
-      header_.acls = header_.acls || record.acl || record.acl_hidden;
-      parcel_.records.push_back(std::move(record));
     }
-    co_return absl::OkStatus();
+    absl::Status status;
+    for (const Unpaired& each : std::exchange(unpaired_, {})) {
+      const std::string& path = each.record.path;
+      const std::string fault = Quote(path) + " keeps being replaced while its access list is read";
+      status.Update(Omit(path, MakeError(Error::kBadVersion, fault), "dump again, --exclude it"));
+    }
+    co_return status;
+  }
+
+  Future<Session::Readings> ReadAgain(std::vector<std::string> paths) {
+    Session::Readings readings;
+    readings.reserve(paths.size());
+    auto records = co_await retrying::ReadAll(session_, paths);
+    if (ErrorOf(records) != Error::kPermissionDenied) {
+      METASTORE_CO_CHECK(records);
+      for (std::optional<Record>& record : *records) readings.emplace_back(std::move(record));
+      co_return readings;
+    }
+    // Some have been closed since the scan, and the error does not tell all of them.
+    for (const std::string& path : paths) {
+      auto reading = co_await retrying::Read(session_, path);
+      readings.push_back(std::move(reading));
+    }
+    co_return readings;
+  }
+
+  // Dumps the record, drops it, or puts it back with its newer value. `now` was read after `list`.
+  absl::Status Pair(Unpaired each, Result<AccessList> list, Result<std::optional<Record>> now) {
+    DumpedRecord& record = each.record;
+    if (ErrorOf(now) == Error::kPermissionDenied) return OmitUnreadable(record.path);
+    if (!now.ok()) return now.status();
+    if (!*now || (*now)->stat.ephemeral) return absl::OkStatus();
+    const bool hidden = ErrorOf(list) == Error::kPermissionDenied;
+    const bool absent = ErrorOf(list) == Error::kNotFound;
+    if (!list.ok() && !hidden && !absent) return list.status();
+
+    const Stat& stat = (*now)->stat;
+    const bool same_record = !absent && stat.created == each.stat.created;
+    // One that is written all the time will do if it had the same list before and after its value.
+    const bool steady = same_record && each.list_before == list;
+    if (absent || (stat.revision != each.stat.revision && !steady)) {
+      if (exclusions_.Find(record.path) == nullptr) record.value = std::move((*now)->value);
+      record.null_value = stat.null_value && record.path != "/";
+      each.stat = stat;
+      each.list_before.reset();
+      if (same_record) each.list_before.emplace(std::move(list));
+      unpaired_.push_back(std::move(each));
+      return absl::OkStatus();
+    }
+
+    record.acl_hidden = hidden;
+    if (list.ok() && *list != *OpenList()) record.acl = std::make_shared<AccessList>(*list);
+    header_.acls = header_.acls || record.acl || hidden;
+    parcel_.records.push_back(std::move(record));
+    if (!hidden) return absl::OkStatus();
+    return Tolerate(list.status(),
+                    "give --credentials with a login that has that right, pass --drop-acls to "
+                    "dump all values without their access lists");
   }
 
   // Fills in the rest of the header.
@@ -243,6 +317,7 @@ class Dumper {
   std::shared_ptr<Session> session_;
   Exclusions exclusions_;
   std::vector<std::string> skipped_;
+  std::vector<Unpaired> unpaired_;
   Parcel parcel_;
   DumpHeader header_;
   bool found_ = false;

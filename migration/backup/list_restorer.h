@@ -3,14 +3,20 @@
 // A record's own list may deny the restorer the right to create its children, or to look at it
 // again after a failure. So until the end of the restore it has an *interim* list: its own, and all
 // rights for the restorer's login. That shows it to no one else, and the restorer has the dump.
+//
+// Once a record has its own list, the restorer may be unable to compare it. So while the lists are
+// being replaced, a *note* in the store says that this login has written all of this dump.
 #pragma once
 
+#include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "core/store_core.h"
 #include "migration/acls/rights.h"
+#include "migration/backup/dump_format.h"
 
 namespace metastore::internal::backup {
 
@@ -27,8 +33,18 @@ class ListRestorer {
   ListPtr InterimOf(const ListPtr& own) const;
   // Notes that the record has its interim list.
   void Owe(std::string path, ListPtr own) { owed_.push_back({std::move(path), std::move(own)}); }
-  // Replaces every interim list.
-  Future<void> Finish();
+  // Replaces every interim list. With `resumable`, it keeps the note meanwhile.
+  Future<void> Finish(bool resumable);
+
+  // Call it for each record of the dump in turn, and then VerifyNote.
+  void Fingerprint(const DumpedRecord& record);
+  // Disregards a note that is about another dump or login.
+  void VerifyNote();
+  // An earlier restore was interrupted in Finish. Until VerifyNote, it may be of another dump.
+  bool resuming() const { return note_.has_value(); }
+
+  // Whether the restorer may replace `list`, which the record has now.
+  Future<bool> MayAdminister(std::string path, AccessList list);
 
   // Gives `list` to the library's persistent records. Unless `overwrite`, it does so only if they
   // are open to all. The session may be unable to write afterwards.
@@ -39,9 +55,16 @@ class ListRestorer {
   Future<void> Set(std::vector<AccessChange> changes);
 
  private:
+  void Mix(std::string_view field);
+  Future<void> CommitToNote(Write write);
+
   StoreCore& core_;
   Identity identity_;
   std::vector<AccessChange> owed_;
+  std::uint64_t fingerprint_ = 0;
+  std::optional<std::string> note_;
+  // Even another login's note says nothing about the store once this restore has finished.
+  bool found_note_ = false;
 };
 
 }  // namespace metastore::internal::backup

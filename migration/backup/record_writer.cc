@@ -57,7 +57,11 @@ Future<void> RecordWriter::Look(std::vector<Job>& jobs) {
   std::vector<std::string> paths;
   for (std::size_t i = 0; i < jobs.size(); ++i) {
     auto found = co_await std::move(reads[i]);
-    if (!found.ok()) co_return CannotCompare(found.status());
+    if (!found.ok()) {
+      const absl::Status excused = Excuse(jobs[i], found.status());
+      METASTORE_CO_CHECK(excused);
+      continue;
+    }
     jobs[i].found = *std::move(found);
     if (!jobs[i].found || !jobs[i].own_list) continue;
     listed.push_back(&jobs[i]);
@@ -72,10 +76,23 @@ Future<void> RecordWriter::Look(std::vector<Job>& jobs) {
       listed[i]->found.reset();
       continue;
     }
-    if (!list.ok()) co_return CannotCompare(list.status());
+    if (!list.ok()) {
+      const absl::Status excused = Excuse(*listed[i], list.status());
+      METASTORE_CO_CHECK(excused);
+      continue;
+    }
     listed[i]->found_list = *std::move(list);
   }
   co_return absl::OkStatus();
+}
+
+// The job is done if its record cannot be read because an interrupted restore has finished it.
+absl::Status RecordWriter::Excuse(Job& job, const absl::Status& error) {
+  job.done = ErrorOf(error) == Error::kPermissionDenied && job.interim_list != job.own_list &&
+             lists_->resuming();
+  if (!job.done) return CannotCompare(error);
+  first_closed_.Update(CannotCompare(error));
+  return absl::OkStatus();
 }
 
 // A dump has the root for the sake of its counter too, which says nothing about its value.
@@ -102,7 +119,7 @@ RecordWriter::Step RecordWriter::NextStep(const Job& job) const {
       (RightsOf(job.found_list, lists_->logins()) & AccessEntry::kAdmin) != 0) {
     return Step::kSetList;
   }
-  const bool null_differs = core_.traits().null_values && record.path != "/" &&
+  const bool null_differs = knows_nulls_ && core_.traits().null_values && record.path != "/" &&
                             record.null_value != job.found->stat.null_value;
   // A read does not show where a record is placed, so that is written in any case.
   const bool put =
@@ -129,9 +146,27 @@ Future<void> RecordWriter::MayReplace(const Job& job) {
 
 Future<void> RecordWriter::CheckAll(const std::vector<Job>& jobs) {
   for (const Job& job : jobs) {
+    if (job.done) continue;
+    if (job.found && job.found->stat.ephemeral) {
+      co_return MakeError(Error::kBadVersion,
+                          fmt::format("{} exists as an ephemeral record, which ends with its "
+                                      "session; stop the client that holds it, or --exclude it",
+                                      Quote(job.record->path)));
+    }
     if (job.found && !overwrite_ && (ValueDiffers(job) || ListDiffers(job))) {
       const absl::Status allowed = co_await MayReplace(job);
       METASTORE_CO_CHECK(allowed);
+    }
+    // The value may be emptied first, and would be lost if the list could not follow.
+    if (job.found && ListDiffers(job)) {
+      const auto may = co_await lists_->MayAdminister(job.record->path, job.found_list);
+      METASTORE_CO_CHECK(may);
+      if (!*may) {
+        co_return MakeError(Error::kPermissionDenied,
+                            fmt::format("{} has another access list, and this login lacks the "
+                                        "admin right there; use one that has it, or --exclude it",
+                                        Quote(job.record->path)));
+      }
     }
     const bool creates = !job.found && job.record->path != "/";
     if (creates && lists_ == nullptr && !std::exchange(lockout_checked_, true)) {
@@ -147,8 +182,7 @@ Future<void> RecordWriter::CheckAll(const std::vector<Job>& jobs) {
 Future<void> RecordWriter::Check(const std::vector<DumpedRecord>& records) {
   absl::Status status;
   if (!store_is_empty_) status = co_await LookForRecords();
-  // Then only the first create can be refused, and that has not written anything either.
-  if (!status.ok() || (overwrite_ && lists_ == nullptr)) co_return status;
+  METASTORE_CO_CHECK(status);
   std::vector<Job> jobs;
   for (const DumpedRecord& record : records) {
     // The scan may have left out the root, and keys that are no path.
@@ -180,7 +214,7 @@ Future<void> RecordWriter::Restore(const std::vector<DumpedRecord>& records) {
     if (wave == waves.size()) waves.emplace_back();
     waves[wave].push_back(JobFor(record));
   }
-  const bool look_first = !expect_absent_;
+  const bool look_first = !expect_absent_ || (lists_ != nullptr && lists_->resuming());
   absl::Status status = co_await RunWave(std::move(root), /*look_first=*/true);
   for (std::vector<Job>& wave : waves) {
     if (status.ok()) status = co_await RunWave(std::move(wave), look_first);
@@ -220,6 +254,7 @@ Future<void> RecordWriter::RunRound(std::vector<Job>& jobs) {
   flights.reserve(jobs.size());
   std::vector<AccessChange> changes;
   for (Job& job : jobs) {
+    if (job.done) continue;
     const Step step = NextStep(job);
     if (job.found && job.own_list && SameList(job.found_list, *job.interim_list)) {
       NoteInterimList(job);

@@ -14,14 +14,17 @@ namespace metastore::internal::backup {
 // time.
 class RecordWriter {
  public:
-  // `lists` is null if access lists are left to the credentials.
-  RecordWriter(StoreCore& core, ListRestorer* lists, bool overwrite)
-      : core_(core), lists_(lists), overwrite_(overwrite) {}
+  // `lists` is null if access lists are left to the credentials. `knows_nulls` is whether the dump
+  // tells null values from empty ones.
+  RecordWriter(StoreCore& core, ListRestorer* lists, bool overwrite, bool knows_nulls)
+      : core_(core), lists_(lists), overwrite_(overwrite), knows_nulls_(knows_nulls) {}
 
   // Gives the error that Restore would for what the store holds now, and writes nothing.
   Future<void> Check(const std::vector<DumpedRecord>& records);
   // A record's parent, if the dump has it, is in this call or an earlier one.
   Future<void> Restore(const std::vector<DumpedRecord>& records);
+  // The error for the first record that was taken as finished because ListRestorer was resuming.
+  const absl::Status& first_closed() const { return first_closed_; }
 
  private:
   enum class Step {
@@ -52,6 +55,7 @@ class RecordWriter {
   Job JobFor(const DumpedRecord& record) const;
   Future<void> LookForRecords();
   Future<void> Look(std::vector<Job>& jobs);
+  absl::Status Excuse(Job& job, const absl::Status& error);
   static bool ValueDiffers(const Job& job);
   static bool ListDiffers(const Job& job);
   Step NextStep(const Job& job) const;
@@ -66,6 +70,8 @@ class RecordWriter {
   StoreCore& core_;
   ListRestorer* const lists_;
   const bool overwrite_;
+  const bool knows_nulls_;
+  absl::Status first_closed_;
   bool lockout_checked_ = false;
   // A scan before the first check has found no record.
   std::optional<bool> store_is_empty_;

@@ -109,7 +109,8 @@ class Restorer {
         excluded_(options.exclude),
         obstacles_(core_, header_, options.drop_acls, options.drop_placement),
         lists_(core_),
-        writer_(core_, target_.keeps_lists ? &lists_ : nullptr, options.overwrite),
+        writer_(core_, target_.keeps_lists ? &lists_ : nullptr, options.overwrite,
+                header_.version > 1),
         pruner_(core_) {}
 
   // Reads the rest of the dump, and changes no record.
@@ -120,6 +121,7 @@ class Restorer {
     total_ = done_;
     if (status.ok()) status = CheckExclusions();
     if (status.ok()) status = obstacles_.Verdict();
+    if (status.ok()) status = CheckResumption();
     if (status.ok()) status = CountersToPass().status();
     if (status.ok() && options_.prune) status = SurveySurplus(reader.omissions());
     if (status.ok()) Warn(reader.omissions());
@@ -133,7 +135,7 @@ class Restorer {
     if (status.ok()) status = RestoreCountersAndEpoch();
     // After a failure the interim lists stay, so that the same login can go on.
     if (status.ok() || target_.temporary_login) {
-      status.Update(OnLoop([this] { return lists_.Finish(); }));
+      status.Update(OnLoop([this] { return lists_.Finish(!target_.temporary_login); }));
     }
     if (status.ok() && target_.keeps_lists && header_.own_acl) {
       status =
@@ -216,6 +218,7 @@ class Restorer {
 
   Future<void> CheckSome(Records& records) {
     for (const DumpedRecord& record : records) {
+      if (target_.keeps_lists) lists_.Fingerprint(record);
       if (record.next_sequence > 0) counters_[record.path] = record.next_sequence;
       if (!options_.prune || (record.path == "/" && record.value.empty())) continue;
       if (!IsWithin(record.path, header_.root)) {
@@ -235,6 +238,19 @@ class Restorer {
       for (DumpedRecord& record : records) record.placement = nullptr;
     }
     co_return co_await writer_.Restore(records);
+  }
+
+  absl::Status CheckResumption() {
+    lists_.VerifyNote();
+    if (!lists_.resuming()) return writer_.first_closed();
+    // They were restored before the note was written, and their records may be closed by now.
+    counters_.clear();
+    if (!writer_.first_closed().ok()) {
+      core_.log().Warn(
+          "finishing an interrupted restore of this dump; the records that it has already closed "
+          "to this login are not compared again");
+    }
+    return absl::OkStatus();
   }
 
   // "/a/" is a key of its own. If it was meant for the subtree, that would be written or pruned.

@@ -2,22 +2,27 @@
 
 import base64
 import bz2
+import contextlib
 import gzip
 import importlib.util
 import json
 import lzma
+import threading
 import unittest
+from unittest import mock
 
 from kazoo.client import KazooClient
 from kazoo.security import ACL, OPEN_ACL_UNSAFE, Id, make_acl, make_digest_acl
 
 from tests import harness as servers
-from tests.cli.harness import PATIENCE, CommandTest
+from tests.cli.harness import PATIENCE, CommandTest, wait_for
+from tests.harness import zookeeper_relay
 
 OWNER = [make_digest_acl("owner", "secret", all=True)]
 OTHER = [make_digest_acl("other", "secret", all=True)]
 READABLE = [*OWNER, make_acl("world", "anyone", read=True)]
 ZOOKEEPER_REQUEST = 1_048_575
+GET_ACL, SET_ACL = 6, 7
 
 
 def lines(dump):
@@ -58,6 +63,7 @@ class ZooKeeperCase(BackupCase):
     def setUp(self):
         super().setUp()
         self.admin = self.kazoo(self.server)
+        self.addresses = [self.server.address()]
 
     def kazoo(self, server):
         client = KazooClient(server.address(), PATIENCE, auth_data=[("digest", "super:secret")])
@@ -68,7 +74,8 @@ class ZooKeeperCase(BackupCase):
 
     def login(self, name):
         file = self.folder / name
-        file.write_text(f"[zk://{self.server.address()}]\nusername = {name}\npassword = secret\n")
+        section = "[zk://{}]\nusername = {}\npassword = secret\n"
+        file.write_text("".join(section.format(address, name) for address in self.addresses))
         return "--credentials", str(file)
 
     def create(self, path, value=b"", acl=None, url=None):
@@ -86,6 +93,25 @@ class ZooKeeperCase(BackupCase):
             if name != ".metastore":
                 found |= self.tree(url, f"{path}/{name}")
         return found
+
+    def intercepted(self, url, operation, admit):
+        """`url` by way of a relay, which passes such a request on only if `admit(path)`."""
+
+        def pump(link, source, sink):
+            with contextlib.suppress(OSError):
+                while True:
+                    frame = zookeeper_relay.receive_frame(source)
+                    if source is link.client and int.from_bytes(frame[8:12]) == operation:
+                        path = frame[16 : 16 + int.from_bytes(frame[12:16])].decode()
+                        if not admit(path.removeprefix(root_of(url))):
+                            continue
+                    sink.sendall(frame)
+            link.cut()
+
+        self.enterContext(mock.patch.object(zookeeper_relay._Link, "pump", pump))
+        self.addCleanup(self.server.stop_relay)
+        self.addresses.append(self.server.relay().address)
+        return f"zk://{self.addresses[-1]}{root_of(url)}"
 
     def assert_untouched(self):
         self.assertLessEqual(self.tree(self.target).keys(), {"/"})
@@ -180,19 +206,88 @@ class AccessListTest(ZooKeeperCase):
 
     def test_a_restore_that_failed_is_finished_by_the_same_login(self):
         dump, ops = self.fill(), self.login("ops")
-        # No store takes a child of an ephemeral record, and no check foresees that.
-        self.admin.ensure_path(root_of(self.target))
-        self.admin.create(root_of(self.target) + "/open", b"for all", ephemeral=True)
-        objects = lines(dump)
-        at = next(i for i, each in enumerate(objects) if each.get("path") == "/open")
-        objects.insert(at + 1, {"path": "/open/child", "value": ""})
-        objects[-1]["records"] += 1
-        self.assertIn("ephemeral", self.refusal(2, joined(objects), *ops))
+        # It takes no child, and no check foresees that.
+        self.create("/frozen", *self.tree(self.url)["/frozen"], url=self.target)
+        self.assertIn("/frozen", self.refusal(1, dump, *ops))
         interim = [*OWNER, make_digest_acl("ops", "secret", all=True)]
         self.assertEqual(self.tree(self.target)["/users/a"], (b"secret", interim))
 
-        self.admin.delete(root_of(self.target) + "/open")
+        self.admin.delete(root_of(self.target) + "/frozen")
         self.restore(dump, *ops)
+        self.assertEqual(self.tree(self.target), self.tree(self.url))
+
+    def test_a_restore_killed_among_its_final_lists_is_finished_by_the_same_login(self):
+        dump, stalled = self.fill(), threading.Event()
+        file = self.folder / "dump"
+        file.write_bytes(dump)
+        closed, wanted = [], self.tree(self.url)
+
+        def admit(path):
+            if path in wanted and len(closed) < 5:
+                closed.append(path)
+            elif path in wanted:
+                stalled.set()
+            return not stalled.is_set()
+
+        relayed, ops = self.intercepted(self.target, SET_ACL, admit), self.login("ops")
+        process = self.spawn("--store", relayed, *ops, "restore", str(file))
+        self.assertTrue(stalled.wait(PATIENCE))
+        wait_for(lambda: self.tree(self.target)[closed[-1]] == wanted[closed[-1]])
+        process.kill()
+        process.wait()
+        self.assertNotEqual(self.tree(self.target), wanted)
+
+        another = dump.replace(b'"secret"', b'"another"').replace(b'"x"', b'"y"')
+        self.assertIn("cannot compare", self.refusal(1, another, *ops, "--overwrite"))
+        self.restore(dump, *ops)
+        self.assertEqual(self.tree(self.target), wanted)
+        self.assertIsNone(self.admin.exists(root_of(self.target) + "/.metastore/restoring"))
+
+    def test_a_closed_record_of_someone_else_never_counts_as_restored(self):
+        self.create("/a", b"secret", OWNER)
+        self.create("/a", b"another", OWNER, url=self.target)
+        dump = self.dump(*self.login("owner"))
+        self.assertIn("cannot compare", self.refusal(1, dump, *self.login("ops")))
+
+    def test_a_list_that_may_not_be_replaced_keeps_its_value(self):
+        no_admin = [ACL(15, Id("ip", "127.0.0.0/8")), ACL(31, Id("ip", "10.9.8.7"))]
+        dump = made_up({"path": "/a", "value": "1"}, {"path": "/z", "value": "new"}, acls=True)
+        for acl in (no_admin[:1], no_admin):
+            self.target = self.server.new_url()
+            self.create("/z", b"old", acl, url=self.target)
+            before = self.tree(self.target)
+            message = self.refusal(1, dump, "--overwrite", *self.login("ops"))
+            self.assertEqual(self.tree(self.target), before)
+            self.assertRegex(message, '"/z".*admin right')
+        self.admin.set_acls(root_of(self.target) + "/z", [ACL(31, Id("ip", "127.0.0.0/8"))])
+        self.restore(dump, "--overwrite", *self.login("ops"))
+        self.assertEqual(self.tree(self.target)["/z"], (b"new", OPEN_ACL_UNSAFE))
+
+    def test_a_secret_that_is_replaced_during_the_dump_never_gets_the_new_list(self):
+        self.create("/a", b"secret", OWNER)
+        node, pending = root_of(self.url) + "/a", {"/a"}
+
+        def replace(path):
+            if path in pending:
+                pending.clear()
+                self.admin.delete(node)
+                self.admin.create(node, b"public")
+            return True
+
+        relayed = self.intercepted(self.url, GET_ACL, replace)
+        dump = self.dump("--store", relayed, *self.login("owner"))
+        self.assertEqual(lines(dump)[-2], {"path": "/a", "value": "public"})
+
+    def test_a_record_that_is_written_all_through_the_dump_is_dumped(self):
+        self.create("/a", b"secret", OWNER)
+
+        def write(path):
+            if path == "/a":
+                self.admin.set(root_of(self.url) + path, b"secret")
+            return True
+
+        relayed = self.intercepted(self.url, GET_ACL, write)
+        self.restore(self.dump("--store", relayed, *self.login("owner")))
         self.assertEqual(self.tree(self.target), self.tree(self.url))
 
     def test_a_list_that_the_server_refuses_is_named_first(self):
@@ -217,7 +312,7 @@ class AccessListTest(ZooKeeperCase):
 
     def test_a_list_that_is_shown_in_part_is_never_restored_in_part(self):
         self.create("/a", b"1", READABLE)
-        self.assertRegex(self.error(1, "dump"), '"/a".*admin right')
+        self.assertRegex(self.error(1, "dump"), '"/a".*admin right.*pass --drop-acls')
         self.assertNotIn(b"acl", self.dump("--drop-acls"))
         partial = self.dump("--keep-going", code=4)
         self.assertRegex(self.refusal(1, partial), '"/a".*--drop-acls')
@@ -235,6 +330,20 @@ class AccessListTest(ZooKeeperCase):
 
 
 class ZooKeeperValueTest(ZooKeeperCase):
+    def test_an_ephemeral_record_in_the_way_is_named_first(self):
+        self.admin.create(root_of(self.target) + "/z", b"1", ephemeral=True, makepath=True)
+        for acls in (False, True):
+            dump = made_up({"path": "/a", "value": ""}, {"path": "/z", "value": "1"}, acls=acls)
+            for words in [(), ("--overwrite",)]:
+                self.assertRegex(self.refusal(4, dump, *words), '"/z".*ephemeral')
+                self.assertEqual(self.tree(self.target).keys(), {"/", "/z"})
+
+    def test_only_a_dump_that_knows_null_values_replaces_one(self):
+        self.create("/a", None, url=self.target)
+        for version, value in [(1, None), (2, b"")]:
+            self.restore(made_up({"path": "/a", "value": ""}, version=version), "--overwrite")
+            self.assertEqual(self.tree(self.target)["/a"][0], value)
+
     def test_null_values_long_paths_and_the_largest_value_come_back(self):
         self.create("/null", None)
         self.create("/null/child", b"")
