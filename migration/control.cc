@@ -100,6 +100,7 @@ absl::StatusOr<Flag> Flag::Parse(std::string_view text) {
   flag.lacks = Texts(*json, "lacks");
   flag.copy_early = (*json)["copyEarly"].AsBool().value_or(false);
   flag.minds_acls = (*json)["mindsAcls"].AsBool().value_or(false);
+  flag.keeps_lists = (*json)["keepsLists"].AsBool().value_or(false);
   flag.epoch = (*json)["epoch"].AsInteger().value_or(0);
   flag.max_pause = milliseconds(
       std::clamp<std::int64_t>((*json)["maxPauseMs"].AsInteger().value_or(0), 0, kLongestPauseMs));
@@ -123,6 +124,7 @@ std::string Flag::Serialize() const {
   if (!lacks.empty()) json.Set("lacks", Json::Array(lacks));
   if (copy_early) json.Set("copyEarly", true);
   if (minds_acls) json.Set("mindsAcls", true);
+  if (keeps_lists) json.Set("keepsLists", true);
   if (!reason.empty()) json.Set("reason", reason);
   return json.Dump();
 }
@@ -295,6 +297,8 @@ Future<std::vector<Member>> ReadMembers(std::shared_ptr<Session> session) {
     member.problem = Printable(Text(json["probe"], "problem"));
     member.owes_early_copies = !json["probe"]["copied"].AsBool().value_or(true);
     member.acknowledged = Text(json, "acknowledged");
+    member.compared_logins = Text(json["logins"], "attempt");
+    member.login_problem = Printable(Text(json["logins"], "problem"));
     member.via = Texts(json, "via");
     if (!json["capabilities"].is_null()) member.capabilities = Texts(json, "capabilities");
   }

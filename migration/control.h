@@ -55,6 +55,8 @@ struct Flag {
   bool copy_early = false;
   // With `copy_early`: no record that has an access list may be copied.
   bool minds_acls = false;
+  // Copies get their originals' access lists, and each client is to compare its logins.
+  bool keeps_lists = false;
 };
 
 // In the target: whose data this is. It is never deleted, since writes are guarded on its version.
@@ -150,6 +152,9 @@ struct Member {
   std::string acknowledged;
   // It follows Flag::copy_early, which release 0.1.0 does not, and has yet to do so for `reached`.
   bool owes_early_copies = false;
+  // The last attempt for which it has compared its logins in both stores, and what was amiss.
+  std::string compared_logins;
+  std::string login_problem;
   // The stores that it needs in order to start: its URL's, and those that forwarded it.
   std::vector<std::string> via;
   // Those that it uses or requires, by name. A client of release 0.1.0 does not say.

@@ -91,8 +91,9 @@ Future<void> ListCopier::Vet(std::vector<std::string> paths, ObstacleHandler han
   co_return absl::OkStatus();
 }
 
-Future<std::vector<ListPtr>> ListCopier::Align(const std::vector<std::string>* paths,
-                                               Records* sources, const Records* targets) {
+Future<std::vector<ListCopier::Alignment>> ListCopier::Align(const std::vector<std::string>* paths,
+                                                             Records* sources,
+                                                             const Records* targets) {
   std::vector<std::size_t> places;
   std::vector<std::string> originals;
   for (std::size_t i = 0; i < paths->size(); ++i) {
@@ -106,7 +107,9 @@ Future<std::vector<ListPtr>> ListCopier::Align(const std::vector<std::string>* p
   const auto later = co_await retrying::ReadAll(source_, originals);
   METASTORE_CO_CHECK(later);
   auto again = later->begin();
-  std::vector<ListPtr> lists(paths->size());
+  std::vector<Alignment> alignments(paths->size());
+  std::vector<std::size_t> outdated;
+  std::vector<std::string> outdated_paths;
   std::vector<AccessChange> wanted;
   auto next = found->begin();
   for (const std::size_t i : places) {
@@ -118,12 +121,28 @@ Future<std::vector<ListPtr>> ListCopier::Align(const std::vector<std::string>* p
       continue;
     }
     if (const auto obstacle = ObstacleOf(list)) co_return AsError((*paths)[i], *obstacle);
-    lists[i] = std::make_shared<AccessList>(*std::move(list));
-    if (IsPersistent((*targets)[i])) wanted.push_back({(*paths)[i], lists[i]});
+    alignments[i].list = std::make_shared<AccessList>(*std::move(list));
+    const std::optional<Record>& copy = (*targets)[i];
+    if (!IsPersistent(copy)) continue;
+    if (copy->value.empty() || copy->value == (*sources)[i]->value) {
+      wanted.push_back({(*paths)[i], alignments[i].list});
+    } else {
+      outdated.push_back(i);
+      outdated_paths.push_back((*paths)[i]);
+    }
+  }
+  const auto present = co_await retrying::Call(target_, &Backend::GetAccessLists, outdated_paths);
+  METASTORE_CO_CHECK(present);
+  for (std::size_t i = 0; i < outdated.size(); ++i) {
+    const Result<AccessList>& list = (*present)[i];
+    Alignment& alignment = alignments[outdated[i]];
+    alignment.blank_first = !list.ok() || AdmitsNewReaders(*list, *alignment.list);
+    if (alignment.blank_first || SameList(*list, *alignment.list)) continue;
+    wanted.push_back({outdated_paths[i], alignment.list});
   }
   const absl::Status mended = co_await Mend(std::move(wanted));
   METASTORE_CO_CHECK(mended);
-  co_return lists;
+  co_return alignments;
 }
 
 Future<void> ListCopier::AlignRoot() {
@@ -135,6 +154,23 @@ Future<void> ListCopier::AlignRoot() {
   std::vector<AccessChange> wanted;
   wanted.push_back({root, std::make_shared<AccessList>(*list)});
   co_return co_await Mend(std::move(wanted));
+}
+
+Future<void> ListCopier::Compare(std::vector<std::string> paths) {
+  const auto originals = co_await retrying::Call(source_, &Backend::GetAccessLists, paths);
+  METASTORE_CO_CHECK(originals);
+  const auto copies = co_await retrying::Call(target_, &Backend::GetAccessLists, paths);
+  METASTORE_CO_CHECK(copies);
+  for (std::size_t i = 0; i < paths.size(); ++i) {
+    const Result<AccessList>& original = (*originals)[i];
+    const Result<AccessList>& copy = (*copies)[i];
+    if (ErrorOf(original) == Error::kNotFound || ErrorOf(copy) == Error::kNotFound) continue;
+    if (!original.ok()) co_return AsError(paths[i], *ObstacleOf(original));
+    if (copy.ok() && SameList(*original, *copy)) continue;
+    co_return AsError(paths[i], {"its copy has another access list, or one that is hidden",
+                                 "change no lists during the move, and start again"});
+  }
+  co_return absl::OkStatus();
 }
 
 // Sets those of the lists that the target does not have already.

@@ -32,13 +32,23 @@ class ListCopier {
   // Tells `handler` of each of the source's `paths` whose list cannot be copied.
   Future<void> Vet(std::vector<std::string> paths, ObstacleHandler handler);
 
+  struct Alignment {
+    // To create the copy with.
+    ListPtr list;
+    // The list would show the copy's outdated value to new readers, so it is not set until that
+    // value has been blanked.
+    bool blank_first = false;
+  };
+
   // Call between reading `paths` in both stores and writing them. It mends the lists of the copies
   // that exist, and gives the list to create each of the others with. An original that has gone
   // since it was read is taken out of `sources`, as no one can tell who was meant to see its value.
-  Future<std::vector<ListPtr>> Align(const std::vector<std::string>* paths, Records* sources,
-                                     const Records* targets);
+  Future<std::vector<Alignment>> Align(const std::vector<std::string>* paths, Records* sources,
+                                       const Records* targets);
   // Call before the root's value is copied. It leaves the target's list if the source's is open.
   Future<void> AlignRoot();
+  // An error unless the copy of each of `paths` has its original's list, where both exist.
+  Future<void> Compare(std::vector<std::string> paths);
 
  private:
   Future<void> KnowIdentity();

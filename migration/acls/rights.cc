@@ -77,6 +77,30 @@ Future<Identity> FindIdentity(std::shared_ptr<Session> store) {
   co_return identity;
 }
 
+Future<void> CheckSameLogins(std::shared_ptr<Session> source, std::shared_ptr<Session> target) {
+  const auto before = co_await FindIdentity(source);
+  METASTORE_CO_CHECK(before);
+  const auto after = co_await FindIdentity(target);
+  if (!after.ok() || after->exempt) co_return after.status();
+  const auto kept = [&](const AccessEntry& login) { return RightsOf(after->logins, {login}) != 0; };
+  if (!before->exempt && std::ranges::all_of(before->logins, kept)) co_return absl::OkStatus();
+  co_return MakeError(Error::kPermissionDenied,
+                      "it lacks a login or an administrator's rights that it has in the source");
+}
+
+Future<std::set<std::string>> FindAbsent(std::shared_ptr<Session> store,
+                                         std::set<std::string> paths) {
+  paths.erase("/");
+  if (paths.empty()) co_return paths;
+  const std::vector<std::string> asked(paths.begin(), paths.end());
+  const auto lists = co_await retrying::Call(store, &Backend::GetAccessLists, asked);
+  METASTORE_CO_CHECK(lists);
+  for (std::size_t i = 0; i < asked.size(); ++i) {
+    if (ErrorOf((*lists)[i]) != Error::kNotFound) paths.erase(asked[i]);
+  }
+  co_return paths;
+}
+
 Future<AccessList> ReadList(std::shared_ptr<Session> store, std::string path) {
   const std::vector<std::string> paths(1, path);
   auto lists = co_await retrying::Call(store, &Backend::GetAccessLists, paths);

@@ -4,6 +4,7 @@
 #include <metastore/backend.h>
 
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -40,6 +41,12 @@ struct Identity {
 // Only the store knows, so this creates a record of the library's for a moment and looks at it.
 Future<Identity> FindIdentity(std::shared_ptr<Session> store);
 
+// kPermissionDenied unless a client is, to `target`, all that it is to `source`.
+Future<void> CheckSameLogins(std::shared_ptr<Session> source, std::shared_ptr<Session> target);
+
+// Those of `paths` that do not exist. It takes no right to read them.
+Future<std::set<std::string>> FindAbsent(std::shared_ptr<Session> store,
+                                         std::set<std::string> paths);
 // As Backend::GetAccessLists, for one path.
 Future<AccessList> ReadList(std::shared_ptr<Session> store, std::string path);
 // For each list: kInvalidArgument if the store would refuse it. This changes nothing.

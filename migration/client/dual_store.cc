@@ -216,6 +216,7 @@ class DualStore final : public Reconnector {
     // In a pause too: only a member can end one whose coordinator has died.
     if (!session()->full().ok()) return AwaitRoom(session());
     if (action == Action::kFailAttempt || action == Action::kEndSession) return GiveUp(control);
+    if (flag.keeps_lists && participant_) participant_->KeepLists();
     if (flag.copy_early && participant_) participant_->CopyEarly(flag.minds_acls);
     if (action != Action::kPauseAndAcknowledge) return wake_.Wait();
     participant_->Prepare();

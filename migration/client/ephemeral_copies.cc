@@ -3,7 +3,10 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <map>
+#include <set>
 
+#include "core/path.h"
 #include "core/text.h"
 #include "migration/control.h"
 
@@ -27,10 +30,31 @@ Future<void> CheckStillOwned(SessionPtr source, std::vector<std::string> paths) 
   co_return absl::OkStatus();
 }
 
-Write EphemeralCopyOf(Entry& original) {
+Write EphemeralCopyOf(Entry& original, const ListsByPath& lists) {
   Write write = Write::Put(original.path, std::move(original.record.value));
   write.ephemeral = write.if_absent = true;
+  if (!lists.empty()) write.access_list = lists.at(original.path);
   return write;
+}
+
+absl::Status UnknownList(const absl::Status& cause, std::string_view path) {
+  return Annotate(cause, "cannot read the access list of " + Quote(path));
+}
+
+// A rewritten copy keeps its list, which may be that of an earlier record at its path.
+Future<void> CheckListsStillFit(SessionPtr target, std::vector<std::string> paths,
+                                const ListsByPath* lists) {
+  if (lists->empty() || paths.empty()) co_return absl::OkStatus();
+  const auto present = co_await retrying::Call(target, &Backend::GetAccessLists, paths);
+  METASTORE_CO_CHECK(present);
+  for (std::size_t i = 0; i < paths.size(); ++i) {
+    const Result<AccessList>& list = (*present)[i];
+    if (ErrorOf(list) == Error::kNotFound) continue;
+    if (list.ok() && SameList(*list, *lists->at(paths[i]))) continue;
+    co_return MakeError(Error::kMigrationFailed,
+                        Quote(paths[i]) + " has another access list than its copy; start again");
+  }
+  co_return absl::OkStatus();
 }
 
 std::size_t BytesOfPaths(const std::vector<Entry>& originals, const Traits& traits) {
@@ -66,22 +90,24 @@ Future<void> CheckRoomForCopies(SessionPtr target, std::size_t bytes,
 
 // Adds to `writes` what brings the early copies of `changed` up to date. They are read first: had a
 // create gone unanswered, an equal early copy would pass for proof that it has landed.
-Future<void> PlanRewrites(SessionPtr target, std::vector<Entry> changed,
+Future<void> PlanRewrites(SessionPtr target, std::vector<Entry> changed, const ListsByPath* lists,
                           std::vector<Write>* writes) {
   std::vector<std::string> paths;
   paths.reserve(changed.size());
   for (const Entry& original : changed) paths.push_back(original.path);
   const auto found = co_await retrying::ReadAll(target, std::move(paths));
   METASTORE_CO_CHECK(found);
+  std::vector<std::string> kept;
   for (std::size_t i = 0; i < changed.size(); ++i) {
     const std::optional<Record>& copy = (*found)[i];
     const bool ours = copy && copy->stat.in_this_session;
+    if (ours) kept.push_back(changed[i].path);
     if (ours && copy->value == changed[i].record.value) continue;
-    Write& write = writes->emplace_back(EphemeralCopyOf(changed[i]));
+    Write& write = writes->emplace_back(EphemeralCopyOf(changed[i], *lists));
     write.if_absent = !ours;
     if (ours) write.if_version = copy->stat.version;
   }
-  co_return absl::OkStatus();
+  co_return co_await CheckListsStillFit(target, std::move(kept), lists);
 }
 
 absl::Status UnansweredCopy(std::string_view path) {
@@ -100,6 +126,60 @@ absl::Status RefusedCopy(const absl::Status& refusal, std::string_view path) {
 
 }  // namespace
 
+Future<ListsByPath> ReadListsOf(SessionPtr source, std::vector<Entry>* originals) {
+  std::vector<std::string> paths;
+  paths.reserve(originals->size());
+  for (const Entry& original : *originals) paths.push_back(original.path);
+  const auto found = co_await retrying::Call(source, &Backend::GetAccessLists, paths);
+  METASTORE_CO_CHECK(found);
+  const auto later = co_await retrying::ReadAll(source, paths);
+  METASTORE_CO_CHECK(later);
+  ListsByPath lists;
+  for (std::size_t i = 0; i < paths.size(); ++i) {
+    const std::optional<Record>& now = (*later)[i];
+    if (!now || now->stat.revision != (*originals)[i].record.stat.revision) continue;
+    const Result<AccessList>& list = (*found)[i];
+    if (!list.ok()) co_return UnknownList(list.status(), paths[i]);
+    lists.emplace(paths[i], std::make_shared<AccessList>(*list));
+  }
+  std::erase_if(*originals, [&](const Entry& original) { return !lists.contains(original.path); });
+  co_return lists;
+}
+
+Future<void> CreateParents(SessionPtr source, SessionPtr target, const ListsByPath* lists) {
+  std::set<std::string> parents;
+  for (const auto& [path, list] : *lists) {
+    if (!IsData(path)) continue;
+    std::string_view parent = ParentOf(path);
+    while (parent != "/" && parents.emplace(parent).second) parent = ParentOf(parent);
+  }
+  const auto absent = co_await FindAbsent(target, std::move(parents));
+  if (!absent.ok() || absent->empty()) co_return absent.status();
+  const std::vector<std::string> paths(absent->begin(), absent->end());
+  const auto found = co_await retrying::Call(source, &Backend::GetAccessLists, paths);
+  METASTORE_CO_CHECK(found);
+  std::map<std::ptrdiff_t, std::vector<Write>> levels;
+  for (std::size_t i = 0; i < paths.size(); ++i) {
+    const Result<AccessList>& list = (*found)[i];
+    // Its ephemeral child has gone too.
+    if (ErrorOf(list) == Error::kNotFound) continue;
+    if (!list.ok()) co_return UnknownList(list.status(), paths[i]);
+    Write& write = levels[std::ranges::count(paths[i], '/')].emplace_back(Write::Put(paths[i], ""));
+    write.if_absent = true;
+    write.access_list = std::make_shared<AccessList>(*list);
+  }
+  for (const auto& level : levels) {
+    const auto outcomes = co_await retrying::CommitAll(target, level.second);
+    METASTORE_CO_CHECK(outcomes);
+    for (std::size_t i = 0; i < level.second.size(); ++i) {
+      const absl::Status& status = (*outcomes)[i].status();
+      if (status.ok() || ErrorOf(status) == Error::kBadVersion) continue;
+      co_return RefusedCopy(status, level.second[i].path);
+    }
+  }
+  co_return absl::OkStatus();
+}
+
 Future<std::vector<Entry>> KeepOpen(SessionPtr source, std::vector<Entry> originals) {
   std::vector<std::string> paths;
   std::vector<std::int64_t> revisions;
@@ -116,12 +196,13 @@ Future<std::vector<Entry>> KeepOpen(SessionPtr source, std::vector<Entry> origin
   co_return open;
 }
 
-Future<EarlyCopies> CopyEphemeralsEarly(SessionPtr target, std::vector<Entry> originals) {
+Future<EarlyCopies> CopyEphemeralsEarly(SessionPtr target, std::vector<Entry> originals,
+                                        const ListsByPath* lists) {
   EarlyCopies copies;
   if (!HasRoomFor(target->traits(), BytesOfPaths(originals, target->traits()))) co_return copies;
   std::vector<Write> writes;
   writes.reserve(originals.size());
-  for (Entry& original : originals) writes.push_back(EphemeralCopyOf(original));
+  for (Entry& original : originals) writes.push_back(EphemeralCopyOf(original, *lists));
   const auto outcomes = co_await retrying::CommitAll(target, std::move(writes));
   METASTORE_CO_CHECK(outcomes);
   std::vector<std::string> unanswered;
@@ -140,7 +221,7 @@ Future<EarlyCopies> CopyEphemeralsEarly(SessionPtr target, std::vector<Entry> or
 }
 
 Future<void> CopyEphemerals(SessionPtr source, SessionPtr target, std::vector<Entry> originals,
-                            EarlyCopies early, bool keep_versions) {
+                            const ListsByPath* lists, EarlyCopies early, bool keep_versions) {
   METASTORE_CHECK(early.empty() || !keep_versions);
   const Traits& traits = target->traits();
   const std::size_t bytes = BytesOfPaths(originals, traits);
@@ -152,7 +233,7 @@ Future<void> CopyEphemerals(SessionPtr source, SessionPtr target, std::vector<En
       if (copy.mapped() != original.record.stat.revision) changed.push_back(std::move(original));
       continue;
     }
-    Write& write = writes.emplace_back(EphemeralCopyOf(original));
+    Write& write = writes.emplace_back(EphemeralCopyOf(original, *lists));
     const std::int64_t version = original.record.stat.version.number();
     if (keep_versions && target->traits().imports_versions && version >= 0) {
       write.import_version = version;
@@ -162,7 +243,7 @@ Future<void> CopyEphemerals(SessionPtr source, SessionPtr target, std::vector<En
   std::vector<std::string> outdated;
   for (const auto& [path, revision] : early) outdated.push_back(path);
   absl::Status status = co_await CheckRoomForCopies(target, bytes, std::move(outdated));
-  if (status.ok()) status = co_await PlanRewrites(target, std::move(changed), &writes);
+  if (status.ok()) status = co_await PlanRewrites(target, std::move(changed), lists, &writes);
   METASTORE_CO_CHECK(status);
   // Raise the target's versions above the imported ones, so that a later write of a copy gets a
   // higher revision. Pulsar's coordinator does not do that for us.

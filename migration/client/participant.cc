@@ -28,6 +28,10 @@ void Participant::ContainWrites(bool contain) {
   source_->session->Call(&Backend::ContainWrites, contain).Detach();
 }
 
+void Participant::KeepLists() {
+  if (source_ && !std::exchange(keeps_lists_, true)) wake_.Notify();
+}
+
 void Participant::CopyEarly(bool minds_acls) {
   minds_acls_ = minds_acls;
   if (source_ && !std::exchange(may_copy_early_, true)) wake_.Notify();
@@ -98,6 +102,7 @@ Future<void> Participant::OpenTarget() {
   METASTORE_CO_CHECK(url);
   early_ = Early::kNothing;
   early_copies_.clear();
+  reported_logins_ = false;
   session_ = core_->NewSession(*url, /*read_only=*/source_ == nullptr);
   auto opening = WatchedSession::Open(session_, [weak = weak_from_this()] {
     if (const auto self = weak.lock()) self->wake_.Notify();
@@ -120,6 +125,11 @@ Future<void> Participant::OpenTarget() {
 Future<void> Participant::FollowTarget() {
   if (state_ == State::kProbing) (void)co_await ReportProbe("");
   while (!over()) {
+    if (keeps_lists_ && !reported_logins_) {
+      const absl::Status status = co_await ReportLogins();
+      METASTORE_CO_CHECK(status);
+      continue;
+    }
     if (may_copy_early_ && early_ == Early::kNothing) {
       const absl::Status status = co_await MakeEarlyCopies();
       METASTORE_CO_CHECK(status);
@@ -153,6 +163,17 @@ Future<void> Participant::ReportProbe(std::string problem) {
   return source_->session->UpdateMemberRecord("probe", std::move(probe));
 }
 
+// The coordinator goes on only if this reports no problem.
+Future<void> Participant::ReportLogins() {
+  const absl::Status same = co_await CheckSameLogins(source_->session, session_);
+  if (over()) co_return Withdrawn();
+  if (session_->ended()) co_return MakeError(Error::kUnavailable, "lost the target");
+  Json report = Json::Object().Set("attempt", flag_.attempt);
+  if (!same.ok()) report.Set("problem", MessageOf(same));
+  reported_logins_ = true;
+  co_return co_await source_->session->UpdateMemberRecord("logins", report);
+}
+
 // Locks do not rest on these copies until Acknowledge has compared them with their originals.
 Future<void> Participant::MakeEarlyCopies() {
   Json owner(fmt::format("{:016x}", source_->session->id()));
@@ -169,11 +190,19 @@ Future<void> Participant::MakeEarlyCopies() {
   std::erase_if(*originals, [&](const Entry& original) {
     return !IsData(original.path) || excluded.Find(original.path) != nullptr;
   });
-  if (minds_acls_) originals = co_await KeepOpen(source_->session, *std::move(originals));
+  Result<ListsByPath> lists = ListsByPath();
+  if (keeps_lists_) {
+    lists = co_await ReadListsOf(source_->session, &*originals);
+  } else if (minds_acls_) {
+    originals = co_await KeepOpen(source_->session, *std::move(originals));
+  }
+  METASTORE_CO_CHECK(lists);
   METASTORE_CO_CHECK(originals);
   if (over()) co_return Withdrawn();
   early_ = Early::kWriting;
-  auto copies = co_await CopyEphemeralsEarly(session_, *std::move(originals));
+  const absl::Status placed = co_await CreateParents(source_->session, session_, &*lists);
+  METASTORE_CO_CHECK(placed);
+  auto copies = co_await CopyEphemeralsEarly(session_, *std::move(originals), &*lists);
   METASTORE_CO_CHECK(copies);
   early_copies_ = *std::move(copies);
   early_ = Early::kDone;
@@ -195,8 +224,14 @@ Future<void> Participant::Acknowledge() {
     co_return MakeError(Error::kMigrationFailed,
                         fmt::format("it holds {}, which is excluded", Quote(original.path)));
   }
-  const absl::Status created = co_await CopyEphemerals(
-      source_->session, session_, *std::move(originals), std::move(early_copies_), !flag_.ours());
+  Result<ListsByPath> lists = ListsByPath();
+  if (keeps_lists_) lists = co_await ReadListsOf(source_->session, &*originals);
+  METASTORE_CO_CHECK(lists);
+  const absl::Status placed = co_await CreateParents(source_->session, session_, &*lists);
+  METASTORE_CO_CHECK(placed);
+  const absl::Status created =
+      co_await CopyEphemerals(source_->session, session_, *std::move(originals), &*lists,
+                              std::move(early_copies_), !flag_.ours());
   METASTORE_CO_CHECK(created);
   if (over()) co_return Withdrawn();
   Become(State::kPrepared);

@@ -25,6 +25,8 @@ class Participant : public std::enable_shared_from_this<Participant> {
         wake_(*core_->loop()) {}
 
   Background Run();
+  // Call once the flag has Flag::keeps_lists, before the next two. It is idempotent.
+  void KeepLists();
   // Call once the flag allows it, with Flag::minds_acls. It is idempotent.
   void CopyEarly(bool minds_acls);
   // Call with the write gate shut. It is idempotent.
@@ -60,6 +62,7 @@ class Participant : public std::enable_shared_from_this<Participant> {
   void ContainWrites(bool contain);
   Future<void> OpenTarget();
   Future<void> FollowTarget();
+  Future<void> ReportLogins();
   Future<void> MakeEarlyCopies();
   Future<void> Acknowledge();
   Future<void> ReportProbe(std::string problem);
@@ -76,6 +79,9 @@ class Participant : public std::enable_shared_from_this<Participant> {
   std::shared_ptr<WatchedSession> target_;
   bool may_copy_early_ = false;
   bool minds_acls_ = false;
+  bool keeps_lists_ = false;
+  // For the present target session.
+  bool reported_logins_ = false;
   Early early_ = Early::kNothing;
   EarlyCopies early_copies_;
   std::optional<Marker> committed_;

@@ -58,6 +58,8 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   Future<std::vector<std::string>> LateBlockers();
   Future<void> StartProbe();
   Future<void> ExamineClients(bool probing);
+  Future<void> ExamineLogins();
+  std::vector<std::string> LoginBlockers(const std::vector<Member>& members) const;
 
   // Copying, pausing, and the commit or the undoing: execution.cc.
   MigrationReport Report(MigrationPhase phase) const;
@@ -70,6 +72,7 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   Future<void> PauseWriters();
   Future<void> ReadGuests();
   Future<void> CopyRemainder();
+  Future<void> CheckLogins();
   Future<void> Commit();
   Future<void> EndRehearsal();
   Future<void> EmptyTarget();

@@ -175,24 +175,26 @@ Future<std::size_t> Copier::Round() {
     METASTORE_CO_CHECK(surveyed);
     work += surveyed_ + 1;
   }
-  const absl::Status carried = co_await CarryCounters();
-  METASTORE_CO_CHECK(carried);
-
-  std::unordered_set<std::string> dirty = std::exchange(dirty_, {});
-  work += dirty.size();
-  for (std::uint64_t done = 0; !dirty.empty();) {
-    const std::size_t most =
-        std::clamp<std::size_t>(kMostBytesAtOnce / largest_value_, 1, kMostPathsAtOnce);
-    std::vector<std::string> paths;
-    while (!dirty.empty() && paths.size() < most) {
-      paths.push_back(std::move(dirty.extract(dirty.begin()).value()));
-    }
-    last_changed_ = paths.back();
-    done += paths.size();
-    absl::Status status = co_await Sync(std::move(paths));
-    if (status.ok()) status = setup_.checkpoint(Activity::kCatchingUp, done);
-    METASTORE_CO_CHECK(status);
+  // A counter or a child creates its missing parent, with the default access list. So where lists
+  // are kept, the root goes first, then the records from the top down, and the counters last.
+  absl::Status status;
+  if (!setup_.lists) {
+    status = co_await CarryCounters();
+  } else if (setup_.selection->Takes("/")) {
+    status = co_await setup_.lists->AlignRoot();
   }
+  METASTORE_CO_CHECK(status);
+
+  std::vector<std::string> dirty;
+  dirty.reserve(dirty_.size());
+  while (!dirty_.empty()) dirty.push_back(std::move(dirty_.extract(dirty_.begin()).value()));
+  work += dirty.size();
+  status = co_await SyncAll(std::move(dirty));
+  if (status.ok() && setup_.lists) {
+    work = std::max(work, dirty_counters_.size());
+    status = co_await CarryCounters();
+  }
+  METASTORE_CO_CHECK(status);
 
   const auto root_changed = co_await CarryRoot();
   METASTORE_CO_CHECK(root_changed);
@@ -205,6 +207,30 @@ Future<std::size_t> Copier::Round() {
   setbacks_ = setback.ok() ? 0 : setbacks_ + 1;
   if (setbacks_ == kMostSetbacks) co_return setback;
   co_return work + (*root_changed ? 1 : 0);
+}
+
+// Where lists are kept, each batch holds paths of one depth.
+Future<void> Copier::SyncAll(std::vector<std::string> dirty) {
+  std::map<std::ptrdiff_t, std::vector<std::string>> levels;
+  for (std::string& path : dirty) {
+    const std::ptrdiff_t depth = setup_.lists ? std::ranges::count(path, '/') : 0;
+    levels[depth].push_back(std::move(path));
+  }
+  std::uint64_t done = 0;
+  for (auto& level : levels) {
+    for (auto next = level.second.begin(); next != level.second.end();) {
+      const std::size_t most =
+          std::clamp<std::size_t>(kMostBytesAtOnce / largest_value_, 1, kMostPathsAtOnce);
+      std::vector<std::string> paths;
+      while (next != level.second.end() && paths.size() < most) paths.push_back(std::move(*next++));
+      last_changed_ = paths.back();
+      done += paths.size();
+      absl::Status status = co_await Sync(std::move(paths));
+      if (status.ok()) status = setup_.checkpoint(Activity::kCatchingUp, done);
+      METASTORE_CO_CHECK(status);
+    }
+  }
+  co_return absl::OkStatus();
 }
 
 // A server may send no event for a record that the coordinator may not read, but it counts it.
@@ -270,11 +296,31 @@ Future<void> Copier::CarryCounters() {
     if (status.ok()) status = setup_.checkpoint(Activity::kUnchanged, 0);
     METASTORE_CO_CHECK(status);
   }
+  if (setup_.lists) {
+    const absl::Status put_off = co_await PutOffAbsentParents(&found);
+    METASTORE_CO_CHECK(put_off);
+  }
   // Even one that is unchanged: its parent may have been deleted in the target since.
   const absl::Status advanced = co_await AdvanceSequences(setup_.target, found, setup_.checkpoint);
   if (!MayBeBelowCopy(advanced)) co_return advanced;
   setback_ = advanced;
   for (const auto& [parent, next] : found) dirty_counters_.insert(parent);
+  co_return absl::OkStatus();
+}
+
+// Leaves to the next round the counters whose parents have yet to be copied.
+Future<void> Copier::PutOffAbsentParents(Counters* found) {
+  std::set<std::string> parents;
+  for (const auto& [parent, next] : *found) {
+    if (setup_.selection->Takes(parent)) parents.insert(parent);
+  }
+  const auto absent = co_await FindAbsent(setup_.target, std::move(parents));
+  METASTORE_CO_CHECK(absent);
+  for (const std::string& parent : *absent) {
+    found->erase(parent);
+    dirty_counters_.insert(parent);
+    MarkDirty(parent);
+  }
   co_return absl::OkStatus();
 }
 

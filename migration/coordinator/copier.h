@@ -102,7 +102,9 @@ class Copier {
                                 Intent intent);
   absl::Status CheckStaysAbsent(const std::string& path) const;
   absl::Status CheckStays(const std::string& path, const Record& copy, bool has_children) const;
+  Future<void> SyncAll(std::vector<std::string> dirty);
   Future<void> CarryCounters();
+  Future<void> PutOffAbsentParents(Counters* found);
   Future<void> ReadCounter(std::string parent, Counters* found);
   Future<bool> CarryRoot();
 
@@ -117,6 +119,8 @@ class Copier {
   Future<void> ReadBoth(const std::vector<std::string>& paths, Records* sources, Records* targets);
   bool IsVetted(const std::string& path, const Stat& stat);
   Future<std::vector<bool>> Admit(const std::vector<std::string>& paths, const Records& records);
+  Future<std::set<std::string>> FindAbsentParents(const std::vector<std::string>& paths,
+                                                  const Records& sources, const Records& targets);
   Future<void> Sync(std::vector<std::string> paths);
   bool IsCopy(const std::string& path, const Record& source, const Record& target) const;
   absl::StatusOr<std::optional<Write>> Remedy(const std::string& path, std::optional<Record> source,

@@ -25,7 +25,7 @@ Future<void> Copier::Survey() {
   const absl::Status imported = co_await AwaitImports(0);
   status.Update(imported);
   // The target is watched only from here on, which spares the echo of the bulk.
-  if (status.ok()) status = co_await CarryCounters();
+  if (status.ok() && !setup_.lists) status = co_await CarryCounters();
   if (first) {
     const absl::Status watching = co_await StartWatch(setup_.target, target_watch_);
     METASTORE_CO_CHECK(watching);

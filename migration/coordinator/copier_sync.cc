@@ -99,6 +99,19 @@ Future<std::vector<bool>> Copier::Admit(const std::vector<std::string>& paths,
   co_return passed;
 }
 
+// Of the copies that are to be created, the parents that the target lacks.
+Future<std::set<std::string>> Copier::FindAbsentParents(const std::vector<std::string>& paths,
+                                                        const Records& sources,
+                                                        const Records& targets) {
+  std::set<std::string> parents;
+  for (std::size_t i = 0; i < paths.size(); ++i) {
+    if (!sources[i] || IsEphemeral(sources[i]) || targets[i]) continue;
+    std::string parent(ParentOf(paths[i]));
+    if (setup_.selection->Takes(parent)) parents.insert(std::move(parent));
+  }
+  return FindAbsent(setup_.target, std::move(parents));
+}
+
 Future<void> Copier::Sync(std::vector<std::string> paths) {
   Records sources;
   Records targets;
@@ -106,9 +119,14 @@ Future<void> Copier::Sync(std::vector<std::string> paths) {
   METASTORE_CO_CHECK(read);
   const auto admitted = co_await Admit(paths, sources);
   METASTORE_CO_CHECK(admitted);
-  Result<std::vector<ListPtr>> lists = std::vector<ListPtr>();
-  if (setup_.lists) lists = co_await setup_.lists->Align(&paths, &sources, &targets);
-  METASTORE_CO_CHECK(lists);
+  Result<std::vector<ListCopier::Alignment>> alignments = std::vector<ListCopier::Alignment>();
+  Result<std::set<std::string>> absent = std::set<std::string>();
+  if (setup_.lists) {
+    alignments = co_await setup_.lists->Align(&paths, &sources, &targets);
+    METASTORE_CO_CHECK(alignments);
+    absent = co_await FindAbsentParents(paths, sources, targets);
+    METASTORE_CO_CHECK(absent);
+  }
 
   std::vector<Write> writes;
   std::vector<std::size_t> written_for;
@@ -118,7 +136,17 @@ Future<void> Copier::Sync(std::vector<std::string> paths) {
     auto remedy = Remedy(paths[i], std::move(sources[i]), targets[i]);
     METASTORE_CO_CHECK(remedy);
     if (!*remedy) continue;
-    if (setup_.lists) (*remedy)->access_list = (*lists)[i];
+    if (setup_.lists) {
+      // An implied parent would get the default list, so the child waits for the next round.
+      if (const auto parent = absent->find(std::string(ParentOf(paths[i])));
+          parent != absent->end()) {
+        MarkDirty(*parent);
+        MarkDirty(paths[i]);
+        continue;
+      }
+      (*remedy)->access_list = (*alignments)[i].list;
+      if ((*alignments)[i].blank_first) (*remedy)->value.clear();
+    }
     intents.push_back({(*remedy)->if_version, (*remedy)->remove});
     writes.push_back(**std::move(remedy));
     written_for.push_back(i);

@@ -83,6 +83,10 @@ Future<void> Attempt::Copy() {
   if (status.ok()) status = co_await PauseWriters();
   if (status.ok()) status = co_await SetPhase(MigrationPhase::kCopying);
   if (status.ok()) status = co_await CopyRemainder();
+  if (status.ok() && demands_.lists) {
+    status = co_await CheckLogins();
+    if (status.ok()) status = co_await demands_.lists->Compare(copier_->ephemerals().paths());
+  }
   if (status.ok()) status = co_await copier_->SaveVersions();
   co_return status;
 }
@@ -258,6 +262,19 @@ Future<void> Attempt::CopyRemainder() {
     (void)co_await wake_.Wait(Now() + milliseconds(50));
   }
   co_return stopped_;
+}
+
+// A client may have joined since the plan, or opened the target again with other credentials.
+Future<void> Attempt::CheckLogins() {
+  auto members = co_await ReadMembers(source_);
+  METASTORE_CO_CHECK(members);
+  // One that has joined in the pause may have yet to answer.
+  std::erase_if(*members, [this](const Member& member) {
+    return member.acknowledged != flag_.attempt && member.compared_logins != flag_.attempt;
+  });
+  const std::vector<std::string> blockers = LoginBlockers(*members);
+  if (!blockers.empty()) co_return Failed(Bullets(blockers));
+  co_return absl::OkStatus();
 }
 
 Future<void> Attempt::Commit() {

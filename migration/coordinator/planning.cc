@@ -50,6 +50,7 @@ Future<void> Attempt::Examine() {
   if (probing) status = co_await StartProbe();
   if (status.ok()) status = co_await ExamineSource();
   if (status.ok()) status = co_await ExamineClients(probing);
+  if (status.ok() && demands_.lists && plan_.blockers.empty()) status = co_await ExamineLogins();
   if (status.ok() && probing) {
     const bool imports = attendance_.has_brokers && target_->traits().imports_versions;
     status = co_await TryTarget(AsProspect(), demands_, imports, &plan_);
@@ -257,6 +258,47 @@ Future<void> Attempt::ExamineClients(bool probing) {
     Block(pulsar::TargetBlockers(target_url_, op_->options()));
   }
   co_return absl::OkStatus();
+}
+
+// Under kept lists, a client keeps its rights only if the target knows it as the source does.
+Future<void> Attempt::ExamineLogins() {
+  flag_.keeps_lists = true;
+  const absl::Status asked = co_await SetFlag(flag_);
+  METASTORE_CO_CHECK(asked);
+  const auto answered = [this](const Member& member) {
+    return member.is_operator || member.compared_logins == flag_.attempt;
+  };
+  const Duration patience = std::min(options_.max_pause, op_->options().timeout);
+  const Time deadline = Now() + std::max<Duration>(patience, std::chrono::seconds(2));
+  while (stopped_.ok()) {
+    const auto members = co_await ReadMembers(source_);
+    METASTORE_CO_CHECK(members);
+    if (std::ranges::all_of(*members, answered) || Now() >= deadline) {
+      Block(LoginBlockers(*members));
+      attendance_.at_fault = !plan_.blockers.empty();
+      break;
+    }
+    ExpectProgress();
+    (void)co_await wake_.Wait(std::min(deadline, Now() + std::chrono::seconds(1)));
+  }
+  co_return stopped_;
+}
+
+std::vector<std::string> Attempt::LoginBlockers(const std::vector<Member>& members) const {
+  std::vector<std::string> blockers;
+  for (const Member& member : members) {
+    if (member.is_operator) continue;
+    if (member.compared_logins != flag_.attempt) {
+      blockers.push_back(fmt::format(
+          "{} has not compared its logins in the two stores, so the access lists could lock it "
+          "out; upgrade or stop it, or pass --drop-acls",
+          member.label));
+    } else if (!member.login_problem.empty()) {
+      blockers.push_back(fmt::format("{} cannot use the target: {}; mend its credentials",
+                                     member.label, member.login_problem));
+    }
+  }
+  return blockers;
 }
 
 }  // namespace metastore::internal

@@ -93,8 +93,7 @@ class Surveyor {
     if (entry.unreadable || !selection().Takes(entry.path)) return;
     std::shared_ptr<ListCopier>& lists = survey_.demands.lists;
     if (!lists) lists = std::make_shared<ListCopier>(prospect_.source, prospect_.target);
-    // The copy of an ephemeral record gets its list from its owner's credentials.
-    if (!entry.record.stat.ephemeral) restricted_.push_back(entry.path);
+    restricted_.push_back(entry.path);
   }
 
   Future<void> ExamineAccessLists(Checkpoint checkpoint) {
@@ -104,7 +103,6 @@ class Surveyor {
         "records keep their access lists, so clients need the same logins in the target");
     const ListCopier::ObstacleHandler add = std::bind_front(&Surveyor::Add, this);
     absl::Status status;
-    // The first call has no paths if only ephemeral records have lists.
     do {
       const auto first = restricted_.end() - std::min(std::ssize(restricted_), kListsAtOnce);
       std::vector<std::string> some(first, restricted_.end());

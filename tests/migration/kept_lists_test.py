@@ -1,7 +1,10 @@
 """A move between two ZooKeepers keeps access lists."""
 
-from kazoo.security import make_acl
+import json
 
+from kazoo.security import OPEN_ACL_UNSAFE, make_acl
+
+from tests.cli.harness import wait_for
 from tests.migration.backup_test import (
     OTHER,
     OWNER,
@@ -86,3 +89,101 @@ class KeptListsTest(ZooKeeperCase):
         service.reply()
         plan = self.move(self.login("super"), "plan", code=4)
         self.assertIn("cannot use the target", plan["blockers"][0])
+
+    def service(self, for_target):
+        """A client that is the owner in the source, and has other credentials for the target."""
+        file = self.folder / "service"
+        owner = "username = owner\npassword = secret\n"
+        file.write_text(f"[{self.url}]\n{owner}[{self.target}]\n{for_target}")
+        service = self.start("--credentials", str(file), "--json", "shell")
+        service.send("put /app/a 1")
+        self.assertNotIn("error", service.reply())
+        return service
+
+    def check_ephemeral_copies(self, count):
+        service = self.service("username = owner\npassword = secret\nacl = world:anyone:cdrwa\n")
+        for i in range(count):
+            service.send(f"put /app/held-{i} secret --ephemeral")
+            self.assertNotIn("error", service.reply())
+        self.move(self.login("super"))
+        for i in range(count):
+            acl, stat = self.admin.get_acls(f"{root_of(self.target)}/app/held-{i}")
+            self.assertEqual((acl, stat.aversion), (OWNER, 0))
+
+    def test_an_ephemeral_copy_is_created_with_its_list(self):
+        self.check_ephemeral_copies(1)
+
+    def test_an_early_copy_is_created_with_its_list(self):
+        self.check_ephemeral_copies(70)
+
+    def test_a_missing_login_blocks_the_move_though_the_librarys_records_are_open(self):
+        self.admin.ensure_path(root_of(self.url) + "/.metastore/members")
+        for entry in ("", "username = owner\npassword = another\n"):
+            service = self.service(entry)
+            plan = self.move(self.login("super"), "plan", code=4)
+            self.assertIn("lacks a login", plan["blockers"][0])
+            service.process.stdin.close()
+            service.wait()
+
+    def test_parents_are_created_with_their_lists(self):
+        paths = [f"/{i}" + "/child" * depth for i in range(20) for depth in range(4)]
+        for path in paths:
+            self.create(path, b"secret", READABLE)
+        self.admin.delete(self.admin.create(root_of(self.url) + "/0/n-", sequence=True))
+        self.move(self.login("owner"))
+        for path in paths:
+            acl, stat = self.admin.get_acls(root_of(self.target) + path)
+            self.assertEqual((acl, stat.aversion, stat.version), (READABLE, 0, 0), path)
+        drawn = self.admin.create(root_of(self.target) + "/0/n-", sequence=True)
+        self.assertGreaterEqual(int(drawn[-10:]), 2)
+
+    def flag(self):
+        path = root_of(self.url) + "/.metastore/migration"
+        return json.loads(self.admin.get(path)[0]) if self.admin.exists(path) else {}
+
+    def answer(self, *fields):
+        """Plays a client by its member record, with these answers to the present attempt."""
+        attempt = self.flag()["attempt"]
+        answers = {"probe": {"attempt": attempt}, "logins": {"attempt": attempt}}
+        answers["acknowledged"] = attempt
+        self.admin.set(self.member, json.dumps({key: answers[key] for key in fields}).encode())
+
+    def start_with_played_client(self, *words):
+        self.member = f"{root_of(self.url)}/.metastore/members/{self.admin.client_id[0]:016x}"
+        self.admin.create(self.member, b"{}", ephemeral=True, makepath=True)
+        move = self.start(*self.login("super"), "migrate", "start", "--to", self.target, *words)
+        wait_for(lambda: "attempt" in self.flag())
+        return move
+
+    def hold_in_pause(self):
+        move = self.start_with_played_client()
+        self.answer("probe", "logins")
+        wait_for(lambda: self.flag()["phase"] == "PREPARATION")
+        return move
+
+    def test_a_client_that_does_not_compare_its_logins_blocks_the_move(self):
+        self.fill()
+        move = self.start_with_played_client("--max-pause", "2s")
+        self.answer("probe", "acknowledged")
+        self.assertEqual(move.wait(), 4)
+        self.assertIn("its logins", self.flag()["reason"])
+        self.assert_untouched()
+
+    def test_an_ephemeral_copy_with_another_list_fails_the_move(self):
+        self.admin.create(root_of(self.url) + "/held", b"1", OWNER, ephemeral=True, makepath=True)
+        move = self.hold_in_pause()
+        self.admin.create(root_of(self.target) + "/held", b"1", ephemeral=True)
+        self.answer("probe", "logins", "acknowledged")
+        self.assertEqual(move.wait(), 4)
+        self.assertIn("another access list", self.flag()["reason"])
+
+    def test_a_secret_is_blanked_before_its_copy_is_opened(self):
+        self.create("/a", b"secret", OWNER)
+        move = self.hold_in_pause()
+        self.admin.delete(root_of(self.url) + "/a")
+        self.create("/a", b"public")
+        self.answer("probe", "logins", "acknowledged")
+        self.assertEqual(move.wait(), 0)
+        self.assertEqual(self.tree(self.target)["/a"], (b"public", OPEN_ACL_UNSAFE))
+        # One write took the secret out, and another brought the new value.
+        self.assertEqual(self.admin.exists(root_of(self.target) + "/a").version, 2)
