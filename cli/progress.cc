@@ -44,7 +44,8 @@ std::string DescribeProgress(std::string_view step, std::uint64_t done, std::uin
   text += ' ' + FormatCount(done);
   if (total != 0) text += '/' + FormatCount(total);
   text += step == "counting" ? " numbers" : " records";
-  if (done == 0 || elapsed < 100ms) return text;
+  // Each round of catching up counts from 0 again.
+  if (done == 0 || elapsed < 100ms || step == "catching up") return text;
   const double rate = static_cast<double>(done) / std::chrono::duration<double>(elapsed).count();
   text += fmt::format(", {}/s", FormatCount(static_cast<std::uint64_t>(rate)));
   if (total > done)

@@ -85,9 +85,12 @@ std::string Enumerate(const std::vector<std::string>& items, std::size_t total) 
   return total > shown ? fmt::format("{} and {} more", text, FormatCount(total - shown)) : text;
 }
 
-std::string Bullets(const std::vector<std::string>& items) {
+std::string InOneLine(const std::vector<std::string>& items) {
+  if (items.size() == 1) return items.front();
   std::string text;
-  for (const std::string& item : items) text += (items.size() > 1 ? "\n  - " : "") + item;
+  for (std::size_t i = 0; i < items.size(); ++i) {
+    text += fmt::format("{}({}) {}", i == 0 ? "" : " ", i + 1, items[i]);
+  }
   return text;
 }
 

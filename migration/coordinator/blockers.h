@@ -52,8 +52,8 @@ struct Attendance {
 Future<Attendance> TakeAttendance(Prospect prospect, std::string attempt,
                                   std::vector<std::string> silent);
 
-// "a", or a list with one item on each line.
-std::string Bullets(const std::vector<std::string>& items);
+// "a", or "(1) a (2) b". An error is one line, since the command escapes a line break in it.
+std::string InOneLine(const std::vector<std::string>& items);
 
 inline constexpr std::size_t kMostExamples = 20;
 // "a, b, c and 7 more".

@@ -44,8 +44,8 @@ Future<MigrationReport> Attempt::Migrate() {
     }
   }
   if (status.ok() && !plan_.blockers.empty()) {
-    status = Failed(Bullets(plan_.blockers) +
-                    (plan_.notes.empty() ? "" : "\nnote: " + Bullets(plan_.notes)));
+    status = Failed(InOneLine(plan_.blockers) +
+                    (plan_.notes.empty() ? "" : ". Note: " + InOneLine(plan_.notes)));
   }
   if (status.ok()) status = co_await Copy();
   if (status.ok()) status = co_await Commit();
@@ -232,7 +232,7 @@ Future<void> Attempt::ReadGuests() {
 Future<void> Attempt::CopyRemainder() {
   const auto blockers = co_await LateBlockers();
   METASTORE_CO_CHECK(blockers);
-  if (!blockers->empty()) co_return Failed(Bullets(*blockers));
+  if (!blockers->empty()) co_return Failed(InOneLine(*blockers));
   std::optional<Time> patience;
   bool recounted = false;
   for (int busy_rounds = 0; stopped_.ok();) {
@@ -273,7 +273,7 @@ Future<void> Attempt::CheckLogins() {
     return member.acknowledged != flag_.attempt && member.compared_logins != flag_.attempt;
   });
   const std::vector<std::string> blockers = LoginBlockers(*members);
-  if (!blockers.empty()) co_return Failed(Bullets(blockers));
+  if (!blockers.empty()) co_return Failed(InOneLine(blockers));
   co_return absl::OkStatus();
 }
 

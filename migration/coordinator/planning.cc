@@ -142,10 +142,13 @@ Future<void> Attempt::ExamineRoots() {
     plan_.notes.push_back("clients of a root around the source go unseen: " + MessageOf(told));
     co_return stopped_;
   }
+  const bool passing = IsTransient(told) || ErrorOf(told) == Error::kTimeout;
   plan_.blockers.push_back(fmt::format(
-      "cannot look for clients of the roots around the source, nor warn later ones ({}); use a "
-      "login that may write there, or if no client opens them, pass --ignore-outer-roots",
-      MessageOf(told)));
+      "cannot look for clients of the roots around the source, nor warn later ones ({}); {}",
+      MessageOf(told),
+      passing ? "that takes another connection for each of them, so mend that cause and try again"
+              : "use a login that may write there, or if no client opens them, pass "
+                "--ignore-outer-roots"));
   co_return stopped_;
 }
 

@@ -99,6 +99,7 @@ TEST(DescribeProgress, GivesRateAndTimeLeft) {
 
 TEST(DescribeProgress, ClaimsOnlyWhatIsKnown) {
   EXPECT_EQ(DescribeProgress("pausing", 0, 0, 1s, true), "pausing");
+  EXPECT_EQ(DescribeProgress("catching up", 50, 0, 9s, true), "catching up 50 records");
   EXPECT_EQ(DescribeProgress("dumping", 50, 0, 1s, true), "dumping 50 records, 50/s");
   EXPECT_EQ(DescribeProgress("copying", 12, 10, 0s, true),
             "copying [################] 12/12 records");

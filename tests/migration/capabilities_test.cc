@@ -125,6 +125,14 @@ TEST_F(CapabilitiesTest, APlanNamesTheClientAndTheCapability) {
   ASSERT_OK(Migrate());
 }
 
+TEST_F(CapabilitiesTest, ARefusalWithANoteIsOneLine) {
+  ASSERT_OK(Append(AddReadyClient("journal")).Get());
+  ASSERT_OK(source.Put(MemberPath(0xabc), R"({"format":1,"name":"elder","host":"h","pid":1})",
+                       {.ephemeral = true}));
+  EXPECT_THAT(MessageOf(Migrate().status()),
+              AllOf(HasSubstr("journal"), HasSubstr("elder"), Not(HasSubstr("\n"))));
+}
+
 TEST_F(CapabilitiesTest, WritesThroughALockCountAsUses) {
   target.traits().fences = false;
   auto lock = LockManager(AddReadyClient("app").store()).Acquire("/lock", "app").Get();
