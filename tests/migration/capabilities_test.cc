@@ -129,7 +129,7 @@ TEST_F(CapabilitiesTest, ARefusalWithANoteIsOneLine) {
   ASSERT_OK(Append(AddReadyClient("journal")).Get());
   ASSERT_OK(source.Put(MemberPath(0xabc), R"({"format":1,"name":"elder","host":"h","pid":1})",
                        {.ephemeral = true}));
-  EXPECT_THAT(MessageOf(Migrate().status()),
+  EXPECT_THAT(MessageOf(Migrate()),
               AllOf(HasSubstr("journal"), HasSubstr("elder"), Not(HasSubstr("\n"))));
 }
 
