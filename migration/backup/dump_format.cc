@@ -4,6 +4,7 @@
 #include <absl/strings/escaping.h>
 #include <fmt/core.h>
 
+#include "core/json.h"
 #include "core/text.h"
 
 namespace metastore::internal::backup {
