@@ -4,6 +4,7 @@
 #include <metastore/future.h>
 #include <metastore/options.h>
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -67,6 +68,8 @@ struct MigrationOptions {
   // Move although running clients use these and the target lacks them. A client that requires one
   // stops working.
   Capabilities drop_capabilities;
+  // Move back into a store that this one came from, in place of the outdated records there.
+  bool replace = false;
 };
 
 struct MigrationPlan {
@@ -100,6 +103,19 @@ struct MigrationReport {
   absl::Status audit = absl::OkStatus();
 };
 
+// One migration that was started, whether or not it committed.
+struct MigrationRun {
+  std::string source;
+  std::string target;
+  // Who ran it: the user, process and host.
+  std::string by;
+  // By the coordinator's clock. There is no end while it runs, or if its coordinator died.
+  std::chrono::system_clock::time_point started;
+  std::optional<std::chrono::system_clock::time_point> ended;
+  // How far it has come. kNotStarted with an end is a rehearsal.
+  MigrationPhase phase = MigrationPhase::kNotStarted;
+};
+
 struct MigrationStatus {
   MigrationPhase phase = MigrationPhase::kNotStarted;
   std::string target;
@@ -109,6 +125,22 @@ struct MigrationStatus {
   std::vector<std::string> waiting_for;
   // Why the last attempt failed.
   std::string reason;
+  // The latest migrations of this data, oldest first. Release 0.1.0 records none.
+  std::vector<MigrationRun> history = {};
+  // Whether Seal has been run on the store, and not undone.
+  bool sealed = false;
+};
+
+// What Seal or Unseal did. It is complete if there are no `failures`.
+struct SealReport {
+  // How many records had their access lists replaced.
+  std::uint64_t records = 0;
+  // The first 1,000 records that could not be changed, each as "PATH: why".
+  std::vector<std::string> failures;
+  // What the migration left there on purpose, and stays as it is.
+  std::vector<std::string> excluded;
+  // What else the operator should know.
+  std::vector<std::string> notes;
 };
 
 struct Comparison {
@@ -160,6 +192,15 @@ class Migrator {
 
   // Says whether the store can be shut down. kMigrationFailed if it has not been migrated.
   Future<Retirement> CheckRetirement() const;
+
+  // Makes a store that has moved refuse every write, while its URL still forwards. A call that was
+  // interrupted is finished by the next one, or taken back by Unseal.
+  //   kMigrationFailed: it has not been migrated.
+  //   kUnsupported:     this kind of store cannot be sealed.
+  Future<SealReport> Seal() const;
+
+  // Gives each record the access list that it had before Seal. It does nothing if there is no seal.
+  Future<SealReport> Unseal() const;
 
   // Keeps Pulsar's scalable topics working on brokers that still have this store's URL. It runs
   // until the last handle goes, and then gives OK. On the callback executor, `on_step` hears
