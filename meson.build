@@ -28,6 +28,8 @@ public_deps = [
   dependency('absl_any_invocable', include_type: 'system'),
   dependency('threads'),
 ]
+# Public headers only name it, but a program needs it to set Options::logger.
+spdlog_dep = dependency('spdlog', include_type: 'system')
 # What any source may use. A backend's own libraries stay in its folder, so that turning it on or
 # off does not change how the rest is compiled.
 common_deps = public_deps + [
@@ -35,7 +37,7 @@ common_deps = public_deps + [
   dependency('absl_flat_hash_set', include_type: 'system'),
   dependency('absl_strings', include_type: 'system'),
   dependency('fmt', include_type: 'system'),
-  dependency('spdlog', include_type: 'system'),
+  spdlog_dep,
   dependency('nlohmann_json', include_type: 'system'),
   dependency('libxxhash', include_type: 'system'),
 ]
@@ -55,18 +57,33 @@ subdir('simulator')
 entry = static_library('entry', 'metastore.cc',
   cpp_args: backend_flags, include_directories: includes, dependencies: common_deps)
 
+version_script = custom_target('version_script', input: [entry] + parts, output: 'metastore.map',
+  command: [find_program('python3'), files('packaging/exports.py'), 'script', find_program('nm'),
+    '@INPUT@'],
+  depend_files: 'packaging/exports.py', capture: true)
+
+# docs/installing.md says when the soname rises. Threads of the library outlive a dlclose, so it
+# must never be unloaded.
 metastore_lib = library('metastore',
   link_whole: [entry] + parts, dependencies: common_deps,
-  version: meson.project_version(), install: true)
-metastore_dep = declare_dependency(
-  link_with: metastore_lib, include_directories: public_includes, dependencies: public_deps)
+  link_args: ['-Wl,--version-script=' + version_script.full_path(), '-Wl,-z,nodelete'],
+  link_depends: version_script, soversion: '1', install: true)
+metastore_dep = declare_dependency(link_with: metastore_lib, include_directories: public_includes,
+  dependencies: public_deps + spdlog_dep)
+# For a program that includes only <metastore/c.h>.
+metastore_c_dep = declare_dependency(link_with: metastore_lib, include_directories: public_includes)
 
 # For the command and the tests, which use internal headers too.
 internal_dep = declare_dependency(
   link_with: [entry] + parts, include_directories: includes, dependencies: common_deps)
 
-# A project that has this one as a subproject finds it by name, and builds only the library.
+if get_option('tests')
+  subdir('conformance')
+endif
+
+# A project that has this one as a subproject finds it by name, and builds only the libraries.
 meson.override_dependency('metastore', metastore_dep)
+meson.override_dependency('metastore-c', metastore_c_dep)
 if meson.is_subproject()
   subdir_done()
 endif
@@ -76,6 +93,5 @@ subdir('cli')
 subdir('examples')
 subdir('bench')
 if get_option('tests')
-  subdir('conformance')
   subdir('tests')
 endif
