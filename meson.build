@@ -53,6 +53,7 @@ subdir('recipes')
 subdir('migration')
 subdir('admin')
 subdir('simulator')
+subdir('capi')
 
 entry = static_library('entry', 'metastore.cc',
   cpp_args: backend_flags, include_directories: includes, dependencies: common_deps)
