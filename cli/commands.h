@@ -52,7 +52,7 @@ Action Copy, Diff, Edit, ListClients, EvictHolders, Doctor;
 Action Txn, Begin, Check, CommitTransaction, Rollback;
 Action RunUnderLock, Hold, ListLocks, Elect, ConfigGet, ConfigSet, ConfigUnset, ConfigWatch;
 Action MigratePlan, MigrateStart, MigrateStatus, MigrateAbort, MigrateVerify, MigrateRetire;
-Action MigrateBridge;
+Action MigrateBridge, MigrateSeal;
 Action EnsembleShow, EnsembleAdd, EnsembleRemove, Serve;
 Action TokensRaise, Bench, Help, Manual, Completion;
 

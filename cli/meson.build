@@ -14,7 +14,7 @@ cli_dep = declare_dependency(dependencies: [internal_dep, libedit_dep],
     'lock.cc', 'metrics.cc', 'migrate.cc', 'process.cc', 'progress.cc', 'records.cc', 'script.cc',
     'servers.cc', 'shell.cc', 'transactions.cc',
     'copy.cc', 'diff.cc', 'doctor.cc', 'edit.cc', 'holders.cc', 'listing.cc', 'remove.cc',
-    'reports.cc', 'watch.cc',
+    'reports.cc', 'seal.cc', 'watch.cc',
     cpp_args: cli_flags + metrics_flags, include_directories: includes,
     dependencies: common_deps + [libedit_dep, prometheus_dep]))
 

@@ -51,12 +51,14 @@ void PrintStatus(const Context& context, const MigrationStatus& status) {
   std::string text = fmt::format("phase: {}\n", Name(status.phase));
   if (!status.target.empty()) text += Lines({status.target}, "target: ");
   if (status.running) text += "a coordinator is at work\n";
+  if (status.sealed) text += "the store is sealed\n";
   if (!status.reason.empty()) text += Lines({status.reason}, "reason: ");
   context.Print(Json::Object()
                     .Set("phase", Name(status.phase))
                     .Set("target", status.target)
                     .Set("waiting_for", Json::Array(status.waiting_for))
                     .Set("running", status.running)
+                    .Set("sealed", status.sealed)
                     .Set("reason", status.reason),
                 text + Section("waiting for", status.waiting_for));
 }

@@ -12,6 +12,10 @@ namespace metastore::internal {
 
 using CredentialEntries = std::vector<std::pair<Url, Credentials>>;
 
+// A store with Traits::access_lists takes a Credentials::token of this prefix and "NAME:SECRET" as
+// one more login, beside any that the other fields give. Only a seal makes such a token.
+inline constexpr std::string_view kExtraLoginPrefix = "extra-login:";
+
 bool AsksForSasl(const Credentials& given);
 // Whether records that are created without an `acl` admit only their creator.
 bool HasLogin(const Credentials& given);

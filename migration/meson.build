@@ -1,5 +1,6 @@
 subdir('acls')
 subdir('backup')
+subdir('seal')
 
 parts += static_library('migration',
   'client/dual_store.cc',

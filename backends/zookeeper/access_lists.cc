@@ -59,13 +59,15 @@ Future<std::vector<Result<AccessList>>> AccessLists::Get(std::vector<std::string
 Future<std::vector<absl::Status>> AccessLists::Set(std::vector<AccessChange> changes) {
   std::vector<absl::Status> statuses;
   statuses.reserve(changes.size());
+  const bool stamps_follow =
+      std::ranges::find(changes, kStampsPath, &AccessChange::path) == changes.end();
   while (statuses.size() < changes.size()) {
     const auto connection = session_.connection();
     METASTORE_CO_CHECK(connection);
     const auto rest = std::span(changes).subspan(statuses.size());
     std::vector<Future<Code>> requests;
     for (const AccessChange& change : rest.first(std::min(rest.size(), kListsAtOnce))) {
-      if (change.path == kPrivateRoot) {
+      if (change.path == kPrivateRoot && stamps_follow) {
         (*connection)->WriteAcl(chroot_.ToServer(kStampsPath), *change.list).Detach();
       }
       requests.push_back(

@@ -18,7 +18,7 @@ class AccessLists {
   AccessLists(EventLoop& loop, const Chroot& chroot, ZooKeeperSession& session)
       : loop_(loop), chroot_(chroot), session_(session), idle_(loop) {}
 
-  // As on Backend.
+  // As on Backend. The stamps' parent follows "/.metastore" unless the same call names it.
   Future<std::vector<Result<AccessList>>> Get(std::vector<std::string> paths);
   Future<std::vector<absl::Status>> Set(std::vector<AccessChange> changes);
 

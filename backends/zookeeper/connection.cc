@@ -136,9 +136,10 @@ Future<void> Connection::Open(Duration session_timeout, const std::optional<Tick
     return opened;
   }
   zoo_set_servers_resolution_delay(handle_->client, -1);
-  if (!endpoint_.digest.empty()) {
-    zoo_add_auth(handle_->client, "digest", endpoint_.digest.data(),
-                 static_cast<int>(endpoint_.digest.size()), nullptr, nullptr);
+  for (const std::string& digest : {endpoint_.digest, endpoint_.extra_digest}) {
+    if (digest.empty()) continue;
+    zoo_add_auth(handle_->client, "digest", digest.data(), static_cast<int>(digest.size()), nullptr,
+                 nullptr);
   }
   Poll();
   return opened;

@@ -38,6 +38,7 @@ struct Endpoint {
   std::string name;
   std::string digest;  // as in Access
   Security security;
+  std::string extra_digest = "";
 };
 
 }  // namespace metastore::internal::zk

@@ -137,7 +137,8 @@ Future<void> ZooKeeperSession::TryEachServer() {
     tried.push_back(*address);
     // Servers that are silent must leave time for the rest.
     const Duration limit = timeout_ / (servers_->Addresses().size() > 1 ? 6 : 1);
-    const Endpoint endpoint = {*address, servers_->NameOf(*address), access_.digest, security_};
+    const Endpoint endpoint = {*address, servers_->NameOf(*address), access_.digest, security_,
+                               access_.extra_digest};
     absl::Status status;
     if (ticket_ && over_.ok()) status = co_await Survey(endpoint, limit);
     if (status.ok() && !given_up_) status = co_await TryServer(endpoint, limit);

@@ -38,7 +38,7 @@ Stream::Handlers SideConnection::StreamHandlers() {
 Future<void> SideConnection::Open(const Endpoint& endpoint, Duration session_timeout) {
   Future<void> opened = opened_.future();
   name_ = endpoint.address.ToString();
-  digest_ = endpoint.digest;
+  digests_ = {endpoint.digest, endpoint.extra_digest};
   timeout_ = session_timeout;
   timer_.After(timeout_ / kTicksPerTimeout, [this] { OnTimer(); });
   Send(wire::EncodeHandshake(static_cast<std::int32_t>(timeout_ / std::chrono::milliseconds(1))));
@@ -193,7 +193,9 @@ absl::Status SideConnection::OnHandshake(std::string_view frame) {
   if (!handshake) return Malformed();
   session_ = handshake->session;
   timeout_ = std::chrono::milliseconds(handshake->timeout_ms);
-  if (!digest_.empty()) Send(wire::EncodeDigestAuth(digest_));
+  for (const std::string& digest : digests_) {
+    if (!digest.empty()) Send(wire::EncodeDigestAuth(digest));
+  }
   opened_.Set(absl::OkStatus());
   return absl::OkStatus();
 }

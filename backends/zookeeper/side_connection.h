@@ -81,7 +81,7 @@ class SideConnection final : public Channel {
   Handlers handlers_;
 
   std::string name_;
-  std::string digest_;
+  std::vector<std::string> digests_;
   Stream stream_;
 
   Promise<void> opened_;

@@ -154,13 +154,14 @@ absl::StatusOr<SaslLogin> ToSaslLogin(const Credentials& given) {
 
 // All of Access but its list.
 absl::StatusOr<Access> ToIdentity(const Credentials& given) {
-  if (!given.token.empty()) {
+  if (!given.token.empty() && !given.token.starts_with(kExtraLoginPrefix)) {
     return Invalid("ZooKeeper takes no token; use a password, Kerberos or a client certificate");
   }
   if (given.cert_file.empty() != given.key_file.empty()) {
     return Invalid("mutual TLS needs both cert_file and key_file");
   }
   Access access;
+  if (!given.token.empty()) access.extra_digest = given.token.substr(kExtraLoginPrefix.size());
   if (given.tls || !given.ca_file.empty() || !given.cert_file.empty()) {
     access.tls = TlsFiles{given.ca_file, given.cert_file, given.key_file, given.ca_file.empty()};
   }
@@ -220,7 +221,9 @@ std::size_t AclBytes(const std::vector<Acl>& acl, std::string_view username) {
 std::size_t AclBytes(const std::vector<Acl>& acl, const Access& access) {
   const std::size_t digest =
       access.username.empty() ? 0 : access.username.size() + kDigestHashBytes;
-  return ExpandedBytes(acl, digest + access.identity_bytes);
+  const std::size_t extra =
+      access.extra_digest.empty() ? 0 : access.extra_digest.size() + kDigestHashBytes;
+  return ExpandedBytes(acl, digest + extra + access.identity_bytes);
 }
 
 bool IsOpen(const std::vector<Acl>& acl) {

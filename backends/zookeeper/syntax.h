@@ -41,8 +41,9 @@ struct SaslLogin {
 struct Access {
   // For the digest scheme, which is not SASL's DIGEST-MD5.
   std::string username;
-  std::string digest;    // "user:password", or empty
-  std::vector<Acl> acl;  // for every node that is created
+  std::string digest;        // "user:password", or empty
+  std::string extra_digest;  // likewise, from kExtraLoginPrefix
+  std::vector<Acl> acl;      // for every node that is created
   std::optional<TlsFiles> tls;
   std::optional<SaslLogin> sasl;
   // At most what the entries for the SASL login and the certificate take, which a server puts in

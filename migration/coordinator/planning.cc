@@ -96,6 +96,13 @@ Future<void> Attempt::Claim() {
       Write::Put(kClaimPath, Json(source_->member()).Set("attempt", flag_.attempt).Dump());
   claim.ephemeral = true;
   const auto claimed = co_await Swap(source_, std::nullopt, claim);
+  // A sealed store takes no claim.
+  if (ErrorOf(claimed) == Error::kPermissionDenied) {
+    const auto seen = co_await ReadControl(source_);
+    if (seen.ok() && seen->flag.phase == MigrationPhase::kCompleted) {
+      co_return Failed("the source has already moved to " + seen->flag.target);
+    }
+  }
   if (ErrorOf(claimed) != Error::kBadVersion) METASTORE_CO_CHECK(claimed);
   const absl::Status marked = co_await pulsar::MarkIfStopped(source_);
   METASTORE_CO_CHECK(marked);

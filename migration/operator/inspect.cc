@@ -8,6 +8,7 @@
 #include "migration/coordinator/audit.h"
 #include "migration/operator/operator.h"
 #include "migration/pulsar/pulsar.h"
+#include "migration/seal/seal.h"
 
 namespace metastore::internal {
 namespace {
@@ -134,6 +135,9 @@ Future<MigrationStatus> ReadStatus(std::shared_ptr<Operator> op) {
   status.target = flag.target;
   status.running = control->claim || (flag.pauses() && !flag.ours());
   status.reason = flag.reason;
+  const auto sealed = co_await IsSealed(*source);
+  METASTORE_CO_CHECK(sealed);
+  status.sealed = *sealed;
   if (flag.probes() || flag.phase == MigrationPhase::kPreparation) {
     auto waiting = co_await WaitingFor(*source, flag, control->pulsar);
     METASTORE_CO_CHECK(waiting);

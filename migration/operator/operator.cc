@@ -4,10 +4,12 @@
 #include <algorithm>
 
 #include "core/callbacks.h"
+#include "core/registry.h"
 #include "core/resources.h"
 #include "core/store_core.h"
 #include "core/text.h"
 #include "migration/pulsar/bridge.h"
+#include "migration/seal/seal.h"
 
 namespace metastore {
 namespace internal {
@@ -33,6 +35,23 @@ Operator::Operator(Url source, Options given)
 
 Future<std::shared_ptr<Session>> Operator::Dial(Url url, bool read_only, int tries,
                                                 InheritAcls inherit) {
+  return DialFor(client_, std::move(url), read_only, tries, inherit);
+}
+
+Future<std::shared_ptr<Session>> Operator::DialAs(Url url, bool read_only, int tries,
+                                                  std::function<void(Credentials&)> adjust) {
+  auto client = std::make_shared<ClientProfile>(*client_);
+  client->options.backend_factory = [make = options().backend_factory,
+                                     adjust = std::move(adjust)](BackendContext context) {
+    adjust(context.credentials);
+    const auto make_backend = make ? make : FindScheme(context.url.scheme)->make;
+    return make_backend(std::move(context));
+  };
+  return DialFor(std::move(client), std::move(url), read_only, tries, InheritAcls::kAlways);
+}
+
+Future<std::shared_ptr<Session>> Operator::DialFor(std::shared_ptr<ClientProfile> client, Url url,
+                                                   bool read_only, int tries, InheritAcls inherit) {
   const Time deadline = loop().Now() + options().timeout;
   Backoff backoff(kConnectRetry);
   absl::Status status =
@@ -44,7 +63,7 @@ Future<std::shared_ptr<Session>> Operator::Dial(Url url, bool read_only, int tri
     if (session) session->End(SessionCause::kNetwork, reason);
   });
   while (!closed_ && !stopped) {
-    session = std::make_shared<Session>(client_, url, read_only);
+    session = std::make_shared<Session>(client, url, read_only);
     session->SetInheritAcls(inherit);
     std::erase_if(sessions_, [](const auto& weak) { return weak.expired(); });
     std::erase_if(readers_, [](const auto& weak) { return weak.expired(); });
@@ -177,6 +196,14 @@ Future<Comparison> Migrator::Verify(std::string_view target) const {
 
 Future<Retirement> Migrator::CheckRetirement() const {
   return owner_->Run<Retirement>(internal::CheckRetirement);
+}
+
+Future<SealReport> Migrator::Seal() const {
+  return owner_->Run<SealReport>([](auto op) { return internal::SealStore(op, op->source()); });
+}
+
+Future<SealReport> Migrator::Unseal() const {
+  return owner_->Run<SealReport>([](auto op) { return internal::UnsealStore(op, op->source()); });
 }
 
 Future<void> Migrator::Bridge(std::function<void(std::string_view)> on_step) const {

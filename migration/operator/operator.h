@@ -2,6 +2,7 @@
 
 #include <metastore/migration.h>
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -25,6 +26,9 @@ class Operator : public std::enable_shared_from_this<Operator> {
   // Opens a session, trying until the timeout or for `tries` times.
   Future<std::shared_ptr<Session>> Dial(Url url, bool read_only, int tries = 0,
                                         InheritAcls inherit = InheritAcls::kAlways);
+  // Likewise, with credentials that `adjust` has changed.
+  Future<std::shared_ptr<Session>> DialAs(Url url, bool read_only, int tries,
+                                          std::function<void(Credentials&)> adjust);
 
   // Tells the work under way to stop, and why.
   Fanout<const std::string&>& stops() { return stops_; }
@@ -35,6 +39,9 @@ class Operator : public std::enable_shared_from_this<Operator> {
   Future<void> Close();
 
  private:
+  Future<std::shared_ptr<Session>> DialFor(std::shared_ptr<ClientProfile> client, Url url,
+                                           bool read_only, int tries, InheritAcls inherit);
+
   const Url source_;
   const std::shared_ptr<ClientProfile> client_;
   const std::shared_ptr<Executor> callbacks_;

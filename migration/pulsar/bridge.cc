@@ -17,6 +17,7 @@
 #include "core/text.h"
 #include "migration/pulsar/layout.h"
 #include "migration/pulsar/pulsar.h"
+#include "migration/seal/seal.h"
 
 namespace metastore::internal {
 namespace {
@@ -95,6 +96,13 @@ class Bridge {
       co_return MakeError(Error::kMigrationFailed,
                           "Pulsar does not use " + op_->source().ToString() +
                               "; name the ZooKeeper that its brokers were started with");
+    }
+    const auto sealed = co_await IsSealed(source_);
+    METASTORE_CO_CHECK(sealed);
+    if (*sealed) {
+      co_return MakeError(Error::kMigrationFailed,
+                          "the store is sealed, and a bridge must write to it; run `migrate seal "
+                          "--undo` first");
     }
     Write claim = Write::Put(pulsar::kBridgePath, source_->member().Dump());
     claim.ephemeral = true;
