@@ -19,6 +19,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "metastore/tidy"
 TIDY = "clang-tidy-19"
+PACKAGE = "bindings/python/metastore"
 SCRIPTS = ("dev", ".ci/run")
 
 
@@ -124,13 +125,16 @@ def main(build: str, *paths: str) -> int:
         return 2
     cpp = [file for file in files if file.endswith((".cc", ".h"))]
     python = [file for file in files if file.endswith(".py")]
+    c = [file for file in files if file.endswith(".c")]
+    package = [PACKAGE] if any(file.startswith(PACKAGE) for file in python) else []
     shell = [file for file in files if file.endswith(".sh") or file in SCRIPTS]
     module = [sys.executable, "-m"]
     results = {
-        "clang-format": check(["clang-format-19", "--dry-run", "--Werror"], cpp),
+        "clang-format": check(["clang-format-19", "--dry-run", "--Werror"], cpp + c),
         "ruff check": check([*module, "ruff", "check", "--quiet"], python),
         "ruff format": check([*module, "ruff", "format", "--quiet", "--diff"], python),
         "mypy": check([*module, "mypy", "--no-error-summary"], python),
+        "mypy --strict": check([*module, "mypy", "--no-error-summary", "--strict"], package),
         "go vet": check_go([file for file in files if file.endswith(".go")]),
         "shellcheck": check(["shellcheck", "--external-sources"], shell),
         "clang-tidy": tidy_all(ROOT / build, cpp),

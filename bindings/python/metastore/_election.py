@@ -1,0 +1,146 @@
+"""Leader election."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from . import _library as c
+from ._connection import Connection
+from ._convert import Bytes, answer, c_bytes, c_options, c_read_options, c_text, c_wait, value_of
+from ._future import Closing, Future, Lookup, Opening
+from ._locks import warn_of_drop
+from ._runtime import Handle, runtime
+from ._subscription import Subscription
+from ._values import Leadership, Role
+from ._writer import Writer
+
+_NO_LEADER = Leadership(Role.NO_LEADER, None, None)
+
+
+class Candidate(Writer):
+    """Stands until it resigns or is dropped, or its `with` block ends. It stands again whenever it
+    is deposed, and a migration changes nothing. Its writes are guarded."""
+
+    def __init__(self, connection: Connection, path: str, result: c.Result) -> None:
+        self._handle = Handle(result.candidate, c.candidate_close)
+        super().__init__(connection, {"candidate": result.candidate})
+        self.path = path
+        self._resigned = False
+
+    def valid_token(self) -> int | None:
+        """The fencing token, if this candidate leads at this instant. It does not block."""
+        return c.candidate_token(self._handle) or None
+
+    def leadership(self) -> Leadership:
+        """The latest view, from memory."""
+        return answer(c.candidate_leadership(self._handle), _leadership_of)
+
+    def elected(self, *, timeout: float | None = None) -> int:
+        """Waits until this candidate leads, and gives its token.
+
+        Raises LockBusyError after `timeout`, and then still stands.
+        """
+        return self.elected_async(timeout=timeout)._finish()
+
+    def elected_async(self, *, timeout: float | None = None) -> Future[int]:
+        future = Future(self._connection, lambda result: int(result.token))
+        options = future._cancellable(c_options())
+        c.candidate_elected(self._handle, c_wait(timeout), options, future._receiver())
+        return future
+
+    def on_change(
+        self, listener: Callable[[Leadership], object] | None = None
+    ) -> Subscription[Leadership]:
+        """Reports the present view, and then each change. The last one is NO_LEADER."""
+        changes = _LeadershipChanges(self._connection, self, _leadership_of, listener)
+        changes._start(c.candidate_on_change, self._handle)
+        if self._resigned or self._connection.handle is None:
+            changes._source_closed()
+        return changes
+
+    def resign(self) -> None:
+        """Stops leading and standing at once, and returns when its record is gone."""
+        self.resign_async()._finish()
+
+    def resign_async(self) -> Future[None]:
+        future = Closing(self._connection)
+        c.candidate_resign(self._handle, future._receiver())
+        self._resigned = True
+        self._connection.end_subscriptions(self)
+        return future
+
+    def _begin_close(self) -> Future[None]:
+        return self.resign_async()
+
+    def __del__(self) -> None:
+        if runtime.exit_thread is None and self.leadership().role is not Role.NO_LEADER:
+            c.candidate_resign(self._handle, c.NOWHERE)
+            warn_of_drop(f"the candidate for {self.path!r} was dropped, which made it resign")
+
+
+class _LeadershipChanges(Subscription[Leadership]):
+    """However it ends, but for `close`, it does not leave its listener believing that it leads."""
+
+    _latest: Leadership | None = None
+
+    def _push(self, event: Leadership) -> None:
+        with self._changing:
+            if event != self._latest:
+                self._latest = event
+                super()._push(event)
+
+    def _source_closed(self) -> None:
+        with self._changing:
+            self._push(_NO_LEADER)
+            self._end()
+
+
+def _leadership_of(result: c.Result) -> Leadership:
+    role = Role(result.state)
+    if role is Role.NO_LEADER:
+        return _NO_LEADER
+    return Leadership(role, value_of(result), result.token or None)
+
+
+class Election:
+    """Names an election. Candidates race for an empty seat, in no order."""
+
+    def __init__(self, connection: Connection, path: str) -> None:
+        self._connection = connection
+        self.path = path
+
+    def stand(self, value: Bytes = b"") -> Candidate:
+        """Returns once the candidate leads or follows. Others see `value` while it leads."""
+        return self.stand_async(value)._finish()
+
+    def stand_async(self, value: Bytes = b"") -> Opening[Candidate]:
+        value = c_bytes(value)
+        connection = self._connection
+        future = Opening(connection, functools.partial(Candidate, connection, self.path))
+        c.stand(connection.handle, c_text(self.path), value, len(value), future._receiver())
+        return future
+
+    def leader(self, *, fresh: bool = False, timeout: float | None = None) -> bytes | None:
+        """The leader's value, if there is one."""
+        return self.leader_async(fresh=fresh, timeout=timeout)._finish()
+
+    def leader_async(
+        self, *, fresh: bool = False, timeout: float | None = None
+    ) -> Future[bytes | None]:
+        options = c_read_options(fresh, timeout)
+        future = Lookup(self._connection, value_of)
+        c.leader(self._connection.handle, c_text(self.path), options, future._receiver())
+        return future
+
+    def observe(
+        self, listener: Callable[[Leadership], object] | None = None
+    ) -> Subscription[Leadership]:
+        """Reports the present view, and then each change, without standing."""
+        return self.observe_async(listener)._finish()
+
+    def observe_async(
+        self, listener: Callable[[Leadership], object] | None = None
+    ) -> Opening[Subscription[Leadership]]:
+        changes = _LeadershipChanges(self._connection, None, _leadership_of, listener)
+        return changes._start_async(c.observe, c_text(self.path))
