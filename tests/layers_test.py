@@ -20,7 +20,9 @@ MAY_USE = {
 # Public headers belong to the layer with a source of the same name, and otherwise to core.
 EXCEPTIONS = {"metastore": "top", "ensemble": "backends", "c": "capi"}
 BACKEND_LIBRARY = re.compile(r"^(grpc|google/|zookeeper|rocksdb/)|\.pb\.h$")
-ALLOWED_IN_PUBLIC = re.compile(r"(metastore/|absl/|nlohmann/|prometheus/).*|[a-z_]+|std[a-z]+\.h")
+ALLOWED_IN_PUBLIC = re.compile(
+    r"(metastore/|absl/|(boost/)?asio/|nlohmann/|prometheus/).*|[a-z_]+|std[a-z]+\.h"
+)
 
 
 def includes(file):

@@ -11,10 +11,10 @@ build_packages=(
 server_packages=(zookeeper libslf4j-java)
 test_packages=(
   etcd-server etcd-client openssl python3-kazoo python3-psutil libcurator-recipes-java
-  default-jdk-headless libnetty-java
+  default-jdk-headless libnetty-java libasio-dev libboost-dev
   libsasl2-modules libsasl2-modules-gssapi-mit krb5-kdc krb5-admin-server krb5-user
 )
-lint_packages=(git clang-format-19 clang-tidy-19 shellcheck python3-venv)
+lint_packages=(git clang-format-19 clang-tidy-19 shellcheck python3-venv libasio-dev)
 
 venv=${XDG_CACHE_HOME:-$HOME/.cache}/metastore/venv
 # Debian's own interpreter sees Debian's python3-* packages.
