@@ -12,6 +12,7 @@ endif
 
 if have_grpc
   crypto_dep = dependency('libcrypto', include_type: 'system')
-  parts += static_library('rpc', 'client.cc', 'library_log.cc', 'library_use.cc',
+  parts += static_library('rpc',
+    'client.cc', 'exchange.cc', 'library_log.cc', 'library_use.cc', 'security.cc',
     include_directories: includes, dependencies: common_deps + grpc_dep + crypto_dep)
 endif
