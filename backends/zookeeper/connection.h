@@ -46,8 +46,8 @@ class Connection final : public Channel {
   Duration granted_timeout() const { return granted_timeout_; }
   // Why the connection ended; OK until then.
   const absl::Status& ended() const { return ended_; }
-  // The server hung up on a plain connection, without granting a session.
-  bool turned_away_in_clear() const { return turned_away_ && !endpoint_.security.certificates; }
+  // The server hung up without granting a session.
+  bool turned_away() const { return turned_away_; }
 
   // Ends the connection if the server owes a reply and is silent for this long. Without it, the C
   // client waits for two thirds of the session timeout.

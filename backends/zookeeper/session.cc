@@ -149,12 +149,12 @@ Future<void> ZooKeeperSession::TryEachServer() {
     } else if (!WorthRetrying(status)) {
       co_return status;
     }
-    if (!ticket_ && connection_->turned_away_in_clear()) turned_away.push_back(*address);
+    if (!ticket_ && connection_->turned_away()) turned_away.push_back(*address);
     problems.push_back(MessageOf(status));
   }
 
   // A session that exists keeps trying while it lasts, since a credential may be in mid-renewal.
-  if (!ticket_ && refusal.ok()) refusal = co_await FindTlsPort(turned_away);
+  if (!ticket_ && refusal.ok()) refusal = co_await FindWrongPort(turned_away);
   if (!ticket_ && !refusal.ok()) co_return refusal;
 
   std::string message = "no ZooKeeper server answers";
@@ -163,21 +163,25 @@ Future<void> ZooKeeperSession::TryEachServer() {
   co_return MakeError(Error::kUnavailable, message);
 }
 
-Future<void> ZooKeeperSession::FindTlsPort(std::vector<HostPort> addresses) {
+// Looks for a port that has TLS while this client has none, or the reverse.
+Future<void> ZooKeeperSession::FindWrongPort(std::vector<HostPort> addresses) {
+  const bool tls = access_.tls.has_value();
+  const char* const cause =
+      tls ? ": has no TLS; put the servers' secureClientPort in the URL"
+          : ": takes only TLS; add ?tls=true to the URL, or give a ca_file in its credentials";
   for (const HostPort& address : addresses) {
     if (given_up_) break;
     // Close does not wait for the answer.
-    const auto only_tls = std::make_shared<std::optional<bool>>();
-    TakesOnlyTls(loop_, address).OnReady([only_tls, wake = wake_](const Result<bool>& answer) {
-      *only_tls = answer.value_or(false);
+    const auto wrong = std::make_shared<std::optional<bool>>();
+    Future<bool> asking = tls ? TakesNoTls(loop_, address) : TakesOnlyTls(loop_, address);
+    asking.OnReady([wrong, wake = wake_](const Result<bool>& answer) {
+      *wrong = answer.value_or(false);
       wake->Notify();
     });
-    while (!*only_tls && !given_up_) (co_await wake_->Wait()).IgnoreError();
-    if (!only_tls->value_or(false)) continue;
-    co_return MakeError(Error::kUnauthenticated,
-                        address.ToString() +
-                            ": takes only TLS; add ?tls=true to the URL, or give a ca_file in its "
-                            "credentials");
+    while (!*wrong && !given_up_) (co_await wake_->Wait()).IgnoreError();
+    if (wrong->value_or(false)) {
+      co_return MakeError(Error::kUnauthenticated, address.ToString() + cause);
+    }
   }
   co_return absl::OkStatus();
 }

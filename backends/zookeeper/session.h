@@ -69,7 +69,7 @@ class ZooKeeperSession : public std::enable_shared_from_this<ZooKeeperSession> {
   Future<void> Run(Promise<void> started);
   Future<void> Recover();
   Future<void> TryEachServer();
-  Future<void> FindTlsPort(std::vector<HostPort> addresses);
+  Future<void> FindWrongPort(std::vector<HostPort> addresses);
   Future<void> Survey(Endpoint endpoint, Duration limit);
   Future<void> TryServer(Endpoint endpoint, Duration limit);
   std::vector<HostPort> MembersOf(const Node& config, const HostPort& source) const;

@@ -21,7 +21,7 @@ namespace {
 // What one turn of the loop reads, so that a flood of events cannot starve heartbeats.
 constexpr std::size_t kReadBytes = 128 << 10;
 
-// To find out which it is would take bytes in the clear.
+// A new session goes on to tell the first of these from the rest.
 constexpr std::string_view kNoHandshake =
     "closed the connection during the TLS handshake, as a server does when the port has no TLS "
     "(give its secureClientPort), it has no usable cipher, or this host has reached its "

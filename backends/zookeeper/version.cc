@@ -13,10 +13,12 @@ constexpr std::size_t kMaxAnswerBytes = 16 << 20;
 struct Answered {
   std::string text;
   absl::Status end;  // why the connection ended
+  bool turned_away = false;
 };
 
-Future<Answered> Exchange(std::shared_ptr<EventLoop> loop, Endpoint endpoint, std::string command) {
-  const std::chrono::seconds patience(endpoint.security.certificates ? 5 : 2);
+Future<Answered> Exchange(std::shared_ptr<EventLoop> loop, Endpoint endpoint, std::string command,
+                          Duration patience = std::chrono::seconds(2)) {
+  if (endpoint.security.certificates) patience += std::chrono::seconds(3);
   Answered answered;
   Signal done(*loop);
   Stream::Handlers handlers;
@@ -36,6 +38,7 @@ Future<Answered> Exchange(std::shared_ptr<EventLoop> loop, Endpoint endpoint, st
   stream.Open(endpoint);
   const absl::Status ended = co_await done.Wait(loop->Now() + patience);
   METASTORE_CO_CHECK(ended);
+  answered.turned_away = stream.turned_away();
   co_return answered;
 }
 
@@ -55,6 +58,8 @@ std::string ParseServerVersion(std::string_view reply) {
   reply.remove_prefix(lead + kLead.size());
   return std::string(reply.substr(0, reply.find_first_not_of("0123456789.")));
 }
+
+bool IsKeeper(std::string_view reply) { return reply.starts_with("ClickHouse Keeper"); }
 
 Future<std::string> AskServerVersion(std::shared_ptr<EventLoop> loop, Endpoint endpoint) {
   const std::string command = "srvr";
@@ -79,6 +84,20 @@ Future<bool> TakesOnlyTls(std::shared_ptr<EventLoop> loop, HostPort address) {
   endpoint.security = *Security::Make(access, loop, Log());
   const Result<Answered> secure = co_await Exchange(loop, endpoint, command);
   co_return secure.ok() && ErrorOf(secure->end) == Error::kUnauthenticated;
+}
+
+// A plain port takes four bytes for the length of a request, finds it absurd, and hangs up. TLS
+// cannot judge a record by fewer than five. A server that is full, or a proxy with nothing behind
+// it, hangs up after three bytes as well.
+Future<bool> TakesNoTls(std::shared_ptr<EventLoop> loop, HostPort address) {
+  Endpoint endpoint;
+  endpoint.address = address;
+  const std::string four = "\x16\x03\x01\x02";
+  const std::string three = four.substr(0, 3);
+  const Result<Answered> waited = co_await Exchange(loop, endpoint, three, milliseconds(750));
+  if (ErrorOf(waited) != Error::kTimeout) co_return false;
+  const Result<Answered> judged = co_await Exchange(loop, endpoint, four, milliseconds(500));
+  co_return judged.ok() && judged->turned_away;
 }
 
 }  // namespace metastore::internal::zk

@@ -59,4 +59,4 @@ def is_tls(stream: bytes) -> bool:
         if stream[at] not in range(20, 24) or stream[at + 1] != 3:
             return False
         at += 5 + int.from_bytes(stream[at + 3 : at + 5])
-    return at == len(stream) or at > 0
+    return at > 0 or b"\x16\x03\x01\x02".startswith(stream)

@@ -109,7 +109,7 @@ TEST_F(TlsTest, AFourLetterCommandGoesOverTlsToo) {
 
 TEST_F(TlsTest, APortWithoutTlsIsSentNothingButTheHandshake) {
   UseHosts(Ask("capture", {"client"}));
-  EXPECT_THAT(Attempt(app_, 3s), FailsWith(Error::kUnavailable, "secureClientPort"));
+  EXPECT_THAT(Attempt(app_), FailsWith(Error::kUnauthenticated, "has no TLS"));
   EXPECT_EQ(Ask("captured_clear"), "0");
   EXPECT_NE(Ask("captured_tls"), "0");
 }
