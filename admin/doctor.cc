@@ -11,6 +11,8 @@
 #include "locks/queue_shares.h"
 #include "migration/control.h"
 #include "migration/raise.h"
+#include "migration/roots.h"
+#include "migration/seal/records.h"
 
 namespace metastore::internal {
 namespace {
@@ -24,6 +26,12 @@ std::string NameSome(const std::vector<std::string>& paths) {
   }
   if (paths.size() <= kMostPathsNamed) return text;
   return fmt::format("{} and {} more", text, FormatCount(paths.size() - kMostPathsNamed));
+}
+
+// The seal of a root inside this one keeps its records from others on purpose.
+bool IsOfSeal(std::string_view path) {
+  const auto root = InnerRootOf(path);
+  return root && IsWithin(path.substr(root->size()), seal::kKeyPath);
 }
 
 enum class OwnFormat { kUnchecked, kJson, kLedger };
@@ -56,6 +64,9 @@ class Checkup {
     METASTORE_CO_CHECK(servers);
     diagnosis_ = *std::move(servers);
     CheckTokens(route->epoch, seen);
+    const auto clients = co_await FetchClients(core_, std::nullopt);
+    if (ErrorOf(clients) != Error::kPermissionDenied) METASTORE_CO_CHECK(clients);
+    if (clients.ok()) CheckWitnesses(route->epoch, *clients);
     absl::Status status = co_await CheckMove(route->session);
     if (ErrorOf(status) != Error::kPermissionDenied) METASTORE_CO_CHECK(status);
     if (!status.ok()) diagnosis_.unchecked.push_back("migrations: " + MessageOf(status));
@@ -66,7 +77,9 @@ class Checkup {
     METASTORE_CO_CHECK(tree);
     CheckSequences(*tree);
     CheckSessions(*tree);
-    if (const auto hidden = UnreadableIn(*tree); !hidden.empty()) {
+    std::vector<std::string> hidden = UnreadableIn(*tree);
+    std::erase_if(hidden, IsOfSeal);
+    if (!hidden.empty()) {
       Report("unreadable_records",
              fmt::format("this login may not read {}. Its watchers get no events from there, and "
                          "nothing below was checked",
@@ -102,6 +115,24 @@ class Checkup {
            fmt::format("run `metastore tokens raise --above {}`", *seen));
   }
 
+  // A client that has seen the store go back says in its member record which epoch it waits for.
+  void CheckWitnesses(std::uint32_t epoch, const Clients& clients) {
+    std::int64_t least = epoch;
+    std::string witness;
+    for (const auto& [session, client] : clients) {
+      const std::int64_t wanted = client.fields["leastEpoch"].AsInteger().value_or(0);
+      if (wanted <= least || wanted > kMaxEpoch) continue;
+      least = wanted;
+      witness = LabelOf(client.fields.Dump());
+    }
+    if (witness.empty()) return;
+    Report("went_back",
+           fmt::format("{} has seen the store wiped, restored or replaced, so it takes no locks. "
+                       "Clients that started later get tokens that were given before",
+                       witness),
+           fmt::format("run `metastore tokens raise --above {}`", LastTokenOf(least - 1)));
+  }
+
   Future<void> CheckMove(std::shared_ptr<Session> session) {
     // A coordinator writes its member record before its marker, and the marker again before it
     // leaves. So one that is at work shows between two equal reads of the marker.
@@ -129,9 +160,10 @@ class Checkup {
         before->marker.Serialize() != marker.Serialize()) {
       co_return absl::OkStatus();
     }
-    // Any member ends a raise that has stalled.
     if (MarkerBeforeRaise(*control)) {
-      if (!members->empty()) co_return absl::OkStatus();
+      // Any member ends a raise that has stalled, unless it is of release 0.1.0.
+      const auto ends_it = [](const Member& member) { return member.capabilities.has_value(); };
+      if (std::ranges::any_of(*members, ends_it)) co_return absl::OkStatus();
       Report("stuck_move", "a raise of fencing tokens was cut short",
              "run `metastore tokens raise` again");
     } else if (std::ranges::none_of(*members, &Member::is_operator)) {

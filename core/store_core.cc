@@ -136,6 +136,12 @@ void StoreCore::Attach(Route route) {
   session_ = route.session;
   traits_ = session_->traits();
   continuity_.SetEpoch(route.epoch);
+  // Nothing else in a store that went back shows it, so `doctor` relies on this.
+  if (continuity_.least_epoch() > route.epoch && !options().read_only && session_->full().ok()) {
+    loop()->Post([session = session_, least = continuity_.least_epoch()] {
+      session->UpdateMemberRecord("leastEpoch", least).Detach();
+    });
+  }
   RememberOwner(*session_);
   in_setback_ = false;
   dispatcher_->Attach(std::move(route), tenure_);

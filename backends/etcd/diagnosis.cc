@@ -18,6 +18,9 @@ constexpr Duration kMemberPatience = std::chrono::seconds(30);
 // Our own clients with a role keep far below this.
 constexpr std::int64_t kCrowdedLease = 1000;
 constexpr std::int64_t kKeysPerRequest = 128;
+// Each takes a transaction, which the members must agree on.
+constexpr std::int64_t kMostCountersTried = 1000;
+constexpr std::size_t kMostParentsNamed = 10;
 
 // One host of the URL that answered.
 struct Visit {
@@ -79,6 +82,8 @@ class Examination {
     NoteUnchecked("whether the members have the same data", status);
     status = co_await CheckLeases();
     NoteUnchecked("leases", status);
+    status = co_await CheckRole();
+    NoteUnchecked("this login's role", status);
     for (const Visit& visit : visits_) visit.connection->Close({}).Detach();
     co_return std::move(diagnosis_);
   }
@@ -252,6 +257,57 @@ class Examination {
              "have that client spread its keys over leases, as this library does after release "
              "0.1.0, or let it log in as root");
     }
+    co_return absl::OkStatus();
+  }
+
+  // etcd checks the role against both branches of a transaction. This one has no condition, so its
+  // second branch never runs.
+  Future<bool> MayWrite(std::string key) {
+    pb::Txn txn;
+    txn.add_otherwise()->mutable_remove()->set_key(std::move(key));
+    const auto reply = co_await main_->Transact(txn, Effect::kReads);
+    if (ErrorOf(reply) == Error::kPermissionDenied) co_return false;
+    METASTORE_CO_CHECK(reply);
+    co_return true;
+  }
+
+  Future<bool> LacksOnlyParent(std::string parent) {
+    const Layout& layout = main_->layout();
+    const auto own = co_await MayWrite(layout.Key(parent));
+    METASTORE_CO_CHECK(own);
+    if (*own) co_return false;
+    co_return co_await MayWrite(layout.Below(parent) + "0");
+  }
+
+  // The counters show where sequential puts are made.
+  Future<void> CheckRole() {
+    if (!main_->has_role()) co_return absl::OkStatus();
+    const std::string counters = main_->layout().CounterKey("/");
+    pb::Txn txn;
+    pb::Range& range = *txn.add_then()->mutable_range() = RangeOf(counters, EndOf(counters));
+    range.set_keys_only(true);
+    range.set_limit(kMostCountersTried);
+    const auto reply = co_await main_->Transact(txn, Effect::kReads);
+    METASTORE_CO_CHECK(reply);
+    const pb::RangeReply& found = reply->replies(0).range();
+    std::vector<std::string> parents;
+    for (const pb::Pair& pair : found.pairs()) {
+      const std::string parent = pair.key().substr(counters.size() - 1);
+      if (parent == "/" || parents.size() == kMostParentsNamed) continue;
+      const auto lacks = co_await LacksOnlyParent(parent);
+      METASTORE_CO_CHECK(lacks);
+      if (*lacks) parents.push_back(Quote(main_->layout().Key(parent)));
+    }
+    if (found.more()) {
+      diagnosis_.unchecked.push_back(fmt::format("this login's role, past the first {} parents",
+                                                 FormatCount(kMostCountersTried)));
+    }
+    if (parents.empty()) co_return absl::OkStatus();
+    Report("role",
+           fmt::format("this login may write below {}, but not that key itself. A sequential put "
+                       "cannot create its parent there, and one of release 0.1.0 fails",
+                       fmt::join(parents, ", ")),
+           "grant the role that key too, with `etcdctl role grant-permission ROLE readwrite KEY`");
     co_return absl::OkStatus();
   }
 

@@ -171,7 +171,14 @@ class Examination {
     std::vector<std::string> faulty;
     for (const Visit& visit : visits_) {
       const std::string version = ParseServerVersion(visit.status);
-      if (version.empty()) {
+      if (IsKeeper(visit.status)) {
+        Report("keeper",
+               visit.address.ToString() +
+                   " is ClickHouse Keeper, with which this library is not tested. It never resumes "
+                   "a session, so each broken connection costs a client its locks, and before late "
+                   "2025 it lacked the creates and watches that the library uses",
+               "move the data to Apache ZooKeeper, Oxia or etcd");
+      } else if (version.empty()) {
         diagnosis_.unchecked.push_back(fmt::format(
             "the release of {}: it does not answer \"srvr\" as ZooKeeper does; allow that in "
             "4lw.commands.whitelist",

@@ -1,14 +1,22 @@
 """doctor, on real servers that are set up with each fault."""
 
+import contextlib
 import os
 import re
+import select
 import signal
+import socket
+import socketserver
 import struct
+import subprocess
+import threading
 import zlib
+from unittest import mock
 
 from tests import harness as servers
-from tests.cli.harness import CommandTest, wait_for
-from tests.harness import zookeeper
+from tests.cli.harness import PATIENCE, CommandTest, wait_for
+from tests.harness import base, zookeeper
+from tests.migration.released_test import released_command
 
 JAVA = "-XX:TieredStopAtLevel=1"
 
@@ -121,6 +129,105 @@ class ZooKeeperTest(DoctorTest):
         self.assertEqual(sorted(re.findall(r'differ at "(.*?)"', problems)), ["/a", "/b"])
 
 
+class ZooKeeperHistoryTest(DoctorTest):
+    def test_a_running_client_tells_that_the_store_was_wiped(self):
+        server = self.use("zookeeper_admin")
+        service = self.start("--json", "--session-timeout", "3s", "shell")
+        service.send("put /a 1")
+        service.reply()
+        server.wipe()
+        wait_for(lambda: self.text("ls", "/.metastore/members"))
+        service.send("put /a 2")
+        service.reply()
+        self.assertIn(f"pid {service.process.pid}", self.expect("went_back"))
+        remedy = self.json("doctor", code=4)["findings"][0]["remedy"]
+        self.call(*remedy.split("`")[1].split()[1:])
+        self.expect()
+
+    def test_a_raise_that_only_the_first_release_waits_for(self):
+        server = self.use("zookeeper_admin")
+        line = [released_command(), "--store", self.url, "hold", "/h", "me"]
+        old = self.enterContext(subprocess.Popen(line, stdout=subprocess.PIPE))
+        self.addCleanup(old.kill)
+        old.stdout.readline()
+        old.send_signal(signal.SIGSTOP)
+        raise_tokens = ["tokens", "raise", "--above", str(5 << 53), "--session-timeout", "2s"]
+        raising = self.start(*raise_tokens)
+        with server._super_user() as client:
+            marker = "/store/.metastore/marker"
+            wait_for(lambda: client.exists(marker) and b"proposed" in client.get(marker)[0])
+            raising.process.kill()
+            old.send_signal(signal.SIGCONT)
+            wait_for(lambda: len(client.get_children("/store/.metastore/members")) == 1)
+        self.assertIn("raise", self.expect("stuck_move"))
+        self.call(*raise_tokens)
+        self.expect()
+
+    def test_a_sealed_root_inside_is_no_fault(self):
+        server = self.use("zookeeper_admin")
+        self.call("put", "/a", "1")
+        self.call("migrate", "start", "--to", server.url("new"))
+        file = self.folder / "credentials"
+        file.write_text(f"[{self.url}]\nusername = operator\npassword = secret\n")
+        self.call("--credentials", str(file), "migrate", "seal")
+        self.url = f"zk://{server.address()}"
+        self.expect()
+
+    def test_a_server_that_says_it_is_clickhouse_keeper(self):
+        """A real ZooKeeper plays it, behind a relay that changes its reply to "srvr"."""
+        server = self.use("zookeeper")
+
+        class Relay(socketserver.BaseRequestHandler):
+            def handle(self):
+                with socket.create_connection((base.HOST, server.port())) as behind:
+                    other = {self.request: behind, behind: self.request}
+                    with contextlib.suppress(OSError):
+                        while ready := select.select(list(other), [], [], PATIENCE)[0]:
+                            if not (data := ready[0].recv(65536)):
+                                break
+                            keeper = b"ClickHouse Keeper version: v"
+                            other[ready[0]].sendall(data.replace(b"Zookeeper version: ", keeper))
+
+        relay = self.enterContext(socketserver.ThreadingTCPServer((base.HOST, 0), Relay))
+        threading.Thread(target=relay.serve_forever).start()
+        self.addCleanup(relay.shutdown)
+        self.url = f"zk://{base.HOST}:{relay.server_address[1]}/store"
+        self.assertIn("never resumes", self.expect("keeper"))
+
+
+class SecuredZooKeeperTest(DoctorTest):
+    def call(self, *words, **how):
+        return super().call("--credentials", self.credentials, *words, **how)
+
+    def spawn(self, *words, **streams):
+        return super().spawn("--credentials", self.credentials, *words, **streams)
+
+    def check(self, nodes=1, **settings):
+        server = self.use("zookeeper_secured", nodes, **settings)
+        self.credentials = server.credentials()
+        if server.kdc:
+            self.enterContext(mock.patch.dict(os.environ, KRB5_CONFIG=server.kdc.configuration()))
+        self.work()
+        old = ["release"] if nodes > 1 and self.release() < (3, 9, 4) else []
+        self.expect(*old)
+        self.assertEqual(self.json("doctor", code=4 if old else 0)["unchecked"], [])
+        return server, old
+
+    def test_over_tls(self):
+        server, _ = self.check(tls="server")
+        self.credentials = server.credentials("app", server.address())
+        self.url = f"zk://{server.address()}/store"
+        self.assertIn("has no TLS", self.error(1, "doctor"))
+
+    def test_under_a_sasl_password(self):
+        self.check(sasl="digest-md5")
+
+    def test_an_ensemble_under_mutual_tls_and_kerberos(self):
+        server, old = self.check(3, tls="mutual", sasl="gssapi")
+        server.kill(max({1, 2} - {server.leader()}))
+        self.expect(*old, "server_down")
+
+
 def snapshot(znodes):
     def counted(data):
         return struct.pack(">i", len(data)) + data
@@ -203,6 +310,26 @@ class EtcdTest(DoctorTest):
         file = self.folder / "credentials"
         file.write_text(f"[etcd://{server.address()}]\nusername = app\npassword = pw\n")
         self.expect(*affected, options=["--credentials", str(file)])
+
+    def test_a_role_that_lacks_the_parent_of_sequential_puts(self):
+        server = self.use("etcd")
+        server.add_user("app", "pw", "read", "/store/")
+        grant = ["role", "grant-permission", "app", "readwrite"]
+        for prefix in ("/store/.metastore/", "/store/jobs/", "/store/whole"):
+            server.etcdctl(*grant, prefix, "--prefix")
+        server.require_passwords()
+        file = self.folder / "credentials"
+        file.write_text(f"[etcd://{server.address()}]\nusername = app\npassword = pw\n")
+        login = ["--credentials", str(file)]
+        self.call(*login, "put", "/whole/n-", "1", "--sequential")
+        self.expect(options=login)
+        self.call(*login, "put", "/jobs/0", "1")
+        self.call(*login, "put", "/jobs/n-", "1", "--sequential")
+        self.assertIn('"/store/jobs"', self.expect("role", options=login))
+        self.assertEqual(self.text(*login, "get", "/jobs/0"), "1")
+        self.assertEqual(self.text(*login, "get", "/whole"), "")
+        server.etcdctl(*grant, "/store/jobs")
+        self.expect(options=login)
 
     def test_a_stuck_move_and_damaged_records(self):
         source = self.use("etcd")
