@@ -5,13 +5,19 @@
 #include "cli/arguments.h"
 #include "cli/failure.h"
 #include "core/credentials.h"
+#include "core/findings.h"
 #include "core/path.h"
 #include "core/text.h"
 #include "locks/evictions.h"
+#include "locks/queue_shares.h"
 #include "migration/control.h"
+#include "migration/seal/records.h"
 #include "tests/fuzz/dumps.h"
 #ifdef METASTORE_WITH_ZOOKEEPER
+#include "backends/zookeeper/quota.h"
 #include "backends/zookeeper/syntax.h"
+#include "backends/zookeeper/tls.h"
+#include "backends/zookeeper/version.h"
 #include "backends/zookeeper/wire.h"
 #endif
 
@@ -71,6 +77,25 @@ bool CheckEvictions(std::string_view input) {
   return true;
 }
 
+bool CheckSeal(std::string_view input) {
+  const bool key = CheckRecord<seal::Key>(input);
+  return CheckRecord<seal::SavedLists>(input) || key;
+}
+
+bool CheckLedger(std::string_view input) {
+  const auto ledger = Ledger::Parse(input);
+  if (!ledger) return false;
+  const auto again = Ledger::Parse(ledger->ToString());
+  Require(again && again->ToString() == ledger->ToString(), "a ledger reads back");
+  return true;
+}
+
+std::string SomeLedger() {
+  Ledger ledger;
+  ledger.Leave("/lock", 7, {.made = true, .draws = 12});
+  return ledger.ToString();
+}
+
 bool CheckCredentials(std::string_view input) {
   return Accepted(ParseCredentials(input).status(), Error::kInvalidArgument);
 }
@@ -98,6 +123,10 @@ bool CheckZooKeeperReply(std::string_view input) {
     Require(token->size() < reply->body.size(), "a token lies within its reply");
     accepted = true;
   }
+  accepted = zk::wire::DecodeAcl(reply->body) || accepted;
+  for (const auto query : {zk::Query::kData, zk::Query::kChildren, zk::Query::kDescendants}) {
+    zk::wire::DecodeReadAlone(query, *reply);
+  }
   for (std::size_t count = 0; count < 4; ++count) {
     const auto results = zk::wire::DecodeResults(reply->body, count);
     Require(!results || results->size() == count, "a reply has as many results as were asked for");
@@ -120,6 +149,41 @@ bool CheckZooKeeperLogin(std::string_view input) {
   return true;
 }
 
+bool CheckZooKeeperStatus(std::string_view input) {
+  const std::string version = zk::ParseServerVersion(input);
+  Require(version.find_first_not_of("0123456789.") == std::string::npos, "a release is numbers");
+  for (const int part : ParseRelease(version)) Require(part >= 0, "no part of it is negative");
+  return zk::IsKeeper(input) || !version.empty();
+}
+
+bool CheckZooKeeperEnsemble(std::string_view input) {
+  const auto ensemble = zk::ParseEnsemble(input);
+  if (!ensemble.ok()) return false;
+  const auto addresses = zk::ClientAddresses(*ensemble, HostPort{"127.0.0.1", 2181});
+  Require(addresses.size() <= ensemble->servers.size(), "a server has at most one address");
+  return true;
+}
+
+bool CheckZooKeeperQuota(std::string_view input) {
+  const zk::Quota quota = zk::Quota::Parse("/a", input, input);
+  Require(quota.Admits(0, 0), "there is always room for nothing");
+  Require(Printable(quota.Describe()) == quota.Describe(), "a quota is printable");
+  return quota.max_records || quota.max_bytes;
+}
+
+// What a server sends in reply to the client's first record. The client trusts no one.
+bool CheckTlsRecords(std::string_view input) {
+  static const zk::TlsContext context = *zk::Certificates(zk::TlsFiles(), Log()).Load();
+  std::string records;
+  std::string text;
+  auto connection = zk::TlsConnection::Start(context, "localhost", records);
+  Require(connection.ok(), "a handshake starts");
+  const absl::Status status = connection->Decrypt(input, text, records);
+  Require(text.empty() && !connection->established(), "nothing passes before the handshake");
+  Require(Printable(MessageOf(status)) == MessageOf(status), "the error is printable");
+  return status.ok();
+}
+
 std::string Words(std::initializer_list<int> words) {
   std::string bytes;
   for (const int word : words) {
@@ -137,6 +201,7 @@ std::vector<std::string> ZooKeeperReplies() {
   const std::string end = Words({-1}) + '\1' + Words({-1});
   return {Reply(0, Words({5}) + "token"), Reply(-1, Words({3, 3, 2}) + "/a"),
           Reply(1, result(4) + Words({1}) + "v" + std::string(68, '\0') + end),
+          Reply(3, Words({1, 31, 5}) + "world" + Words({6}) + "anyone" + std::string(68, '\0')),
           Reply(2, result(8) + Words({2, 1}) + "a" + Words({1}) + "b" + end)};
 }
 #endif
@@ -151,6 +216,20 @@ std::vector<Parser> Parsers() {
        {"ZK://h1:2181, [::1]/a/b/", "h1.example:1,h2/kafka",
         "uri='metadata-store:zk+null://a;b:1//k,c:2/k'", "a,b:2:/hbase"}},
       {"zookeeper_replies", CheckZooKeeperReply, ZooKeeperReplies()},
+      {"zookeeper_statuses",
+       CheckZooKeeperStatus,
+       {"Zookeeper version: 3.8.0-abc, built on 2024\nMode: follower\n",
+        "ClickHouse Keeper version: v24.8.1.1-stable\n"}},
+      {"zookeeper_ensembles",
+       CheckZooKeeperEnsemble,
+       {"server.1=a:2888:3888:participant;0.0.0.0:2181\n"
+        "server.2=[::1]:1:2|b:1:2:observer;2181\nversion=100000000"}},
+      {"zookeeper_quotas",
+       CheckZooKeeperQuota,
+       {"count=5,bytes=-1=;byteHardLimit=-1;countHardLimit=10"}},
+      {"tls_records",
+       CheckTlsRecords,
+       {"\x16\x03\x03\x00\x08\x02\x00\x00\x46\x03\x03\x01\x02"s, "\x15\x03\x03\x00\x02\x02"s}},
       {"zookeeper_logins",
        CheckZooKeeperLogin,
        {"sasl=GSSAPI\nkeytab=k\nprincipal=a@B\nservice_principal=zk/_HOST\nca_file=c\n",
@@ -167,6 +246,11 @@ std::vector<Parser> Parsers() {
       {"evictions",
        CheckEvictions,
        {R"({"format":1,"requests":[{"lock":"/l","record":"/l","revision":7,"by":"me"}]})"}},
+      {"seals",
+       CheckSeal,
+       {R"({"format":1,"login":"a:b","holder":{"scheme":"digest","id":"a:c","rights":0}})",
+        R"({"format":1,"lists":[{"acl":[{"scheme":"ip","id":"::1","rights":5}],"paths":["/a"]}]})"}},
+      {"queue_ledgers", CheckLedger, {SomeLedger()}},
       DumpParser(),
       {"credentials", CheckCredentials, {"# ours\r\n[memory:a]\nuser = u\npassword='p'\ntls=on\n"}},
       {"shell_lines", CheckShellLine, {R"(put --ephemeral '/a b' "x\n\x41" {"a":1} # note)"}},
