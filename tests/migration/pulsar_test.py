@@ -25,6 +25,9 @@ class PulsarTest(CommandTest):
         super().setUp()
         self.target = self.enterContext(servers.start("serve")).new_url()
         self.call("put", "/ledger", "first")
+        self.start_peer()
+
+    def start_peer(self):
         source = Path(__file__).with_name("pulsar") / "Peer.java"
         line = [recent_java(), "-XX:TieredStopAtLevel=1", "-cp", os.environ["PULSAR_CLASSPATH"]]
         line += [str(source), self.url.replace("zk://", "zk:")]
@@ -69,3 +72,13 @@ class PulsarTest(CommandTest):
         # Pulsar's copy does not carry sequence counters.
         faults.pop("sequence_rises", None)
         self.assertEqual(faults, {})
+
+    def test_a_sealed_store_still_forwards_pulsars_client(self):
+        service.migrate(self.url, self.target, "--max-pause", "60s")
+        self.call("migrate", "seal")
+        self.assertNotIn("failed", self.pulsar("put /ledger by-the-running-one"))
+        self.peer.process.kill()
+        self.start_peer()
+        self.assertEqual(self.pulsar("get /ledger"), "by-the-running-one")
+        self.assertNotIn("failed", self.pulsar("put /ledger by-a-new-one"))
+        self.assertEqual(self.text("--store", self.target, "get", "/ledger"), "by-a-new-one")

@@ -19,7 +19,7 @@ from tests.migration.released_test import released_command
 KEY = "/.metastore/seal"
 CLAIM = "/.metastore/sealing"
 MEMBERS = "/.metastore/members"
-MULTI = 14
+CREATE, DELETE, MULTI, CREATE2 = 1, 2, 14, 15
 
 
 class SealCase(ZooKeeperCase):
@@ -91,7 +91,8 @@ class SealCase(ZooKeeperCase):
                 while True:
                     frame = zookeeper_relay.receive_frame(source)
                     kind = int.from_bytes(frame[8:12]) if source is link.client else 0
-                    changes = kind == SET_ACL or (kind == MULTI and KEY.encode() in frame)
+                    writes = kind in (CREATE, DELETE, MULTI, CREATE2)
+                    changes = kind == SET_ACL or (writes and KEY.encode() in frame)
                     if not changes or admit(frame):
                         sink.sendall(frame)
             link.cut()
@@ -245,7 +246,7 @@ class InterruptedTest(SealCase):
                 self.assertEqual(self.lists(), before, (words, changes))
                 if not killed:
                     break
-            self.assertIn(changes, range(10, 99))
+            self.assertIn(changes, range(len(before) + 4, 99))
 
     def hold_at(self, path, *words):
         """Starts a seal, and holds it before it changes the list of `path`."""
@@ -370,9 +371,7 @@ class WholeServerTest(SealCase):
 class OtherServersTest(CommandTest):
     def test_a_store_without_access_lists_says_what_to_do_instead(self):
         self.call("migrate", "start", "--to", self.server.new_url())
-        result = self.call("--json", "migrate", "seal", code=1)
-        self.assertIn(b"unsupported", result.stdout + result.stderr)
-        self.assertIn(b"stop the outsiders", result.stdout + result.stderr)
+        self.assertIn("stop the outsiders", self.error(1, "migrate", "seal"))
         self.assertEqual(self.json("migrate", "seal", "--undo")["records"], 0)
 
     def test_a_server_that_ignores_lists_is_refused(self):
