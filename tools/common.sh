@@ -12,6 +12,7 @@ server_packages=(zookeeper libslf4j-java)
 test_packages=(
   etcd-server etcd-client openssl python3-kazoo python3-psutil libcurator-recipes-java
   default-jdk-headless libnetty-java libasio-dev libboost-dev
+  python3-pip python3-setuptools python3-wheel
   libsasl2-modules libsasl2-modules-gssapi-mit krb5-kdc krb5-admin-server krb5-user
 )
 lint_packages=(git clang-format-19 clang-tidy-19 shellcheck python3-venv libasio-dev)

@@ -1,0 +1,1 @@
+executable('worker', 'worker.cc', dependencies: metastore_dep)
