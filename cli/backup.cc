@@ -6,6 +6,7 @@
 
 #include <cerrno>
 #include <cstring>
+#include <filesystem>
 #include <fstream>
 #include <iostream>
 
@@ -37,8 +38,12 @@ std::unique_ptr<std::streambuf> OpenDump(const Arguments& arguments) {
     name = "/dev/stdin";
   }
   auto file = std::make_unique<std::filebuf>();
-  if (file->open(name, std::ios::in | std::ios::binary) == nullptr) {
-    Refuse(fmt::format("cannot read {}: {}", internal::Quote(name), std::strerror(errno)));
+  // A folder opens like a file.
+  std::error_code ignored;
+  const bool folder = std::filesystem::is_directory(name, ignored);
+  if (folder || file->open(name, std::ios::in | std::ios::binary) == nullptr) {
+    const int cause = folder ? EISDIR : errno;
+    Refuse(fmt::format("cannot read {}: {}", internal::Quote(name), std::strerror(cause)));
   }
   return file;
 }

@@ -149,10 +149,13 @@ std::vector<PathRow> Tree::Subtree(std::string_view path) const {
   const std::string prefix = ChildPrefix(path);
   const std::size_t deepest = table_.rows().rbegin()->first.depth();
   for (std::size_t depth = Key(prefix).depth(); depth <= deepest; ++depth) {
-    VisitLevel(table_.rows(), prefix, depth, [&](const std::string& key, const RowPtr& row) {
-      found.push_back({key, row});
-      return true;
-    });
+    // Unlike a listing, this takes the keys that end in slashes.
+    for (auto row = table_.rows().lower_bound(Key(prefix, depth));
+         row != table_.rows().end() && row->first.depth() == depth &&
+         row->first.text().starts_with(prefix);
+         ++row) {
+      found.push_back({row->first.text(), row->second});
+    }
   }
   return found;
 }

@@ -1,6 +1,8 @@
 #include "backends/oxia/scanner.h"
 
+#include <algorithm>
 #include <chrono>
+#include <iterator>
 #include <utility>
 
 #include "core/path.h"
@@ -61,10 +63,19 @@ Future<void> Scanner::Walk(bool values, Keyspace::ItemHandler handler) {
   const auto deepest = co_await keys.GreatestDepth();
   METASTORE_CO_CHECK(deepest);
   absl::Status status = co_await keys.Scan(KeyRange(root_, root_ + '\x01'), values, handler);
+  // A range leaves out its end, such as "/a//", and another client may have written that key.
+  std::vector<std::string> ends;
   for (int depth = 1; status.ok() && DepthOf(root_) + depth <= *deepest; ++depth) {
+    ends.push_back(LevelBelow(root_, depth).end);
     status = co_await keys.Scan(LevelBelow(root_, depth), values, handler);
   }
-  co_return status;
+  METASTORE_CO_CHECK(status);
+  auto found = co_await FindPatiently(std::move(ends), {.values = values});
+  METASTORE_CO_CHECK(found);
+  std::vector<Item> items;
+  for (Copies& copies : *found) std::ranges::move(*copies, std::back_inserter(items));
+  if (items.empty()) co_return absl::OkStatus();
+  co_return co_await handler(std::move(items));
 }
 
 Future<void> Scanner::Deliver(std::vector<Item> items) {

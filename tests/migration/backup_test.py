@@ -367,6 +367,9 @@ class ZooKeeperValueTest(ZooKeeperCase):
             self.restore(dump)
             self.assertTrue(lines(self.dump())[-2] == lines(dump)[-2])
 
+    def test_a_folder_in_place_of_a_dump_is_named(self):
+        self.assertIn("Is a directory", self.refusal(2, b"", str(self.folder)))
+
     def test_a_file_that_is_not_plain_text_is_refused_by_name(self):
         dump = made_up({"path": "/a", "value": "1"})
         for cause, saved in [
@@ -467,6 +470,42 @@ class EtcdTest(BackupCase):
         dump = made_up({"path": "/a", "value": ""}, {"path": "/z", "value": "x" * 1_600_000})
         self.assertRegex(self.refusal(1, dump), '"/z".*max-request-bytes')
         self.assertEqual(self.keys(self.target), {})
+
+
+class OddKeysTest(CommandTest):
+    """Keys that no listing of children leads to, in a RocksDB folder. The subclasses use Oxia."""
+
+    kind = None
+    ODD = ("/t/", "/t//", "/t//b", "/t/../c", "/t/a/", "/t/a//", "/t/d/e//f/", "/t/new\nline")
+
+    def setUp(self):
+        super().setUp()
+        if not self.kind:
+            self.url = f"rocksdb:{self.folder}/store"
+        keys = [{"key": key, "value": "v"} for key in (*self.ODD, "/u/", "no-slash")]
+        self.call("restore", stdin=made_up(*keys, {"path": "/t-beside", "value": "v"}))
+
+    def keys(self, *words):
+        dumped = lines(self.call("dump", *words).stdout)
+        return {each.get("key") or each["path"] for each in dumped if each.get("value")}
+
+    def test_a_dump_of_a_subtree_has_them(self):
+        self.assertEqual(self.keys("/t"), set(self.ODD))
+
+    def test_they_are_removed_with_their_subtree(self):
+        self.call("rm", "-r", "/t")
+        self.assertEqual(self.keys(), {"/u/", "no-slash", "/t-beside"})
+        self.error(3, "rm", "-r", "/t")
+        self.call("rm", "-r", "/")
+        self.assertEqual(self.keys(), {"no-slash"})
+
+
+class OddKeysOnServeTest(OddKeysTest):
+    kind = "serve"
+
+
+class OddKeysOnRealOxiaTest(OddKeysTest):
+    kind = "oxia"
 
 
 class ServeTest(BackupCase):
