@@ -14,8 +14,6 @@ namespace metastore::internal {
 namespace {
 
 constexpr Duration kEvictionPoll = milliseconds(100);
-// By this long after it has heard, a holder that runs has deleted its record.
-constexpr Duration kEvictionSettled = kEvictionGrace + std::chrono::seconds(1);
 
 std::string IdentityOf(const ClientRecord& client) {
   return client.fields["identity"].AsString().value_or("");
@@ -109,12 +107,6 @@ class Eviction {
   }
 
  private:
-  // When the request was first seen to be heard, and the record's revision then.
-  struct Hearing {
-    Time time;
-    std::int64_t revision = 0;
-  };
-
   // Whether the holder has let go.
   Future<bool> Step() {
     if (!posted_in_) {
@@ -130,18 +122,14 @@ class Eviction {
     // A migration does not copy requests, so the absence of one means nothing in another epoch.
     if (stat.version.epoch() != posted_in_) {
       posted_in_.reset();
-      heard_.reset();
+      heard_ = false;
       co_return false;
     }
-    if (*requests && Lists(ParseEvictions((*requests)->value))) {
-      heard_.reset();
-    } else if (!heard_) {
-      heard_ = Hearing{core_->loop()->Now(), stat.revision};
-    }
+    heard_ = !*requests || !Lists(ParseEvictions((*requests)->value));
     if (request_.record != request_.lock) co_return false;
 
     // The path may have a successor's record by now.
-    if (heard_ && IsSuccessors(**record)) co_return true;
+    if (heard_ && IsSuccessors(stat)) co_return true;
     if (stat.session == original_.stat.session) co_return false;
     const std::set<SessionId> owner = {stat.session};
     const auto clients = co_await FetchClients(core_, owner);
@@ -149,20 +137,13 @@ class Eviction {
     co_return clients->empty() || IdentityOf(clients->begin()->second) != identity_;
   }
 
-  // Tells the holder's record from that of a later handle of the same client, once the holder has
-  // heard. Until then a new value, healing or a migration may have changed its revision.
-  bool IsSuccessors(const Record& record) const {
-    const Stat& stat = record.stat;
+  // A client deletes a request only once its handle has let go. So a record that has changed by
+  // then is a later handle's, unless it never was a lock and has only got a new value.
+  bool IsSuccessors(const Stat& stat) const {
     const Stat& before = original_.stat;
-    if (stat.revision == before.revision) return false;
-    // Within one session and epoch, the record has either got a new value or been made anew.
-    if (stat.session == before.session && stat.version.epoch() == before.version.epoch()) {
-      if (stat.created) return stat.created != before.created || stat.created == stat.modified;
-      if (record.value == original_.value) return true;
-    }
-    // A holder that has heard writes no more. A successor may also have come before the first look.
-    return stat.revision != heard_->revision ||
-           core_->loop()->Now() >= heard_->time + kEvictionSettled;
+    const bool rewritten = stat.session == before.session && stat.created &&
+                           stat.created == before.created && stat.created != stat.modified;
+    return stat.revision != before.revision && !rewritten;
   }
 
   bool Lists(const std::optional<std::vector<EvictionRequest>>& requests) const {
@@ -205,7 +186,7 @@ class Eviction {
           who_, lock);
     } else if (error.ok()) {
       why = fmt::format(
-          "{} has not answered. The request stays, so its hold on {} ends when it "
+          "{} has not let go. The request stays, so its hold on {} ends when it "
           "hears of it or its session expires",
           who_, lock);
     }
@@ -221,7 +202,8 @@ class Eviction {
   // The store's epoch when the request was written.
   std::optional<std::uint32_t> posted_in_;
   bool may_be_posted_ = false;
-  std::optional<Hearing> heard_;
+  // The client has deleted the request.
+  bool heard_ = false;
 };
 
 Future<void> EvictOne(Eviction eviction, Time deadline) {
@@ -239,6 +221,7 @@ Future<Holdings> EvictAll(std::shared_ptr<StoreCore> core, std::string path, Dur
   }
   const absl::Status evicted = co_await AllOf(std::move(evictions));
   METASTORE_CO_CHECK(evicted);
+  (void)co_await SweepEvictions(core);
   co_return std::move(holders);
 }
 

@@ -11,11 +11,23 @@ namespace metastore::internal {
 namespace {
 
 constexpr std::int64_t kEvictionsFormat = 1;
+constexpr std::string_view kEvictionsPrefix = "evict-";
+
+std::int64_t UnixSeconds(std::chrono::system_clock::time_point time) {
+  return std::chrono::floor<std::chrono::seconds>(time.time_since_epoch()).count();
+}
+
+bool IsStale(std::string_view requests) {
+  const Json json = Json::Parse(requests).value_or(Json());
+  const std::optional<std::int64_t> written = json["at"].AsInteger();
+  return json["format"].AsInteger() == kEvictionsFormat && written &&
+         *written < UnixSeconds(std::chrono::system_clock::now() - kEvictionRequestLife);
+}
 
 }  // namespace
 
 std::string EvictionsPath(std::string_view identity) {
-  return fmt::format("{}/evict-{}", kPrivateRoot, identity);
+  return fmt::format("{}/{}{}", kPrivateRoot, kEvictionsPrefix, identity);
 }
 
 std::optional<std::vector<EvictionRequest>> ParseEvictions(std::string_view value) {
@@ -38,7 +50,26 @@ std::string SerializeEvictions(const std::vector<EvictionRequest>& requests) {
     Json each = Json::Object().Set("lock", request.lock).Set("record", request.record);
     list.Append(each.Set("revision", request.revision).Set("by", request.by));
   }
-  return Json::Object().Set("format", kEvictionsFormat).Set("requests", std::move(list)).Dump();
+  Json json = Json::Object().Set("format", kEvictionsFormat).Set("requests", std::move(list));
+  return json.Set("at", UnixSeconds(std::chrono::system_clock::now())).Dump();
+}
+
+Future<void> SweepEvictions(std::shared_ptr<StoreCore> core) {
+  const std::string parent(kPrivateRoot);
+  const auto names = co_await core->Children(parent);
+  METASTORE_CO_CHECK(names);
+  for (const std::string& name : *names) {
+    if (!name.starts_with(kEvictionsPrefix)) continue;
+    const std::string path = JoinPath(parent, name);
+    const auto record = co_await core->Get(path, {.fresh = true});
+    if (ErrorOf(record) == Error::kPermissionDenied) continue;
+    METASTORE_CO_CHECK(record);
+    if (!*record || !IsStale((*record)->value)) continue;
+    WriteCall call(Write::Delete(path));
+    call.write.if_version = (*record)->stat.version;
+    (void)co_await core->Submit(std::move(call));
+  }
+  co_return absl::OkStatus();
 }
 
 void Evictions::Listen() {
@@ -54,6 +85,23 @@ void Evictions::Listen() {
 void Evictions::StopListening() {
   watch_.reset();
   requests_.clear();
+  unacknowledged_.reset();
+}
+
+// If the delete fails, the next read finds the requests again.
+void Evictions::AcknowledgeIfDone() {
+  if (!unacknowledged_ || std::ranges::any_of(requests_, std::cref(outstanding_))) return;
+  WriteCall call(Write::Delete(EvictionsPath(core_.client().identity)));
+  call.write.if_version = std::exchange(unacknowledged_, std::nullopt);
+  acknowledgement_ = core_.Submit(std::move(call));
+}
+
+Future<void> Evictions::Flush() {
+  std::optional<Future<Written>> sent = std::exchange(acknowledgement_, std::nullopt);
+  if (!sent) co_return absl::OkStatus();
+  Future<Written>& answer = *sent;
+  (void)co_await answer;
+  co_return absl::OkStatus();
 }
 
 void Evictions::Recheck() {
@@ -110,6 +158,7 @@ Future<void> Evictions::Read() {
   const std::string path = EvictionsPath(core_.client().identity);
   const auto record = co_await core_.Get(path, {.fresh = true});
   METASTORE_CO_CHECK(record);
+  unacknowledged_.reset();
   if (!watch_ || !*record) co_return absl::OkStatus();
   const auto heard = ParseEvictions((*record)->value);
   if (!heard) co_return absl::OkStatus();
@@ -121,9 +170,8 @@ Future<void> Evictions::Read() {
   for (const EvictionRequest& request : std::vector(requests_)) {
     if (!wake_(request.lock)) std::erase(requests_, request);
   }
-  WriteCall acknowledgement(Write::Delete(path));
-  acknowledgement.write.if_version = (*record)->stat.version;
-  core_.Submit(std::move(acknowledgement)).Detach();
+  unacknowledged_ = (*record)->stat.version;
+  AcknowledgeIfDone();
   co_return absl::OkStatus();
 }
 

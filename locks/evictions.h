@@ -38,15 +38,25 @@ struct EvictionRequest {
 std::string EvictionsPath(std::string_view identity);
 // Nullopt for a damaged record, or one of a later format.
 std::optional<std::vector<EvictionRequest>> ParseEvictions(std::string_view value);
+// It notes the present time too.
 std::string SerializeEvictions(const std::vector<EvictionRequest>& requests);
 
-// Follows one store's requests. It deletes their record once the locks have acted on them, which
-// tells the operator that they were heard. Belongs to the loop.
+// A dead client cannot be told from a frozen one, which must find its requests when it comes back.
+// So they are kept for this long.
+inline constexpr std::chrono::days kEvictionRequestLife{7};
+// Deletes the requests of any client that are older than that, as far as it may. On the loop.
+Future<void> SweepEvictions(std::shared_ptr<StoreCore> core);
+
+// Follows one store's requests. It deletes their record once no resource lock that they mean has
+// its own record any more. That is how the operator tells such a record from one that a later
+// handle has made at the same path. Belongs to the loop.
 class Evictions : public std::enable_shared_from_this<Evictions> {
  public:
   // `wake` wakes the store's locks at a path, and says whether there are any.
-  Evictions(StoreCore& core, std::function<bool(std::string_view lock)> wake)
-      : core_(core), wake_(std::move(wake)) {}
+  // `outstanding` says whether one of them is yet to let go, as LockBase::OwesRecordTo.
+  Evictions(StoreCore& core, std::function<bool(std::string_view lock)> wake,
+            std::function<bool(const EvictionRequest&)> outstanding)
+      : core_(core), wake_(std::move(wake)), outstanding_(std::move(outstanding)) {}
 
   // Starts to watch, unless it does already. The store must have had a session.
   void Listen();
@@ -58,6 +68,11 @@ class Evictions : public std::enable_shared_from_this<Evictions> {
   // because it may have been evicted while its client was away.
   Future<void> CatchUp(std::shared_ptr<const Tenure> tenure);
 
+  // Call when a lock has been granted or has finished.
+  void AcknowledgeIfDone();
+  // Completes once the latest acknowledgement has its answer.
+  Future<void> Flush();
+
   bool empty() const { return requests_.empty(); }
   // The request for a handle that holds `record` and whose first token was `first_token`, or null.
   const EvictionRequest* Find(std::string_view record, Token first_token) const;
@@ -68,7 +83,11 @@ class Evictions : public std::enable_shared_from_this<Evictions> {
 
   StoreCore& core_;
   const std::function<bool(std::string_view)> wake_;
+  const std::function<bool(const EvictionRequest&)> outstanding_;
   std::optional<Subscription> watch_;
+  // The version of the requests' record, from when it is read until its delete is sent.
+  std::optional<Version> unacknowledged_;
+  std::optional<Future<Written>> acknowledgement_;
   // Those that were heard. Each stays while the store has a lock at its path.
   std::vector<EvictionRequest> requests_;
   // The tenure in which the latest read began and ended.

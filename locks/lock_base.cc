@@ -116,6 +116,7 @@ void LockBase::Grant(Token granted, std::shared_ptr<const Tenure> tenure) {
   scheduler().evictions().Listen();
   // An operator can see the record, and ask for it, before the grant.
   ObeyEviction();
+  scheduler().evictions().AcknowledgeIfDone();
   acquisition_->Set(absl::OkStatus());
 }
 

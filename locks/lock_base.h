@@ -46,6 +46,11 @@ class LockBase : public Reconciler {
   GuardedWrites& writes() { return writes_; }
   // An operator has evicted it. Its holder sees it as lost, though its phase may not be final yet.
   bool evicted() const { return evicted_; }
+  // For one that has not finished: whether it is a resource lock that `request` means, or may yet
+  // turn out to be at its grant.
+  bool OwesRecordTo(const EvictionRequest& request) const {
+    return MayOwnPath() && request.record == path() && first_token_ <= request.revision;
+  }
 
  protected:
   bool acquiring() const { return phase_ == LockPhase::kAcquiring; }

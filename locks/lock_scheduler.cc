@@ -2,10 +2,12 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <mutex>
 
 #include "core/path.h"
 #include "core/text.h"
+#include "locks/lock_base.h"
 #include "locks/queue_sweeper.h"
 #include "locks/reconciler.h"
 
@@ -21,6 +23,7 @@ constexpr std::size_t kMaxIdleWatches = 64;
 // Every reconciler looks this often, in case an event was lost.
 constexpr Duration kRecheckInterval = std::chrono::seconds(30);
 constexpr Duration kPausedCheckInterval = milliseconds(100);
+constexpr Duration kLongestLastAcknowledgement = milliseconds(500);
 
 // The schedulers of the open stores. Never destroyed, as a store may close while the process exits.
 struct Schedulers {
@@ -54,11 +57,23 @@ LockScheduler::LockScheduler(std::shared_ptr<StoreCore> core)
 
 void LockScheduler::Subscribe() {
   sweeper_ = std::make_shared<QueueSweeper>(core_, [this](auto path) { return !At(path).empty(); });
-  evictions_ = std::make_shared<Evictions>(*core_, [this](std::string_view path) {
+  const auto wake = [this](std::string_view path) {
     for (const auto& reconciler : Reconcilers(At(path))) reconciler->Wake();
     return !At(path).empty();
+  };
+  const auto outstanding = [this](const EvictionRequest& request) {
+    return std::ranges::any_of(At(request.lock), [&](const auto& reconciler) {
+      const auto* lock = dynamic_cast<const LockBase*>(reconciler.get());
+      return lock != nullptr && lock->OwesRecordTo(request);
+    });
+  };
+  evictions_ = std::make_shared<Evictions>(*core_, wake, outstanding);
+  core_->BeforeClose([this] {
+    std::vector<Future<void>> work;
+    work.push_back(sweeper_->SweepAll());
+    work.push_back(AwaitBriefly(evictions_->Flush(), kLongestLastAcknowledgement));
+    return AllOf(std::move(work));
   });
-  core_->BeforeClose([sweeper = sweeper_] { return sweeper->SweepAll(); });
   subscriptions_.push_back(
       core_->OnSessionEvent([this](const SessionEvent& event) { OnSessionEvent(event); }));
   subscriptions_.push_back(core_->OnStats([this](StoreStats& stats) {
@@ -115,9 +130,11 @@ void LockScheduler::Detach(const Reconciler& reconciler) {
   const auto entry = paths_.find(reconciler.path());
   std::erase_if(entry->second.reconcilers,
                 [&](const auto& other) { return other.get() == &reconciler; });
-  if (!entry->second.reconcilers.empty()) return;
-  Uncover(entry->first, entry->second.watch_root);
-  paths_.erase(entry);
+  if (entry->second.reconcilers.empty()) {
+    Uncover(entry->first, entry->second.watch_root);
+    paths_.erase(entry);
+  }
+  if (!core_->closed()) evictions_->AcknowledgeIfDone();
 }
 
 // Makes sure that some watch covers `path`, and gives its root.

@@ -20,6 +20,21 @@ class EvictTest : public SimulatedTest {
     return internal::Evict(carol.store(), std::move(path), wait);
   }
 
+  // Runs `meanwhile` after the operator has read the holder's record, and before its request lands.
+  Future<Holdings> EvictAfter(const std::function<void()>& meanwhile) {
+    cluster.Advance(1s);
+    const auto is_request = [](const Operation& put) {
+      return put.path.find("/evict-") != put.path.npos;
+    };
+    Interception held =
+        cluster.Intercept(Match().From(carol).Puts().Where(is_request), Fault::kHoldRequest);
+    Future<Holdings> evicting = Evict();
+    EXPECT_TRUE(cluster.RunUntil([&] { return held.count() == 1; }));
+    meanwhile();
+    held.Release();
+    return evicting;
+  }
+
   // Runs until `next` is granted, and gives that handle. `old` must be invalid at that very step.
   template <typename Handle>
   Handle AwaitSuccessor(const LockHandle& old, Future<Handle> next) {
@@ -106,16 +121,10 @@ TEST_P(EvictTest, AHolderThatMissesTheEventKeepsTheLockUntilItsPeriodicCheck) {
 
 TEST_P(EvictTest, ALateRequestDoesNotHitTheNextHolder) {
   ResourceLock lock = Take(alices.Acquire(kLock, "alice"));
-  const auto is_request = [](const Operation& put) {
-    return put.path.find("/evict-") != put.path.npos;
-  };
-  Interception held =
-      cluster.Intercept(Match().From(carol).Puts().Where(is_request), Fault::kHoldRequest);
-  Future<Holdings> evicting = Evict();
-  ASSERT_TRUE(cluster.RunUntil([&] { return held.count() == 1; }));
-  Take(lock.Release());
-  lock = Take(alices.Acquire(kLock, "alice"));
-  held.Release();
+  Future<Holdings> evicting = EvictAfter([&] {
+    Take(lock.Release());
+    lock = Take(alices.Acquire(kLock, "alice"));
+  });
   Take(std::move(evicting));
   cluster.Advance(5min);
   EXPECT_EQ(lock.state(), kHeld);
@@ -123,19 +132,55 @@ TEST_P(EvictTest, ALateRequestDoesNotHitTheNextHolder) {
 
 TEST_P(EvictTest, ANewValueIsNotTakenForTheNextHolder) {
   const ResourceLock lock = Take(alices.Acquire(kLock, "alice"));
-  cluster.Advance(1s);
-  const auto is_request = [](const Operation& put) {
-    return put.path.find("/evict-") != put.path.npos;
-  };
-  Interception held =
-      cluster.Intercept(Match().From(carol).Puts().Where(is_request), Fault::kHoldRequest);
-  Future<Holdings> evicting = Evict();
-  ASSERT_TRUE(cluster.RunUntil([&] { return held.count() == 1; }));
-  Take(lock.UpdateValue("other"));
-  held.Release();
+  Future<Holdings> evicting = EvictAfter([&] { Take(lock.UpdateValue("other")); });
   Take(std::move(evicting));
   EXPECT_EQ(lock.state(), kLost);
   EXPECT_EQ(cluster.Read(kLock), std::nullopt);
+}
+
+TEST_P(EvictTest, AValueThatWasChangedAndChangedBackIsNotTakenForTheNextHolder) {
+  const ResourceLock lock = Take(alices.Acquire(kLock, "alice"));
+  Future<Holdings> evicting = EvictAfter([&] {
+    Take(lock.UpdateValue("other"));
+    Take(lock.UpdateValue("alice"));
+  });
+  Take(std::move(evicting));
+  EXPECT_EQ(cluster.Read(kLock), std::nullopt);
+}
+
+TEST_P(EvictTest, AHolderThatHasHealedAndIsCutOffInItsGraceIsAwaited) {
+  const ResourceLock lock = Take(alices.Acquire(kLock, "alice"));
+  Future<Holdings> evicting = EvictAfter([&] {
+    cluster.ExpireSession(alice);
+    cluster.Advance(15s);
+    ASSERT_EQ(lock.state(), kHeld);
+  });
+  ASSERT_TRUE(cluster.RunUntil([&] { return lock.state() == kLost; }));
+  cluster.Advance(kEvictionGrace / 2);
+  cluster.Partition(alice);
+  Take(std::move(evicting));
+  EXPECT_EQ(cluster.Read(kLock), std::nullopt);
+}
+
+TEST_P(EvictTest, AHolderThatReleasesAndClosesLeavesNoRequest) {
+  const ResourceLock lock = Take(alices.Acquire(kLock, "alice"));
+  Future<Holdings> evicting = Evict();
+  EXPECT_EQ(Fate(lock.Ended()), Error::kLockLost);
+  Take(lock.Release());
+  Take(alice.store().Close());
+  Take(std::move(evicting));
+  EXPECT_THAT(Requests(server), IsEmpty());
+}
+
+TEST_P(EvictTest, OnlyRequestsThatHaveGoneUnheardForLongAreSwept) {
+  const std::string recent = internal::SerializeEvictions({});
+  ASSERT_TRUE(server.Put("/.metastore/evict-old", R"({"format":1,"at":1,"requests":[]})").ok());
+  ASSERT_TRUE(server.Put("/.metastore/evict-later", R"({"format":2,"at":1})").ok());
+  ASSERT_TRUE(server.Put("/.metastore/evict-recent", recent).ok());
+  const ResourceLock lock = Take(alices.Acquire(kLock, "alice"));
+  Take(Evict());
+  Settle();
+  EXPECT_THAT(Requests(server), ElementsAre("evict-later", "evict-recent"));
 }
 
 TEST_P(EvictTest, ANextHandleWithAnotherValueIsNotAwaited) {
