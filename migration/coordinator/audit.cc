@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/path.h"
+#include "migration/acls/comparison.h"
 #include "migration/pulsar/pulsar.h"
 #include "migration/roots.h"
 #include "migration/versions.h"
@@ -12,6 +13,28 @@ namespace metastore::internal {
 namespace {
 
 constexpr std::size_t kMostLeftBehind = 1000;
+
+// Adds to `changed` those of `paths` whose copies have another list than their originals.
+Future<void> FindChangedLists(const Audit* audit, std::vector<std::string> paths,
+                              std::vector<std::string>* changed) {
+  if (paths.empty()) co_return absl::OkStatus();
+  const auto differences = co_await CompareLists(audit->source, audit->target, std::move(paths));
+  METASTORE_CO_CHECK(differences);
+  if (differences->empty()) co_return absl::OkStatus();
+  // Clients write to the target once its marker is active, and may have replaced a copy since.
+  const std::string marker_path(kMarkerPath);
+  const auto marker = co_await retrying::Read(audit->target, marker_path);
+  METASTORE_CO_CHECK(marker);
+  for (const ListDifference& difference : *differences) {
+    if (changed->size() == kMostLeftBehind) break;
+    const auto copy = co_await retrying::Read(audit->target, difference.path);
+    if (ErrorOf(copy) != Error::kPermissionDenied) METASTORE_CO_CHECK(copy);
+    const bool replaced =
+        copy.ok() && (!*copy || (*marker && (*copy)->stat.created >= (*marker)->stat.modified));
+    if (!replaced) changed->push_back(difference.path);
+  }
+  co_return absl::OkStatus();
+}
 
 }  // namespace
 
@@ -50,7 +73,11 @@ Future<std::vector<std::string>> LeftBehind(Audit audit) {
   // A client of an inner root registers before it learns that it may not write.
   std::set<std::string> above_inner_roots;
   std::uint64_t done = 0;
+  // Where no lists were kept, the source had none, and so any is new.
+  const bool compares_lists = audit.lists && control.flag.keeps_lists;
+  const bool finds_lists = audit.lists && !compares_lists && selection.minds_acls();
   const PageHandler find_written = [&](const std::vector<Entry>& page) {
+    std::vector<std::string> listed;
     for (const Entry& entry : page) {
       if (entry.path == "/" || !selection.Takes(entry.path)) continue;
       if (const auto root = InnerRootOf(entry.path)) {
@@ -62,10 +89,13 @@ Future<std::vector<std::string>> LeftBehind(Audit audit) {
       }
       const bool intact = was_copied(entry) && !selection.ObstacleOf(entry);
       if (!intact && (audit.ephemerals || !entry.record.stat.ephemeral)) add_change(entry);
+      if (intact && compares_lists && !entry.record.stat.ephemeral) listed.push_back(entry.path);
     }
-    return Future<void>::Ready(audit.checkpoint(Activity::kAuditing, done += page.size()));
+    const absl::Status go_on = audit.checkpoint(Activity::kAuditing, done += page.size());
+    if (!go_on.ok()) return Future<void>::Ready(go_on);
+    return FindChangedLists(&audit, std::move(listed), &paths);
   };
-  absl::Status scanned = co_await TakeCensus(*audit.source, selection, false, find_written);
+  absl::Status scanned = co_await TakeCensus(*audit.source, selection, finds_lists, find_written);
   METASTORE_CO_CHECK(scanned);
 
   // A scan also gives a counter whose parent is only implied, and that is no record.
@@ -83,6 +113,9 @@ Future<std::vector<std::string>> LeftBehind(Audit audit) {
     const auto differs = co_await RootDiffers(audit.source, audit.target);
     METASTORE_CO_CHECK(differs);
     if (*differs) add("/");
+    std::vector<std::string> root(compares_lists && !*differs ? 1 : 0, "/");
+    scanned = co_await FindChangedLists(&audit, std::move(root), &paths);
+    METASTORE_CO_CHECK(scanned);
   }
 
   // What is left was deleted, and only the target still knows its name. Empty parents come and go.

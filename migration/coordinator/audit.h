@@ -22,6 +22,9 @@ struct Audit {
   std::shared_ptr<const Selection> selection;
   // Also name ephemeral records that came later. They are no data, but show an outsider.
   bool ephemerals = false;
+  // Also name records whose access lists were changed after they were copied. That holds only just
+  // after the commit: later, the operator may change lists in either store.
+  bool lists = false;
   Checkpoint checkpoint;
 };
 

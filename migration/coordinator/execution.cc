@@ -340,6 +340,7 @@ Future<void> Attempt::AuditSource(MigrationReport* report) {
   audit.target = target_;
   audit.control = *control;
   audit.selection = selection_;
+  audit.lists = true;
   audit.checkpoint = AsCheckpoint();
   auto paths = co_await LeftBehind(audit);
   METASTORE_CO_CHECK(paths);

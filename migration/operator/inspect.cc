@@ -5,6 +5,7 @@
 
 #include "core/path.h"
 #include "core/text.h"
+#include "migration/acls/comparison.h"
 #include "migration/coordinator/audit.h"
 #include "migration/operator/operator.h"
 #include "migration/pulsar/pulsar.h"
@@ -91,6 +92,15 @@ Future<void> ComparePage(std::vector<Entry> page, std::shared_ptr<Session> other
   co_return absl::OkStatus();
 }
 
+Future<void> CompareListsOf(std::shared_ptr<Session> source, std::shared_ptr<Session> target,
+                            std::vector<std::string> paths, Comparison* comparison) {
+  if (paths.empty()) co_return absl::OkStatus();
+  const auto differences = co_await CompareLists(source, target, std::move(paths));
+  METASTORE_CO_CHECK(differences);
+  for (const ListDifference& each : *differences) AddDifference(*comparison, each.path, each.how);
+  co_return absl::OkStatus();
+}
+
 // Follows the forwards from `url` to the store in service, and names its clients that came by
 // `old`.
 Future<std::vector<std::string>> ClientsThatNeed(std::shared_ptr<Operator> op, Url old) {
@@ -161,17 +171,41 @@ Future<Comparison> CompareStores(std::shared_ptr<Operator> op, Url target_url) {
       SelectionAfter(moved ? control->flag.excluded : std::vector<std::string>(),
                      (*source)->traits(), (*target)->traits(), control->pulsar);
 
+  // A move that kept no lists has given its copies those of the operator's credentials, and a seal
+  // has replaced all of its store's.
+  bool lists = (*source)->traits().access_lists && (*target)->traits().access_lists &&
+               (!moved || control->flag.keeps_lists);
+  for (int side = 0; lists && side < 2; ++side) {
+    const std::shared_ptr<Session>& store = side == 0 ? *source : *target;
+    const auto sealed = co_await IsSealed(store);
+    METASTORE_CO_CHECK(sealed);
+    lists = !*sealed;
+  }
+
   Comparison comparison;
   if (selection.Takes("/")) {
     const auto differs = co_await RootDiffers(*source, *target);
     METASTORE_CO_CHECK(differs);
     if (*differs) AddDifference(comparison, "/", "the values differ");
+    std::vector<std::string> root(lists ? 1 : 0, "/");
+    const absl::Status compared =
+        co_await CompareListsOf(*source, *target, std::move(root), &comparison);
+    METASTORE_CO_CHECK(compared);
   }
   for (const bool of_source : {true, false}) {
     const std::shared_ptr<Session>& store = of_source ? *source : *target;
     const PageHandler compare = [&](std::vector<Entry> page) {
-      return ComparePage(std::move(page), of_source ? *target : *source, of_source, &selection,
-                         &comparison);
+      std::vector<std::string> listed;
+      for (const Entry& entry : page) {
+        const bool plain = entry.path != "/" && !entry.unreadable && !entry.record.stat.ephemeral;
+        if (lists && of_source && plain && selection.Takes(entry.path))
+          listed.push_back(entry.path);
+      }
+      std::vector<Future<void>> parts;
+      parts.push_back(CompareListsOf(*source, *target, std::move(listed), &comparison));
+      parts.push_back(ComparePage(std::move(page), of_source ? *target : *source, of_source,
+                                  &selection, &comparison));
+      return AllOf(std::move(parts));
     };
     const absl::Status scanned = co_await TakeCensus(*store, selection, false, compare);
     METASTORE_CO_CHECK(scanned);

@@ -155,8 +155,8 @@ class KeptListsTest(ZooKeeperCase):
         wait_for(lambda: "attempt" in self.flag())
         return move
 
-    def hold_in_pause(self):
-        move = self.start_with_played_client()
+    def hold_in_pause(self, *words):
+        move = self.start_with_played_client(*words)
         self.answer("probe", "logins")
         wait_for(lambda: self.flag()["phase"] == "PREPARATION")
         return move
@@ -176,6 +176,41 @@ class KeptListsTest(ZooKeeperCase):
         self.answer("probe", "logins", "acknowledged")
         self.assertEqual(move.wait(), 4)
         self.assertIn("another access list", self.flag()["reason"])
+
+    def close_in_pause(self, path):
+        move = self.hold_in_pause("--json")
+        self.admin.set_acls(root_of(self.url) + path, OWNER)
+        self.answer("probe", "logins", "acknowledged")
+        self.assertEqual((move.reply()["left_behind"], move.wait()), ([path], 6))
+
+    def test_a_list_that_is_changed_after_its_record_was_copied_is_named(self):
+        self.fill()
+        self.close_in_pause("/open")
+        found = self.move(self.login("super"), "verify", code=4)["differences"]
+        self.assertEqual(found, ["/open: the access lists differ"])
+
+    def test_so_is_the_first_list_of_an_open_store(self):
+        self.create("/a", b"secret")
+        self.close_in_pause("/a")
+
+    def test_verify_compares_the_lists_of_a_restored_copy(self):
+        self.fill()
+        self.restore(self.dump(*self.login("super")))
+        self.move(self.login("owner"), "verify")
+        self.admin.set_acls(root_of(self.target) + "/users/a", OPEN_ACL_UNSAFE)
+        found = self.move(self.login("owner"), "verify", code=4)["differences"]
+        self.assertEqual(found, ["/users/a: the access lists differ"])
+
+    def test_verify_passes_over_lists_that_the_move_was_told_to_drop(self):
+        self.fill()
+        self.move(self.login("super"), "start", "--drop-acls")
+        self.move(self.login("super"), "verify")
+
+    def test_verify_passes_over_the_lists_of_a_sealed_store(self):
+        self.fill()
+        self.move(self.login("super"))
+        self.call(*self.login("super"), "migrate", "seal")
+        self.move(self.login("super"), "verify")
 
     def test_a_secret_is_blanked_before_its_copy_is_opened(self):
         self.create("/a", b"secret", OWNER)
