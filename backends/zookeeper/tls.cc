@@ -135,8 +135,21 @@ std::string Distrust(long verdict, const std::string& host) {
                      dates ? "its dates and this host's clock" : "ca_file");
 }
 
+// Java's servers give one alert for all that can be wrong with a certificate.
+std::string RefusalOfCertificate(const X509* own) {
+  if (own == nullptr) return "demands a TLS certificate; give cert_file and key_file";
+  const std::string refusal = "refuses the TLS certificate of cert_file";
+  if (X509_cmp_current_time(X509_get0_notAfter(own)) < 0) return refusal + ", which has expired";
+  if (X509_cmp_current_time(X509_get0_notBefore(own)) > 0) {
+    return refusal + ", which is not valid yet";
+  }
+  return refusal +
+         "; the server must trust its issuer, and the file must have any intermediate "
+         "certificates after it";
+}
+
 // What the server means by an alert, if it is a refusal that another try would meet again.
-std::optional<std::string> RefusalOf(int alert, bool has_certificate) {
+std::optional<std::string> RefusalOf(int alert, const X509* own) {
   switch (alert) {
     case SSL_AD_BAD_CERTIFICATE:
     case SSL_AD_UNSUPPORTED_CERTIFICATE:
@@ -146,8 +159,7 @@ std::optional<std::string> RefusalOf(int alert, bool has_certificate) {
     case SSL_AD_CERTIFICATE_REQUIRED:
     case SSL_AD_UNKNOWN_CA:
     case SSL_AD_ACCESS_DENIED:
-      return has_certificate ? "refuses the TLS certificate of cert_file"
-                             : "demands a TLS certificate; give cert_file and key_file";
+      return RefusalOfCertificate(own);
     case SSL_AD_HANDSHAKE_FAILURE:
     case SSL_AD_PROTOCOL_VERSION:
     case SSL_AD_INSUFFICIENT_SECURITY:
@@ -250,7 +262,7 @@ absl::Status TlsConnection::Conclude(int result, std::string& records) const {
   if (const long verdict = SSL_get_verify_result(ssl); verdict != X509_V_OK) {
     return MakeError(Error::kUnauthenticated, Distrust(verdict, host_));
   }
-  if (const auto refusal = RefusalOf(alert, SSL_get_certificate(ssl) != nullptr)) {
+  if (const auto refusal = RefusalOf(alert, SSL_get_certificate(ssl))) {
     return MakeError(Error::kUnauthenticated, fmt::format("{} ({})", *refusal, reason));
   }
   return MakeError(Error::kUnavailable, "broke off TLS: " + reason);

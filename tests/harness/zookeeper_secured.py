@@ -130,6 +130,15 @@ class Server(zookeeper.Server):
     def key(self, name: str) -> str:
         return f"{self.pem(name)}.key"
 
+    def expired_pem(self, name: str) -> str:
+        """Another certificate for the same key, with its end in the past."""
+        path, issuer = f"{self.pem(name)}.expired", self.authority("trusted")
+        line = ["openssl", "req", "-new", "-key", self.key(name), "-subj", f"/CN={name}"]
+        request = subprocess.run(line, check=True, capture_output=True).stdout
+        line = ["openssl", "x509", "-req", "-days", "-1", "-CA", issuer, "-CAkey", f"{issuer}.key"]
+        subprocess.run([*line, "-out", path], input=request, check=True, capture_output=True)
+        return path
+
     def locked_key(self, name: str) -> str:
         """The key again, under a passphrase."""
         path = f"{self.key(name)}.locked"

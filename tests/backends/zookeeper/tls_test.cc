@@ -171,6 +171,11 @@ TEST_F(TlsTest, AClientWithoutATrustedCertificateIsToldSo) {
   EXPECT_THAT(Attempt(app_), FailsWith(Error::kUnauthenticated, "give cert_file and key_file"));
 }
 
+TEST_F(TlsTest, AClientWhoseCertificateHasExpiredIsToldSo) {
+  app_.cert_file = Ask("expired_pem", {"app"});
+  EXPECT_THAT(Attempt(app_), FailsWith(Error::kUnauthenticated, "which has expired"));
+}
+
 TEST_F(TlsTest, AFileThatCannotBeUsedIsNamed) {
   const auto attempt = [&](std::string Credentials::* field, const std::string& path) {
     Credentials credentials = app_;
