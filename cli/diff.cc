@@ -5,7 +5,9 @@
 
 #include "cli/reports.h"
 #include "core/path.h"
+#include "core/retrying.h"
 #include "core/text.h"
+#include "migration/acls/comparison.h"
 #include "migration/control.h"
 
 namespace metastore::cli {
@@ -31,6 +33,24 @@ struct Side {
   internal::RecordTree tree;
 };
 
+using Lists = std::vector<Result<AccessList>>;
+
+Future<Lists> FetchLists(std::shared_ptr<internal::StoreCore> core,
+                         std::vector<std::string> paths) {
+  const auto route = co_await core->CurrentRoute();
+  METASTORE_CO_CHECK(route);
+  if (!route->session->traits().access_lists) {
+    co_return MakeError(Error::kInvalidArgument, route->session->url().ToString() +
+                                                     " has no access lists; leave out --acls");
+  }
+  co_return co_await internal::retrying::Call(route->session, &Backend::GetAccessLists, paths);
+}
+
+Lists ReadLists(const Store& store, const std::vector<std::string>& paths) {
+  const auto& core = internal::StoreAccess::CoreOf(store);
+  return Await(core->Run([core, paths] { return FetchLists(core, paths); }));
+}
+
 }  // namespace
 
 // A parent that is only implied counts as an empty record, since other stores keep one in its
@@ -52,6 +72,8 @@ void Diff(Context& context, const Arguments& arguments) {
   // By the path on the first side.
   std::map<std::string, std::string> found;
   std::size_t records = 0;
+  std::vector<std::string> shared;
+  std::vector<std::string> opposites;
   for (const auto& [path, node] : first.tree) {
     const std::string opposite = Rebase(path, a, b);
     if (node.unreadable || second.Hides(opposite)) continue;
@@ -60,7 +82,13 @@ void Diff(Context& context, const Arguments& arguments) {
     if (there == second.tree.end()) {
       if (node.stat && (opposite != "/" || node.size != 0))
         found[path] = path + ": only in the first";
-    } else if (there->second.digest != node.digest) {
+      continue;
+    }
+    if (arguments.Has("acls")) {
+      shared.push_back(path);
+      opposites.push_back(opposite);
+    }
+    if (there->second.digest != node.digest) {
       found[path] =
           fmt::format("{}: the values differ ({} and {} bytes)", path,
                       internal::FormatCount(node.size), internal::FormatCount(there->second.size));
@@ -71,6 +99,16 @@ void Diff(Context& context, const Arguments& arguments) {
     if (!node.stat || first.tree.contains(opposite) || first.Hides(opposite)) continue;
     ++records;
     if (opposite != "/" || node.size != 0) found[opposite] = path + ": only in the second";
+  }
+  if (arguments.Has("acls")) {
+    const Lists lists = ReadLists(context.Reader(), shared);
+    const Lists opposite_lists = ReadLists(other, opposites);
+    for (std::size_t i = 0; i < shared.size(); ++i) {
+      const auto how = internal::HowListsDiffer(lists[i], opposite_lists[i]);
+      if (!how) continue;
+      std::string& line = found[shared[i]];
+      line += fmt::format("{}{}", line.empty() ? shared[i] + ": " : ", and ", *how);
+    }
   }
 
   std::vector<std::string> differences;

@@ -23,7 +23,7 @@ namespace {
 
 std::string VariableOr(const char* name, std::string otherwise) {
   const char* const value = std::getenv(name);
-  return value != nullptr && *value != '\0' ? value : std::move(otherwise);
+  return value != nullptr && !internal::Trim(value).empty() ? value : std::move(otherwise);
 }
 
 // A file in a folder that only this user can enter, since values may be secret. It has the
@@ -48,7 +48,7 @@ class Draft {
 
   // It reads only enough to show that a value is too large.
   std::string Read() const {
-    std::string value(kMaxValueBytes + 2, '\0');
+    std::string value(kMaxValueBytes + 3, '\0');
     std::ifstream in(file_, std::ios::binary);
     in.read(value.data(), std::ssize(value));
     if (!in.is_open() || in.bad()) {
@@ -69,9 +69,12 @@ class Draft {
 };
 
 // The variable may hold options too, so a shell reads it.
-void RunEditor(const std::string& file) {
+void RunEditor(const std::string& file, bool json) {
   const std::string editor = VariableOr("EDITOR", VariableOr("VISUAL", "vi"));
-  std::vector<std::string> words = {"sh", "-c", "trap : INT; " + editor + " \"$@\"", "sh", file};
+  // With --json, standard output is for the reply alone.
+  const std::string script =
+      fmt::format("trap : INT; {}{} \"$@\"", json ? "exec >&2; " : "", editor);
+  std::vector<std::string> words = {"sh", "-c", script, "sh", file};
   std::vector<char*> argv;
   for (std::string& word : words) argv.push_back(word.data());
   argv.push_back(nullptr);
@@ -97,6 +100,14 @@ void RunEditor(const std::string& file) {
        fmt::format("the editor {} {}, so nothing was written", internal::Quote(editor),
                    WIFEXITED(status) ? fmt::format("exited with {}", WEXITSTATUS(status))
                                      : "was ended by a signal"));
+}
+
+// Most editors end the last line, which would change a value such as a number or an address.
+std::string WithoutAddedLineBreak(std::string value, std::string_view old) {
+  if (old.ends_with('\n') || !value.ends_with('\n')) return value;
+  value.pop_back();
+  if (!old.ends_with('\r') && value.ends_with('\r')) value.pop_back();
+  return value;
 }
 
 Written WriteIfUnchanged(const Store& store, const std::string& path,
@@ -128,13 +139,16 @@ void Edit(Context& context, const Arguments& arguments) {
     Refuse(path + " is ephemeral, and may be someone's lock; only its owner should write it");
   }
   const std::string old = before ? before->value : "";
+  if (old.size() > kMaxValueBytes) {
+    Refuse(fmt::format(
+        "{} has {} bytes, and only {} could be written back; use the store's own tools", path,
+        internal::FormatCount(old.size()), internal::FormatCount(kMaxValueBytes)));
+  }
   const Draft draft(internal::NameOf(path), old);
   std::signal(SIGCHLD, SIG_DFL);
   try {
-    RunEditor(draft.file());
-    std::string value = draft.Read();
-    // Most editors end the last line, which would change a value such as a number or an address.
-    if (!old.ends_with('\n') && value.ends_with('\n')) value.pop_back();
+    RunEditor(draft.file(), context.json());
+    const std::string value = WithoutAddedLineBreak(draft.Read(), old);
     const bool changed = value != old;
     Json object = before ? Describe(path, before->stat) : Json::Object().Set("path", path);
     if (changed) object = Describe(path, WriteIfUnchanged(store, path, before, value).stat);

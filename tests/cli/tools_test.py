@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tests import harness as servers
 from tests.cli.harness import CommandTest
+from tests.migration.backup_test import made_up
 
 
 class ToolTest(CommandTest):
@@ -106,6 +107,23 @@ class EditTest(ToolTest):
             self.assertEqual(self.kept(self.error(code, "edit", "/a")), text)
             self.assertEqual(self.text("get", "/a"), value)
 
+    def test_a_line_break_of_windows_is_dropped_whole(self):
+        for old, saved, new in [("a\r\nb", r"a\r\nc\r\n", b"a\r\nc"), ("a\r", r"b\r\n", b"b\r")]:
+            self.call("put", "/a", old)
+            self.editor = f"printf '{saved}' >"
+            self.call("edit", "/a")
+            self.assertEqual(self.call("get", "/a").stdout, new)
+
+    def test_what_the_editor_prints_stays_out_of_the_json(self):
+        self.editor = "echo"
+        self.assertFalse(self.json("edit", "/a")["changed"])
+
+    def test_a_value_that_could_not_be_written_back_is_refused_first(self):
+        self.call("restore", stdin=made_up({"path": "/a", "value": "x" * 1_100_000}))
+        self.editor = f"touch {self.folder}/ran"
+        self.assertIn("1,100,000", self.error(2, "edit", "/a"))
+        self.assertEqual(list(self.folder.iterdir()), [])
+
     def test_a_missing_editor_and_a_lock_are_named(self):
         self.editor = "no-such-editor"
         self.assertIn("no-such-editor", self.error(1, "edit", "/a"))
@@ -179,6 +197,15 @@ class SharedZooKeeperTest(ToolTest):
         self.assertIn("/t/guarded", self.error(2, "cp", "-r", "/t", "/copy"))
         self.error(3, "get", "/copy")
         self.call("cp", "-r", "/t", "/copy", "--drop-acls")
+
+    def test_a_diff_compares_access_lists_on_request(self):
+        self.fill({f"/{top}/{name}": "1" for top in "ab" for name in ("guarded", "open")})
+        self.call("diff", "/a", "/b", "--acls")
+        self.server.set_acl(self.on_server("/a/guarded"), "anyone:ra")
+        self.call("diff", "/a", "/b")
+        found = self.json("diff", "/a", "/b", "--acls", code=4)["differences"]
+        self.assertEqual(found, ["/a/guarded: the access lists differ"])
+        self.assertIn("--acls", self.error(2, "diff", "/a", "/b", "--acls", "--to", "memory:"))
 
     def test_holders_have_their_host_age_and_token(self):
         hold = self.start("hold", "/l/shard", "node-1", "--json")
