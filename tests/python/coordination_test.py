@@ -1,6 +1,7 @@
 """Locks, elections and configuration, from threads and from asyncio."""
 
 import asyncio
+import gc
 import queue
 import unittest
 
@@ -142,6 +143,28 @@ class AsyncioTest(TwoClients, unittest.IsolatedAsyncioTestCase):
             with self.assertRaises(TimeoutError):
                 await asyncio.wait_for(self.store.mutex("/m").lock_async(), 0.05)
             self.wait_for_contenders(1)
+
+    async def test_a_request_whose_task_never_started_leaves_the_lock_to_others(self):
+        with self.other.mutex("/m").lock():
+            task = asyncio.ensure_future(self.store.mutex("/m").lock_async())
+            self.wait_for_contenders(2)
+            task.cancel()
+            await asyncio.wait([task])
+            del task
+            gc.collect()
+            self.wait_for_contenders(1)
+
+    async def test_a_task_that_nothing_refers_to_still_gets_its_lock(self):
+        async def take():
+            async with self.store.mutex("/m").lock_async():
+                taken.set()
+
+        taken = asyncio.Event()
+        with self.other.mutex("/m").lock():
+            asyncio.ensure_future(take())
+            await asyncio.sleep(0)
+            gc.collect()
+        await asyncio.wait_for(taken.wait(), PATIENCE)
 
     async def test_a_task_that_is_cancelled_between_the_grant_and_its_next_step_holds_nothing(self):
         async def take():

@@ -165,7 +165,9 @@ class ProcessTest(ZooKeeperCase):
             store = connect()
             with store.mutex('/m').lock() as held:
                 waiting, watch = store.mutex('/m').lock_async(), store.watch('/w')
+                leader, follower = store.election('/e').stand(), store.election('/e').stand()
                 if os.fork() == 0:
+                    del leader, follower
                     assert held.valid_token() is None and list(watch) == []
                     for call in waiting, store.get_async('/a'), held.put_async('/a'):
                         assert 'fork' in str(call.exception())

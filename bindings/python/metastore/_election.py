@@ -74,7 +74,8 @@ class Candidate(Writer):
         return self.resign_async()
 
     def __del__(self) -> None:
-        if runtime.exit_thread is None and self.leadership().role is not Role.NO_LEADER:
+        ours = runtime.exit_thread is None and self._connection.forks == runtime.forks
+        if ours and self.leadership().role is not Role.NO_LEADER:
             c.candidate_resign(self._handle, c.NOWHERE)
             warn_of_drop(f"the candidate for {self.path!r} was dropped, which made it resign")
 

@@ -23,7 +23,10 @@ _pack_receiver = c.RECEIVER.pack
 
 
 class Future(Latch, Generic[T]):
-    """A call in flight. Wait for it with `result`, or `await` it. Dropping it cancels nothing."""
+    """A call in flight. Wait for it with `result`, or `await` it.
+
+    Dropping it lets the call go on, except that a request for a lock is withdrawn.
+    """
 
     __slots__ = ("_connection", "_decode", "_tag", "_value", "_error", "_cancel", "__weakref__")
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from . import _library as c
 from ._connection import Connection
@@ -13,9 +12,7 @@ from ._convert import (
     Bytes,
     c_bytes,
     c_count,
-    c_options,
     c_text,
-    c_wait,
     items_of,
     name_of,
     nothing_of,
@@ -23,12 +20,11 @@ from ._convert import (
     value_of,
 )
 from ._future import Closing, Future, Opening
+from ._lock_request import LockRequest
 from ._runtime import Handle, runtime
 from ._subscription import Subscription
 from ._values import Contender, LockEvent, LockState
 from ._writer import Writer
-
-L = TypeVar("L", bound="Lock")
 
 
 class Lock(Writer):
@@ -115,39 +111,6 @@ class _LockChanges(Subscription[LockEvent]):
 
 def _lock_event_of(result: c.Result) -> LockEvent:
     return LockEvent(LockState(result.state), result.token or None, text_of(result.message))
-
-
-class LockRequest(Opening[L]):
-    """A wait for a lock. It exists before it is sent, so Ctrl-C can always withdraw it."""
-
-    __slots__ = ("_arguments",)
-
-    def __init__(
-        self,
-        connection: Connection,
-        kind: type[L],
-        function: Any,
-        path: str,
-        *arguments: object,
-        timeout: float | None,
-        flags: int = 0,
-    ) -> None:
-        super().__init__(connection, functools.partial(kind, connection, path))
-        options = self._cancellable(c_options(flags))
-        self._arguments: tuple[Any, ...]
-        self._arguments = (function, c_text(path), *arguments, c_wait(timeout), options)
-
-    def send(self) -> Opening[L]:
-        function, *arguments = self._arguments
-        function(self._connection.handle, *arguments, self._receiver())
-        return self
-
-    def send_and_wait(self) -> L:
-        try:
-            return self.send().result()
-        except BaseException:
-            self._abandon()
-            raise
 
 
 class _Queued:

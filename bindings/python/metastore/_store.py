@@ -21,7 +21,8 @@ from ._convert import (
 )
 from ._election import Election
 from ._future import Future, Lookup, Opening
-from ._locks import LockRequest, Mutex, ReadWriteLock, ResourceLock, Semaphore
+from ._lock_request import LockRequest
+from ._locks import Mutex, ReadWriteLock, ResourceLock, Semaphore
 from ._subscription import Subscription
 from ._values import (
     Capability,
