@@ -98,7 +98,7 @@ Future<SealReport> GiveUp(const KeyHolder& holder, absl::Status refusal) {
 }
 
 Future<SealReport> RunPasses(const KeyHolder& holder, Control control) {
-  const std::shared_ptr<Session> store = holder.session();
+  const std::shared_ptr<Session>& store = holder.session();
   const auto identity = co_await FindIdentity(store);
   METASTORE_CO_CHECK(identity);
   Sealer sealer(holder, *identity, control);
