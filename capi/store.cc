@@ -94,27 +94,24 @@ metastore_store* OpenHandle(std::string_view url, const metastore_options_t& giv
 }
 
 void CloseHandle(std::unique_ptr<metastore_store> handle) {
-  internal::CallbackExecutor& callbacks = *handle->origin.core->callbacks();
-  if (callbacks.inherited()) return;
-  const std::shared_ptr<LogDelivery> log = handle->log;
+  const std::shared_ptr<internal::CallbackExecutor> callbacks = handle->origin.core->callbacks();
+  if (callbacks->inherited()) return;
   Future<void> closing = handle->store.Close();
   if (internal::MayBlock()) closing.Get().IgnoreError();
 
   std::shared_ptr<Unfinished> unfinished = std::move(handle->unfinished);
-  if (internal::MayBlock() && Executor::Current() != &callbacks) {
-    // Listeners come first, since the calls that they make count as unfinished.
-    AwaitPosted(*handle->origin.core->loop());
-    AwaitPosted(callbacks);
-    Future<void> finished = unfinished->promise.future();
-    unfinished.reset();
-    finished.Get().IgnoreError();
-  } else {
+  if (!internal::MayBlock() || Executor::Current() == callbacks.get()) {
+    if (handle->log) handle->log->Finish();
     unfinished->closed = std::move(handle);
-    callbacks.Post([unfinished = std::move(unfinished)] {});
+    return callbacks->Post([unfinished = std::move(unfinished)] {});
   }
-  if (log) log->Finish();
-  // Leaves the last reference to the Store, whose destructor then joins the threads.
-  if (handle) handle->origin.core.reset();
+  // Listeners come first, since the calls that they make count as unfinished.
+  AwaitPosted(*handle->origin.core->loop());
+  AwaitPosted(*callbacks);
+  Future<void> finished = unfinished->promise.future();
+  unfinished.reset();
+  finished.Get().IgnoreError();
+  if (handle->log) handle->log->Finish();
 }
 
 }  // namespace
