@@ -14,9 +14,6 @@ namespace metastore::internal::seal {
 namespace {
 
 constexpr std::size_t kMostFailures = 1000;
-// Longer than the session of an operator that was killed can last.
-constexpr Duration kClaimPatience = std::chrono::seconds(15);
-constexpr Duration kClaimPoll = milliseconds(100);
 constexpr int kMostKeys = 10;
 constexpr std::string_view kKeyName = "metastore-seal:";
 

@@ -23,6 +23,10 @@
 
 namespace metastore::internal::seal {
 
+// Longer than the session of an operator that was killed can last.
+inline constexpr Duration kClaimPatience = std::chrono::seconds(15);
+inline constexpr Duration kClaimPoll = std::chrono::milliseconds(100);
+
 // Adds "PATH: why" to the report's failures, unless it has enough of them.
 void NoteFailure(SealReport& report, std::string_view path, std::string_view why);
 

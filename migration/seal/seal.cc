@@ -38,7 +38,22 @@ Future<Control> ReadMoved(std::shared_ptr<Session> store) {
   co_return control;
 }
 
-// Whether anyone who must still write is at work.
+// After the commit, the coordinator still writes to the store and compares its lists with the
+// copies.
+Future<Control> AwaitCoordinator(std::shared_ptr<Session> store) {
+  const Time deadline = store->loop().Now() + kClaimPatience;
+  while (true) {
+    auto control = co_await ReadMoved(store);
+    if (!control.ok() || !control->claim) co_return control;
+    if (store->loop().Now() >= deadline) {
+      co_return Refusal(*store,
+                        "its coordinator is still at work; wait for `migrate start` to end");
+    }
+    (void)co_await Sleep(store->loop(), kClaimPoll);
+  }
+}
+
+// Whether anyone else who must still write is at work.
 Future<void> CheckIdle(std::shared_ptr<Session> store, bool pulsar) {
   if (!pulsar) co_return absl::OkStatus();
   const std::string path(pulsar::kBridgePath);
@@ -150,7 +165,7 @@ Future<SealReport> SealStore(std::shared_ptr<Operator> op, Url url) {
             "what outsiders have written",
             url.ToString(), kPrivateRoot));
   }
-  const auto control = co_await seal::ReadMoved(*plain);
+  const auto control = co_await seal::AwaitCoordinator(*plain);
   METASTORE_CO_CHECK(control);
   const absl::Status idle = co_await seal::CheckIdle(*plain, control->pulsar);
   METASTORE_CO_CHECK(idle);

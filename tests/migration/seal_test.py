@@ -162,6 +162,12 @@ class OpenStoreTest(SealCase):
             self.assertIn(cause, self.error(4, "migrate", "seal"))
         self.assertFalse(self.sealed())
 
+    def test_a_store_is_refused_while_its_coordinator_checks_it(self):
+        self.fill_and_move()
+        self.admin.create(self.root + "/.metastore/coordinator", b"{}", ephemeral=True)
+        self.assertIn("still at work", self.error(4, "migrate", "seal"))
+        self.assertFalse(self.sealed())
+
     def test_a_store_that_has_moved_into_the_old_one_stays_open(self):
         self.fill_and_move()
         self.call("--store", self.target, "migrate", "start", "--to", self.url + "/back")
