@@ -52,6 +52,8 @@ subdir('locks')
 subdir('recipes')
 subdir('migration')
 subdir('admin')
+# The command needs no more, so `./dev demo` does not compile the rest.
+command_parts = parts
 subdir('simulator')
 subdir('capi')
 
@@ -75,6 +77,8 @@ metastore_dep = declare_dependency(link_with: metastore_lib, include_directories
 metastore_c_dep = declare_dependency(link_with: metastore_lib, include_directories: public_includes)
 
 # For the command and the tests, which use internal headers too.
+command_dep = declare_dependency(
+  link_with: [entry] + command_parts, include_directories: includes, dependencies: common_deps)
 internal_dep = declare_dependency(
   link_with: [entry] + parts, include_directories: includes, dependencies: common_deps)
 

@@ -7,7 +7,7 @@ cli_flags = have_server ? ['-DMETASTORE_WITH_SERVER'] : []
 metrics_flags = have_server and prometheus_dep.found() ? ['-DMETASTORE_WITH_PROMETHEUS'] : []
 
 # All but main, so that tests can call the parsers.
-cli_dep = declare_dependency(dependencies: [internal_dep, libedit_dep],
+cli_dep = declare_dependency(dependencies: [command_dep, libedit_dep],
   link_with: static_library('cli',
     'backup.cc',
     'arguments.cc', 'bench.cc', 'commands.cc', 'context.cc', 'coordination.cc', 'help.cc', 'info.cc',

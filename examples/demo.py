@@ -95,7 +95,7 @@ def lose_session(url: str, worker: Worker) -> None:
 def demo(cleanup: contextlib.ExitStack) -> bool:
     say("Starting ZooKeeper and an Oxia-protocol server.")
     zookeeper = cleanup.enter_context(servers.start("zookeeper"))
-    oxia = cleanup.enter_context(servers.start("serve"))
+    oxia = cleanup.enter_context(servers.start("serve", data=""))
     source, target = zookeeper.url("demo"), oxia.url("demo")
 
     say(f"Starting three workers on {source}. Each holds a lock and writes.")

@@ -1,13 +1,13 @@
 # Shared by ./dev and .ci/run, which source it from the root of the checkout.
 # shellcheck shell=bash disable=SC2034
 
-build_packages=(
+demo_packages=(
   g++ meson ninja-build pkgconf ccache mold python3
   libabsl-dev libfmt-dev libspdlog-dev nlohmann-json3-dev libxxhash-dev libedit-dev
   libgrpc++-dev libssl-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
-  libzookeeper-st-dev libsasl2-dev libkrb5-dev
-  librocksdb-dev prometheus-cpp-dev libgtest-dev libgmock-dev
+  libzookeeper-st-dev libsasl2-dev libkrb5-dev prometheus-cpp-dev
 )
+build_packages=("${demo_packages[@]}" librocksdb-dev libgtest-dev libgmock-dev)
 server_packages=(zookeeper libslf4j-java)
 test_packages=(
   etcd-server etcd-client openssl python3-kazoo python3-psutil libcurator-recipes-java
@@ -21,26 +21,35 @@ venv=${XDG_CACHE_HOME:-$HOME/.cache}/metastore/venv
 # Debian's own interpreter sees Debian's python3-* packages.
 python=${PYTHON:-/usr/bin/python3}
 
+# Where `./dev package` compiles.
+package_objects=build/packages/source/build/debian
+
 # Lets checkouts in different folders share compiled objects.
 export CCACHE_NOHASHDIR=1 CCACHE_BASEDIR=$PWD
+
+as_root() {
+  if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+apt_install() {
+  as_root env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends --no-remove -o DPkg::Lock::Timeout=300 "$@" >&2
+}
 
 need_packages() {
   if ! command -v apt-get >/dev/null; then
     echo "dev: this is not Debian, so install the equivalents of these yourself: $*" >&2
     return
   fi
-  local package missing=() sudo=()
+  local package missing=()
   for package in "$@"; do
     dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null | grep -qx installed ||
       missing+=("$package")
   done
   ((${#missing[@]} > 0)) || return 0
-  ((EUID == 0)) || sudo=(sudo)
-  echo "dev: installing Debian packages${sudo[*]:+ with sudo}: ${missing[*]}" >&2
-  "${sudo[@]}" apt-get update -qq
-  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
-    apt-get install -y -qq --no-install-recommends --no-remove -o DPkg::Lock::Timeout=300 \
-    "${missing[@]}" >&2
+  echo "dev: installing Debian packages$( ((EUID == 0)) || echo ' with sudo'): ${missing[*]}" >&2
+  as_root apt-get update -qq
+  apt_install "${missing[@]}"
   if [[ " ${missing[*]} " == *" etcd-server "* && -d /run/systemd/system ]]; then
     echo "dev: Debian has started an etcd service, which the tests do not use;" \
       "'systemctl disable --now etcd' stops it" >&2
@@ -102,8 +111,16 @@ configure() {
 # Each target is compiled as one unit, which makes a whole build several times faster.
 unity=(-Dunity=on -Dunity_size=100)
 
+debug=(--buildtype=plain -Dcpp_args=-g1 -Dwerror=true "${unity[@]}")
+
 configure_debug() {
-  configure build/debug --buildtype=plain -Dcpp_args=-g1 -Dwerror=true -Dtests=true "${unity[@]}"
+  configure build/debug "${debug[@]}" -Dtests=true
+}
+
+# It leaves out what the demo does not use. The rest has the flags of the debug build, so that
+# either finds the other's objects in ccache.
+configure_demo() {
+  configure build/demo "${debug[@]}" -Detcd=disabled -Drocksdb=disabled
 }
 
 # configure_release [FOLDER OPTION...]

@@ -54,9 +54,13 @@ def gtest_programs(build: Path) -> list[Program]:
     ]
 
 
-def python_programs() -> list[Program]:
+def python_programs(installed: bool) -> list[Program]:
     files = sorted(str(file.relative_to(ROOT)) for file in ROOT.glob("tests/**/*_test.py"))
-    return [Program(file, [sys.executable, "-m", "tools.unittest_main", file]) for file in files]
+    runner = [sys.executable, "-m", "tools.unittest_main"]
+    # These compile as they go, so they come first and get more time.
+    slow = [file for file in files if file.startswith("tests/installed/")]
+    programs = [Program(file, [*runner, file], timeout=1800) for file in slow if installed]
+    return programs + [Program(file, [*runner, file]) for file in files if file not in slow]
 
 
 def judge(report: str, problem: str | None) -> Outcome:
@@ -166,12 +170,13 @@ def main() -> int:
     parser.add_argument("build", type=Path)
     parser.add_argument("words", nargs="*", help="run only programs whose names contain one")
     parser.add_argument("--no-python", action="store_true")
+    parser.add_argument("--installed", action="store_true", help="also run tests/installed")
     parser.add_argument("--skips", type=Path, help="fail on a skip that this file does not list")
     args = parser.parse_args()
     patterns = allowed_skips(args.skips.read_text()) if args.skips else ["*"]
     build = args.build.resolve()
 
-    programs = gtest_programs(build) + ([] if args.no_python else python_programs())
+    programs = gtest_programs(build) + ([] if args.no_python else python_programs(args.installed))
     programs = [each for each in programs if any(w in each.name for w in args.words or [""])]
     if not programs:
         parser.error("no test program has such a name")
