@@ -11,6 +11,7 @@ constexpr Option kIfAbsent = {"if-absent", "", "only if there is no record"};
 constexpr Option kTo = {.name = "to", .value = "URL", .help = "the target", .required = true};
 constexpr Option kReuseTarget = {"reuse-target", "",
                                  "use a target whose dead coordinator cannot be shut out"};
+constexpr Option kReplace = {"replace", "", "go back into a store that this one has come from"};
 constexpr Option kDropAcls = {"drop-acls", "", "copy records although their ACLs are lost"};
 constexpr Option kMaxPause = {"max-pause", "DURATION",
                               "fail if writes pause for this long (default 10s)"};
@@ -278,7 +279,7 @@ std::vector<Command> MigrationCommands() {
        .operands = "",
        .run = MigratePlan,
        .summary = "say go or no-go, pausing nobody",
-       .options = {kTo, kMaxPause, kExclude, kReuseTarget, kDropAcls, kDropPlacement,
+       .options = {kTo, kReplace, kMaxPause, kExclude, kReuseTarget, kDropAcls, kDropPlacement,
                    kLargeCounters, kIgnoreOuterRoots, kDropCapability},
        .examples = {"--store zk://zk1/prod migrate plan --to oxia://db1/prod"}},
       {.name = "migrate start",
@@ -287,6 +288,7 @@ std::vector<Command> MigrationCommands() {
        .summary = "move the store and its running clients",
        .details = "Runs to the end. Ctrl-C aborts it, and clients go on with the source.",
        .options = {kTo,
+                   kReplace,
                    kMaxPause,
                    {"rehearse", "", "do everything but the commit, the pause included"},
                    {"offline", "", "copy everything during the pause"},
@@ -298,7 +300,8 @@ std::vector<Command> MigrationCommands() {
                    kIgnoreOuterRoots,
                    kDropCapability},
        .examples = {"--store zk://zk1/prod migrate start --to oxia://db1/prod --rehearse",
-                    "--store zk://zk1/prod migrate start --to oxia://db1/prod"}},
+                    "--store zk://zk1/prod migrate start --to oxia://db1/prod",
+                    "--store oxia://db1/prod migrate start --to zk://zk1/prod --replace"}},
       {.name = "migrate status",
        .operands = "",
        .run = MigrateStatus,

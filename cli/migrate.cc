@@ -5,6 +5,7 @@
 
 #include "cli/context.h"
 #include "cli/progress.h"
+#include "cli/reports.h"
 #include "core/text.h"
 
 namespace metastore::cli {
@@ -23,6 +24,7 @@ MigrationOptions OptionsFrom(const Arguments& arguments, const ProgressScope& sc
   options.rehearse = arguments.Has("rehearse");
   options.offline = arguments.Has("offline");
   options.reuse_target = arguments.Has("reuse-target");
+  options.replace = arguments.Has("replace");
   options.drop_acls = arguments.Has("drop-acls");
   options.exclude = arguments.Texts("exclude");
   options.drop_placement = arguments.Has("drop-placement");
@@ -47,20 +49,44 @@ std::string Cut(const std::vector<std::string>& paths) {
   return "  only the first 1,000 are listed; there may be more\n";
 }
 
+std::string DescribeRun(const MigrationRun& run) {
+  const bool rehearsed = run.phase == MigrationPhase::kNotStarted && run.ended;
+  return fmt::format("{} to {}: {}, from {} to {}, by {}", FormatTime(run.started),
+                     run.ended ? FormatTime(*run.ended) : "(no end)",
+                     rehearsed ? "rehearsed" : Name(run.phase), run.source, run.target, run.by);
+}
+
+Json RunAsJson(const MigrationRun& run) {
+  return Json::Object()
+      .Set("source", run.source)
+      .Set("target", run.target)
+      .Set("by", run.by)
+      .Set("started", FormatTime(run.started))
+      .Set("ended", run.ended ? Json(FormatTime(*run.ended)) : Json())
+      .Set("phase", Name(run.phase));
+}
+
 void PrintStatus(const Context& context, const MigrationStatus& status) {
   std::string text = fmt::format("phase: {}\n", Name(status.phase));
   if (!status.target.empty()) text += Lines({status.target}, "target: ");
   if (status.running) text += "a coordinator is at work\n";
   if (status.sealed) text += "the store is sealed\n";
   if (!status.reason.empty()) text += Lines({status.reason}, "reason: ");
+  Json history = Json::Array();
+  std::vector<std::string> runs;
+  for (const MigrationRun& run : status.history) {
+    history.Append(RunAsJson(run));
+    runs.push_back(DescribeRun(run));
+  }
   context.Print(Json::Object()
                     .Set("phase", Name(status.phase))
                     .Set("target", status.target)
                     .Set("waiting_for", Json::Array(status.waiting_for))
                     .Set("running", status.running)
                     .Set("sealed", status.sealed)
-                    .Set("reason", status.reason),
-                text + Section("waiting for", status.waiting_for));
+                    .Set("reason", status.reason)
+                    .Set("history", std::move(history)),
+                text + Section("waiting for", status.waiting_for) + Section("history", runs));
 }
 
 MigrationReport Migrate(const Context& context, const Arguments& arguments) {

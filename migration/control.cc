@@ -27,6 +27,7 @@ namespace {
 
 constexpr int kFormat = 1;
 constexpr std::array<std::string_view, 3> kStateNames = {"vacant", "proposed", "active"};
+constexpr std::array<std::string_view, 3> kContentsNames = {"outdated", "copy", "nothing"};
 constexpr int kMostSwaps = 10;
 constexpr std::int64_t kLongestPauseMs = 24 * 3'600'000;
 
@@ -81,6 +82,21 @@ absl::StatusOr<T> ParseRecord(const std::optional<Record>& record, std::string_v
                   url.ToString(), path, MessageOf(parsed.status())));
 }
 
+Marker Activated(Marker marker, std::uint32_t epoch) {
+  marker.state = Marker::State::kActive;
+  marker.epoch = epoch;
+  marker.writer = 0;
+  marker.replacing.reset();
+  return marker;
+}
+
+// Only a coordinator creates a flag, since a client's login might keep the record to itself.
+bool LacksHistory(const Control& target, const Marker& committed) {
+  return target.flag_record && !target.claim && !target.flag.pending() &&
+         !committed.attempt.empty() && target.marker.attempt == committed.attempt &&
+         target.flag.history.epoch < committed.history.epoch;
+}
+
 }  // namespace
 
 bool IsData(std::string_view path) { return !IsPrivate(path) && !IsWithin(path, kPulsarRoot); }
@@ -101,6 +117,7 @@ absl::StatusOr<Flag> Flag::Parse(std::string_view text) {
   flag.copy_early = (*json)["copyEarly"].AsBool().value_or(false);
   flag.minds_acls = (*json)["mindsAcls"].AsBool().value_or(false);
   flag.keeps_lists = (*json)["keepsLists"].AsBool().value_or(false);
+  flag.history = History::Of(*json);
   flag.epoch = (*json)["epoch"].AsInteger().value_or(0);
   flag.max_pause = milliseconds(
       std::clamp<std::int64_t>((*json)["maxPauseMs"].AsInteger().value_or(0), 0, kLongestPauseMs));
@@ -126,6 +143,7 @@ std::string Flag::Serialize() const {
   if (minds_acls) json.Set("mindsAcls", true);
   if (keeps_lists) json.Set("keepsLists", true);
   if (!reason.empty()) json.Set("reason", reason);
+  history.AddTo(json);
   return json.Dump();
 }
 
@@ -141,6 +159,14 @@ absl::StatusOr<Marker> Marker::Parse(std::string_view text) {
   marker.epoch = (*json)["epoch"].AsInteger().value_or(0);
   marker.source_epoch = (*json)["sourceEpoch"].AsInteger().value_or(0);
   marker.writer = ParseNumber<SessionId>(Text(*json, "writer"), 16).value_or(0);
+  const Json& replacing = (*json)["replacing"];
+  if (replacing.is_null()) return marker;
+  const auto contents = Lookup<Replacement::Contents>(kContentsNames, Text(replacing, "contents"));
+  if (!contents) return Corrupt("it does not say what the store contains");
+  marker.attempt = Text(replacing, "attempt");
+  marker.replacing.emplace().contents = *contents;
+  marker.replacing->spared = Texts(replacing, "spared");
+  marker.replacing->sealed = replacing["sealed"].AsBool().value_or(false);
   return marker;
 }
 
@@ -148,7 +174,14 @@ std::string Marker::Serialize() const {
   Json json = Json::Object().Set("format", kFormat);
   json.Set("state", kStateNames.at(static_cast<int>(state))).Set("epoch", epoch);
   if (writer != 0) json.Set("writer", fmt::format("{:016x}", writer));
-  return json.Set("source", source).Set("sourceEpoch", source_epoch).Set("attempt", attempt).Dump();
+  json.Set("source", source).Set("sourceEpoch", source_epoch);
+  if (!replacing) return json.Set("attempt", attempt).Dump();
+  // Release 0.1.0 must not recognize this attempt. It would undo it by deleting what is spared too,
+  // or put the store in service while that still forwards.
+  Json fields = Json::Object().Set("attempt", attempt);
+  fields.Set("contents", kContentsNames.at(static_cast<int>(replacing->contents)));
+  fields.Set("spared", Json::Array(replacing->spared)).Set("sealed", replacing->sealed);
+  return json.Set("attempt", "replacing").Set("replacing", std::move(fields)).Dump();
 }
 
 Future<Control> ReadControl(std::shared_ptr<Session> session) {
@@ -169,6 +202,13 @@ Future<Control> ReadControl(std::shared_ptr<Session> session) {
   }
   control.marker_record = std::move((*records)[3]);
   auto marker = ParseRecord<Marker>(control.marker_record, kMarkerPath, session->url());
+  // These reads are no snapshot, and the marker's may be from before a whole move back.
+  if (marker.ok() && marker->epoch < control.flag.history.epoch) {
+    auto later = co_await retrying::Read(session, kMarkerPath);
+    METASTORE_CO_CHECK(later);
+    control.marker_record = *std::move(later);
+    marker = ParseRecord<Marker>(control.marker_record, kMarkerPath, session->url());
+  }
   METASTORE_CO_CHECK(marker);
   control.marker = *std::move(marker);
   control.claim = std::move((*records)[4]);
@@ -203,6 +243,7 @@ Future<Control> FailAttempt(std::shared_ptr<Session> source, std::string attempt
     if (!flag.ours() || flag.attempt != attempt || !flag.pending()) co_return control;
     flag.phase = MigrationPhase::kFailed;
     flag.reason = reason.substr(0, 4000);
+    flag.history.Note(attempt, flag.phase);
     Write write = Write::Put(control->flag_path, flag.Serialize());
     auto failed = co_await Swap(source, control->flag_record, std::move(write));
     if (ErrorOf(failed) == Error::kBadVersion) continue;
@@ -212,23 +253,47 @@ Future<Control> FailAttempt(std::shared_ptr<Session> source, std::string attempt
   }
 }
 
+bool Supersedes(const Marker& committed, const Control& control) {
+  // The marker shows that the commit filled this very store. A later move out has a higher epoch.
+  return control.flag.phase == MigrationPhase::kCompleted && control.flag.ours() &&
+         control.flag.epoch < committed.epoch && !committed.attempt.empty() &&
+         control.marker.attempt == committed.attempt;
+}
+
+std::optional<Marker> CommitShownIn(const Control& control) {
+  const History& history = control.flag.history;
+  const Marker& marker = control.marker;
+  if (marker.state != Marker::State::kProposed || history.moves.empty() ||
+      history.moves.back() != marker.attempt ||
+      history.epoch <= std::max(marker.epoch, marker.source_epoch)) {
+    return std::nullopt;
+  }
+  return Activated(marker, history.epoch);
+}
+
 Future<void> Activate(std::shared_ptr<Session> target, Marker committed) {
   while (true) {
-    const auto record = co_await retrying::Read(target, kMarkerPath);
-    METASTORE_CO_CHECK(record);
-    const auto present = ParseRecord<Marker>(*record, kMarkerPath, target->url());
-    METASTORE_CO_CHECK(present);
-    const bool proposed = present->state == Marker::State::kProposed;
-    if (proposed ? present->attempt != committed.attempt : present->epoch >= committed.epoch) {
+    const auto control = co_await ReadControl(target);
+    METASTORE_CO_CHECK(control);
+    const bool forwards = control->flag.phase == MigrationPhase::kCompleted;
+    if (forwards && !Supersedes(committed, *control)) co_return absl::OkStatus();
+    // Everyone writes the same bytes for one commit, so that no one meets a conflict.
+    if (forwards || LacksHistory(*control, committed)) {
+      Flag flag = forwards ? Flag() : control->flag;
+      flag.history = committed.history;
+      Write write = Write::Put(control->flag_path, flag.Serialize());
+      const auto written = co_await Swap(target, control->flag_record, std::move(write));
+      if (forwards && ErrorOf(written) == Error::kBadVersion) continue;
+      if (forwards) METASTORE_CO_CHECK(written);
+    }
+    const Marker& present = control->marker;
+    const bool proposed = present.state == Marker::State::kProposed;
+    if (proposed ? present.attempt != committed.attempt : present.epoch >= committed.epoch) {
       co_return absl::OkStatus();
     }
-    // Everyone writes the same bytes for one proposal, so that no one meets a conflict.
-    Marker active = proposed ? *present : committed;
-    active.state = Marker::State::kActive;
-    active.writer = 0;
-    if (proposed) active.epoch = committed.epoch;
+    const Marker active = Activated(proposed ? present : committed, committed.epoch);
     Write write = Write::Put(kMarkerPath, active.Serialize());
-    const auto written = co_await Swap(target, *record, std::move(write));
+    const auto written = co_await Swap(target, control->marker_record, std::move(write));
     if (ErrorOf(written) != Error::kBadVersion) co_return written.status();
   }
 }
@@ -239,6 +304,8 @@ Marker MarkerFor(const Flag& flag, const Url& source, std::uint32_t source_epoch
   marker.attempt = flag.attempt;
   marker.source_epoch = source_epoch;
   marker.epoch = flag.ours() ? flag.epoch : std::min(source_epoch + 1, kMaxEpoch);
+  marker.history = flag.history;
+  marker.history.Arrive(flag.attempt, marker.epoch);
   return marker;
 }
 

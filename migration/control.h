@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/retrying.h"
+#include "migration/history.h"
 
 namespace metastore::internal {
 
@@ -57,6 +58,25 @@ struct Flag {
   bool minds_acls = false;
   // Copies get their originals' access lists, and each client is to compare its logins.
   bool keeps_lists = false;
+  History history;
+};
+
+// In the marker of a store that has moved, from the first attempt to move back into it until one
+// commits.
+struct Replacement {
+  enum class Contents {
+    kOutdated,  // the records that it had when it moved, or some of them
+    kCopy,      // outside `spared`, what an attempt has copied
+    kNothing,   // that copy has been deleted again
+  };
+
+  Replacement() = default;
+
+  Contents contents = Contents::kOutdated;
+  // What the attempt that made the copy has excluded.
+  std::vector<std::string> spared;
+  // A seal was lifted for the attempt, and is owed if that fails.
+  bool sealed = false;
 };
 
 // In the target: whose data this is. It is never deleted, since writes are guarded on its version.
@@ -81,6 +101,9 @@ struct Marker {
   // In a proposal to a store with Traits::fences, the session that may fill or empty it. 0 if the
   // proposal is that of release 0.1.0, which does not fence its writes.
   SessionId writer = 0;
+  std::optional<Replacement> replacing;
+  // Not stored in the marker. MarkerFor sets it, for Activate to put into the target's flag.
+  History history;
 };
 
 // One store's control records, read fresh.
@@ -115,7 +138,15 @@ Future<Record> Swap(std::shared_ptr<Session> session, std::optional<Record> seen
 Future<Control> FailAttempt(std::shared_ptr<Session> source, std::string attempt,
                             std::string reason);
 
-// Puts the target of a committed migration in service, unless someone has already.
+// Whether `control` has a flag that still forwards, although `committed` has since moved the data
+// back into that store.
+bool Supersedes(const Marker& committed, const Control& control);
+
+// The marker that a store must have, if its own flag shows that its proposal has committed.
+std::optional<Marker> CommitShownIn(const Control& control);
+
+// Puts the target of a committed migration in service, unless someone has already. It first gives
+// the target's flag the history, and after a move back, so ends the forwarding.
 Future<void> Activate(std::shared_ptr<Session> target, Marker committed);
 
 // The marker that the target of `flag` has once the migration commits.

@@ -28,6 +28,10 @@ std::vector<Url> RootsAround(Url url) {
   return roots;
 }
 
+std::string NoticeOf(std::string_view inner_root) {
+  return fmt::format("{}/{:016x}", kNoticesPath, KeyOf(inner_root));
+}
+
 // The control records of another root, by their paths from the top of the tree.
 struct OtherRoot {
   OtherRoot() = default;
@@ -78,6 +82,16 @@ std::int64_t FilledAt(const std::optional<Record>& record) {
   return marker.ok() && marker->state != Marker::State::kVacant ? record->stat.revision : 0;
 }
 
+// Whether a move back into the root of this marker is filling `inner_root`, a path below it. Such a
+// root has a new marker long before it is in service.
+bool IsBeingFilled(const std::optional<Record>& record, std::string_view inner_root) {
+  if (!record) return false;
+  const absl::StatusOr<Marker> marker = Marker::Parse(record->value);
+  return marker.ok() && marker->replacing &&
+         marker->replacing->contents == Replacement::Contents::kCopy &&
+         Exclusions(marker->replacing->spared).Find(inner_root) == nullptr;
+}
+
 }  // namespace
 
 std::optional<std::string_view> InnerRootOf(std::string_view path) {
@@ -111,8 +125,8 @@ Future<void> MovedSubtrees::ReadOuter(std::shared_ptr<Session> session, Control 
   std::vector<Future<OtherRoot>> reads;
   reads.reserve(roots.size());
   for (const Url& root : roots) reads.push_back(ReadOtherRoot(session, root));
-  // The way back leads to a fresh root inside the store that has moved. Such a root is in service
-  // again, and can be told by a marker that is newer than the flag.
+  // A later move can lead to a fresh root inside the store that has moved. Such a root is in
+  // service again, and can be told by a marker that is newer than the flag.
   std::int64_t filled_at = FilledAt(control.marker_record);
   const auto told = co_await retrying::Read(session, kOuterFlagPath);
   METASTORE_CO_CHECK(told);
@@ -120,7 +134,8 @@ Future<void> MovedSubtrees::ReadOuter(std::shared_ptr<Session> session, Control 
     Future<OtherRoot> reading = std::move(reads[i]);
     const auto other = co_await reading;
     METASTORE_CO_CHECK(other);
-    if (other->flag && other->flag_revision > filled_at) Add(roots[i], *other->flag);
+    const bool filling = IsBeingFilled(other->marker, own_root_.substr(roots[i].path.size()));
+    if (other->flag && (filling || other->flag_revision > filled_at)) Add(roots[i], *other->flag);
     filled_at = std::max(filled_at, FilledAt(other->marker));
   }
   if (*told && (*told)->stat.revision > filled_at) {
@@ -204,10 +219,12 @@ Future<void> OuterRoots::NotifyOne(std::shared_ptr<Operator> op, Url root) {
   METASTORE_CO_CHECK(session);
   sessions_.push_back(*session);
   const std::string path = op->source().path.substr(root.path.size());
-  Write write = Write::Put(fmt::format("{}/{:016x}", kNoticesPath, KeyOf(path)),
+  Write write = Write::Put(NoticeOf(path),
                            Json::Object().Set("format", kNoticeFormat).Set("path", path).Dump());
-  // If it exists it has this value, which Swap takes for success.
-  const auto written = co_await Swap(*session, std::nullopt, write);
+  // Even if it exists, since its new version is what stops a slow WithdrawNotices.
+  Future<Written> writing =
+      retrying::Repeat(*session, [&] { return retrying::Commit(*session, write); });
+  const auto written = co_await writing;
   co_return written.ok() ? absl::OkStatus() : Annotate(written.status(), root.ToString());
 }
 
@@ -235,13 +252,39 @@ Future<void> OuterRoots::Close() {
   return AllOf(std::move(closing));
 }
 
-Future<void> TellInnerRoots(std::shared_ptr<Session> source, InnerEpochs roots, Flag committed) {
+Future<void> TellInnerRoots(std::shared_ptr<Session> source, InnerEpochs roots, Flag committed,
+                            std::optional<Guard> guard) {
   if (!source->traits().nested_roots) co_return absl::OkStatus();
   committed.excluded.clear();
+  committed.history = History();
   for (const auto& root : roots) {
     Write write = Write::Put(root.first + kOuterFlagPath, committed.Serialize());
+    write.guard = guard;
     const auto written = co_await retrying::Commit(source, write);
     METASTORE_CO_CHECK(written);
+  }
+  co_return absl::OkStatus();
+}
+
+// A coordinator claims the store and then writes its notice. So if there is no claim after the
+// notice was read, any notice that a later move needs has another version.
+Future<void> WithdrawNotices(std::shared_ptr<Operator> op, std::shared_ptr<Session> store) {
+  if (!store->traits().nested_roots) co_return absl::OkStatus();
+  const std::vector<Url> roots = RootsAround(store->url());
+  for (const Url& root : roots) {
+    const auto outer = co_await op->Dial(root, /*read_only=*/false, /*tries=*/1);
+    if (!outer.ok()) continue;
+    const SessionScope scope(*outer);
+    const std::string path = store->url().path.substr(root.path.size());
+    Write write = Write::Delete(NoticeOf(path));
+    const auto notice = co_await retrying::Read(*outer, write.path);
+    if (!notice.ok() || !*notice) continue;
+    const auto control = co_await ReadControl(store);
+    METASTORE_CO_CHECK(control);
+    if (control->claim || !control->flag_record || control->flag.ours()) break;
+    write.if_version = (*notice)->stat.version;
+    write.guard = Guard{path + control->flag_path, control->flag_record->stat.version};
+    (void)co_await retrying::Commit(*outer, write);
   }
   co_return absl::OkStatus();
 }

@@ -42,6 +42,7 @@ class MovedSubtrees {
   absl::Status Admit(std::string_view path) const;
   // Whether one of the moves may yet fail, so that it is worth reading again.
   bool undecided() const { return undecided_; }
+  bool empty() const { return subtrees_.empty(); }
 
  private:
   struct Subtree;
@@ -74,7 +75,11 @@ class OuterRoots {
 using InnerEpochs = std::map<std::string, std::uint32_t>;
 
 // Leaves a copy of the committed flag in each inner root, for clients whose login ends there.
-Future<void> TellInnerRoots(std::shared_ptr<Session> source, InnerEpochs roots, Flag committed);
+Future<void> TellInnerRoots(std::shared_ptr<Session> source, InnerEpochs roots, Flag committed,
+                            std::optional<Guard> guard = std::nullopt);
+
+// Deletes the notices of `store` at the roots around it, if it is in service and no move has begun.
+Future<void> WithdrawNotices(std::shared_ptr<Operator> op, std::shared_ptr<Session> store);
 
 // Gives each inner root a marker in the target, so that its fencing tokens rise as well.
 Future<void> RaiseInnerEpochs(std::shared_ptr<Session> target, InnerEpochs roots,

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "core/async.h"
+#include "core/wall_clock.h"
 
 namespace metastore::internal::sim {
 
@@ -29,7 +30,7 @@ struct RunState {
 
 class Scheduler;
 
-class VirtualLoop final : public internal::OwnLoop {
+class VirtualLoop final : public internal::OwnLoop, public internal::VirtualClock {
  public:
   // `state` is null for the simulator's own loops, whose tasks have no Executor::Current.
   VirtualLoop(Scheduler& scheduler, RunState* state) : scheduler_(&scheduler), state_(state) {}

@@ -26,6 +26,7 @@
 #include "migration/client/participant.h"
 #include "migration/client/source_watcher.h"
 #include "migration/client/unregistered.h"
+#include "migration/operator/operator.h"
 #include "migration/raise.h"
 #include "migration/roots.h"
 #include "migration/versions.h"
@@ -35,13 +36,19 @@ namespace {
 
 constexpr Duration kRoomCheckInterval = std::chrono::seconds(1);
 constexpr Duration kOtherRootsPoll = milliseconds(200);
+constexpr Duration kMovedRootsPoll = std::chrono::seconds(2);
 
-Future<void> ConfirmNotMoved(std::shared_ptr<Session> session) {
+// `known` is the marker by which calls go to this session.
+Future<void> ConfirmNotMoved(std::shared_ptr<Session> session, Marker known) {
   const auto control = co_await ReadControl(session);
   if (ErrorOf(control) == Error::kCorrupt) co_return absl::OkStatus();
   METASTORE_CO_CHECK(control);
-  if (control->flag.phase != MigrationPhase::kCompleted) co_return absl::OkStatus();
-  co_return MakeError(Error::kUnavailable, "the store has moved to " + control->flag.target);
+  if (control->flag.phase == MigrationPhase::kCompleted && !Supersedes(known, *control)) {
+    co_return MakeError(Error::kUnavailable, "the store has moved to " + control->flag.target);
+  }
+  const Marker present = CommitShownIn(*control).value_or(control->marker);
+  if (present.epoch <= known.epoch || present.attempt == known.attempt) co_return absl::OkStatus();
+  co_return MakeError(Error::kUnavailable, "the store has moved away and back");
 }
 
 // Makes this session's entry among Pulsar's participants, which is whom Pulsar's coordinator waits
@@ -88,10 +95,17 @@ class DualStore final : public Reconnector {
   void Wake() { wake_.Notify(); }
 
   void NoteUrl() {
-    hops_.push_back(url());
-    std::erase(via_, url().ToString());
+    // After a move back, the stores that came after this one are no longer on the way to it.
+    const auto is_this = [this](const std::string& text) {
+      const absl::StatusOr<Url> passed = Url::Parse(text);
+      return passed.ok() && ShareServers(*passed, url()) && passed->path == url().path;
+    };
+    const auto earlier = std::ranges::find_if(via_, is_this);
+    const bool came_back = earlier != via_.end();
+    via_.erase(earlier, via_.end());
     via_.push_back(url().ToString());
     core()->client().member.Set("via", Json::Array(via_));
+    if (came_back && current_) session()->UpdateMemberRecord("via", Json::Array(via_)).Detach();
   }
 
   Future<void> Open(std::shared_ptr<Session> session) override {
@@ -122,8 +136,13 @@ class DualStore final : public Reconnector {
       const absl::Status activated = co_await Activate(store->session, *committed_marker_);
       if (ErrorOf(activated) != Error::kCorrupt) METASTORE_CO_CHECK(activated);
     }
-    const auto control = co_await ReadControl(store->session);
+    auto control = co_await ReadControl(store->session);
     if (store != current_) co_return absl::OkStatus();
+    if (control.ok() && LearnOfCommit(*control)) co_return absl::OkStatus();
+    // A client without a member record cannot end the forwarding, so it ignores that flag.
+    if (control.ok() && committed_marker_ && Supersedes(*committed_marker_, *control)) {
+      control->flag = Flag();
+    }
     // A store that only forwards need not have what the options require.
     const bool forwards = control.ok() && control->flag.phase == MigrationPhase::kCompleted;
     if (!forwards && (control.ok() || ErrorOf(control) == Error::kCorrupt)) {
@@ -142,7 +161,7 @@ class DualStore final : public Reconnector {
     if (action == Action::kMoveToTarget) {
       co_return Move(control->flag, MarkerFor(control->flag, url(), control->marker.epoch));
     }
-    hops_.assign(1, url());
+    hops_.clear();
     auto facts = co_await known_.Inspect(store->session);
     if (store != current_) co_return absl::OkStatus();
     METASTORE_CO_CHECK(facts);
@@ -153,18 +172,29 @@ class DualStore final : public Reconnector {
     if (action == Action::kPauseForRaise) co_return co_await PauseForRaise(*control);
     if (action == Action::kAwaitCommit) co_return co_await AwaitCommit(marker);
 
-    if (!read_only() && (moved_subtrees_of_.lock() != store || moved_subtrees_->undecided())) {
+    if (!read_only() && (moved_subtrees_of_.lock() != store || !moved_subtrees_->empty())) {
       auto moved = co_await MovedSubtrees::Read(store->session, *control);
       if (store != current_) co_return absl::OkStatus();
       if (ErrorOf(moved) == Error::kCorrupt) co_return co_await ServeReadsOnly(moved.status());
       METASTORE_CO_CHECK(moved);
       *moved_subtrees_ = *std::move(moved);
       moved_subtrees_of_ = store;
-      // No watch reaches the flag of another root.
-      if (moved_subtrees_->undecided()) recheck_.After(kOtherRootsPoll, Callback());
+      // No watch reaches the flag of another root, whose move may yet fail or be reversed.
+      if (!moved_subtrees_->empty()) {
+        recheck_.After(moved_subtrees_->undecided() ? kOtherRootsPoll : kMovedRootsPoll,
+                       Callback());
+      }
     }
     // Time has passed, and the participant may have failed meanwhile.
     co_return co_await FollowFlag(Decide(*control, marker), *control, marker);
+  }
+
+  // Whether the store's own flag shows a commit that this client did not know of.
+  bool LearnOfCommit(const Control& control) {
+    std::optional<Marker> shown = CommitShownIn(control);
+    if (!shown || (committed_marker_ && committed_marker_->attempt == shown->attempt)) return false;
+    committed_marker_ = std::move(shown);
+    return true;
   }
 
   // A session that will serve no calls is ended, so that no coordinator waits for it.
@@ -282,7 +312,8 @@ class DualStore final : public Reconnector {
   // ephemeral records, it takes over the tenure, and locks stay held. Otherwise the tenure ends.
   absl::Status Move(const Flag& flag, const Marker& committed) {
     absl::StatusOr<Url> target = Url::Parse(flag.target);
-    if (target.ok() && std::count(hops_.begin(), hops_.end(), *target) != 0) {
+    // A move back may overtake this client, and so lead it through a store for a second time.
+    if (target.ok() && std::ranges::count(hops_, url()) == 2) {
       target = MakeError(Error::kCorrupt, "the stores forward to each other in a circle");
     }
     const std::string news = fmt::format("{} has moved to {}", url().ToString(), flag.target);
@@ -304,6 +335,7 @@ class DualStore final : public Reconnector {
     if (!target.ok()) return Annotate(target.status(), news);
 
     core()->log().Info(news);
+    hops_.push_back(url());
     Redirect(*std::move(target));
     NoteUrl();
     known_ = KnownStore(core());
@@ -336,7 +368,7 @@ class DualStore final : public Reconnector {
     route.epoch = marker.epoch;
     route.translate = std::bind_front(&VersionTable::Translate,
                                       std::make_shared<VersionTable>(session(), marker));
-    route.confirm = std::bind_front(ConfirmNotMoved, session());
+    route.confirm = std::bind_front(ConfirmNotMoved, session(), marker);
     route.admit = std::bind_front(&MovedSubtrees::Admit, moved_subtrees_);
     if (!session()->full().ok()) route.apply = std::bind_front(ApplyUnregistered, session());
     Attach(std::move(route));
@@ -435,7 +467,7 @@ class DualStore final : public Reconnector {
   std::shared_ptr<WatchedSession> current_;
   // Every URL that led to the present one. The member record lists them, for `migrate retire`.
   std::vector<std::string> via_;
-  // The URLs passed since the last store that was in service, to notice forwarding in a circle.
+  // The URLs left since the last store that was in service, to notice forwarding in a circle.
   std::vector<Url> hops_;
   // The marker that the store must have, by a commit that this client has seen.
   std::optional<Marker> committed_marker_;

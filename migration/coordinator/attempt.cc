@@ -7,6 +7,7 @@
 #include <array>
 
 #include "core/text.h"
+#include "core/wall_clock.h"
 #include "migration/coordinator/recovery.h"
 
 namespace metastore::internal {
@@ -29,6 +30,7 @@ Attempt::Attempt(std::shared_ptr<Operator> op, Url target, MigrationOptions opti
     : op_(std::move(op)),
       target_url_(std::move(target)),
       options_(std::move(options)),
+      started_(TimeOfDay(op_->loop())),
       wake_(op_->loop()),
       watchdog_(op_->loop()),
       stall_(op_->loop()) {}
@@ -138,7 +140,37 @@ Future<void> Attempt::SetFlag(Flag flag) {
 
 Future<void> Attempt::SetPhase(MigrationPhase phase) {
   flag_.phase = phase;
+  const bool ends = phase == MigrationPhase::kCompleted;
+  flag_.history.Note(flag_.attempt, phase,
+                     ends ? std::optional(TimeOfDay(op_->loop())) : std::nullopt);
   return stopped_.ok() ? SetFlag(flag_) : Future<void>::Ready(stopped_);
+}
+
+void Attempt::BeginHistory() {
+  flag_.history = control_.flag.history;
+  // Release 0.1.0 leaves only the marker to say where the data has come from.
+  flag_.history.Arrive(control_.marker.attempt, control_.marker.epoch);
+  if (only_plans_) return;
+  History::Run run;
+  run.attempt = flag_.attempt;
+  run.source = op_->source().ToString();
+  run.target = flag_.target;
+  run.by = fmt::format("{}, {}", UserName(), LabelOf(source_->member().Dump()));
+  run.started = started_;
+  flag_.history.Begin(std::move(run));
+}
+
+// Whoever has failed the attempt wrote no end, and a client of release 0.1.0 drops the history.
+Future<void> Attempt::RecordFailure(Control failed) {
+  Flag& flag = failed.flag;
+  if (flag.attempt != flag_.attempt || flag.phase != MigrationPhase::kFailed) {
+    co_return absl::OkStatus();
+  }
+  flag.history = flag_.history;
+  flag.history.Note(flag.attempt, flag.phase, TimeOfDay(op_->loop()));
+  Write write = Write::Put(failed.flag_path, flag.Serialize());
+  const auto written = co_await Swap(source_, failed.flag_record, write);
+  co_return written.status();
 }
 
 // The claim goes last, and before the caller hears, so that the next attempt can start at once.

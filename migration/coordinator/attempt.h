@@ -9,6 +9,7 @@
 
 #include "migration/coordinator/blockers.h"
 #include "migration/coordinator/copier.h"
+#include "migration/coordinator/old_store.h"
 #include "migration/coordinator/survey.h"
 #include "migration/operator/operator.h"
 
@@ -30,6 +31,23 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
     kCommitSent,
   };
 
+  // With MigrationOptions::replace, once the target is known to be an ancestor of the source.
+  struct WayBack {
+    WayBack() = default;
+
+    // The attempt that moved the data out of the target, and what it copied.
+    std::string left_by;
+    CopiedRecords copied;
+    // What that attempt excluded, and those of the names that the operator has not excluded now.
+    std::vector<std::string> left_there;
+    std::vector<std::string> must_be_absent;
+    // From the plan until the target has been cleared.
+    std::optional<OldStore> old_store;
+    // A plan leaves a seal as it is. A migration lifts it, and owes it unless it commits.
+    bool sealed = false;
+    bool owes_seal = false;
+  };
+
   void Reach(Stage next);
   Time Now() const { return op_->loop().Now(); }
 
@@ -44,6 +62,8 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   Future<std::vector<std::string>> AwaitAnswers(Time deadline);
   Future<void> SetFlag(Flag flag);
   Future<void> SetPhase(MigrationPhase phase);
+  void BeginHistory();
+  Future<void> RecordFailure(Control failed);
   Future<void> Leave();
 
   // The checks that a plan and a migration share: planning.cc.
@@ -65,6 +85,7 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   MigrationReport Report(MigrationPhase phase) const;
   Future<void> Copy();
   Future<void> Propose();
+  Future<void> CreateTargetFlag();
   Future<void> ConfirmEmpty();
   Future<void> CatchUp();
   Future<void> AskForEarlyCopies();
@@ -80,9 +101,19 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   Future<void> Undo(absl::Status cause);
   Future<Control> FailOnNewSession(std::string reason);
 
+  // A move back into a store that the data has come from: way_back.cc.
+  Future<void> ExamineAncestry();
+  Future<std::vector<std::string>> InheritExclusions(Exclusions chosen);
+  Future<void> ExamineOldStore();
+  Future<void> ExamineOldLists(std::vector<std::string> paths);
+  Future<std::vector<std::string>> LateBlockersOfWayBack();
+  Future<void> ClearOldStore();
+
   const std::shared_ptr<Operator> op_;
   const Url target_url_;
   const MigrationOptions options_;
+  const std::chrono::system_clock::time_point started_;
+  bool only_plans_ = false;
   Signal wake_;
   Timer watchdog_;
   Timer stall_;
@@ -103,6 +134,7 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   Demands demands_;
   InnerEpochs inner_roots_;
   Attendance attendance_;
+  std::optional<WayBack> way_back_;
 
   Stage stage_ = Stage::kExamining;
   Flag flag_;

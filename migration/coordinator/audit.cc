@@ -5,6 +5,7 @@
 
 #include "core/path.h"
 #include "migration/acls/comparison.h"
+#include "migration/coordinator/old_store.h"
 #include "migration/pulsar/pulsar.h"
 #include "migration/roots.h"
 #include "migration/versions.h"
@@ -65,8 +66,10 @@ Future<std::vector<std::string>> LeftBehind(Audit audit) {
   };
   const auto was_copied = [&](const Entry& entry) {
     const Stat& stat = entry.record.stat;
-    // Pulsar's coordinator leaves no table, but its source numbers all writes in one order.
-    if (!copied.ok()) return stat.revision <= control.flag_record->stat.revision;
+    // Pulsar's coordinator leaves no table, and a move back into the target deletes it.
+    if (!copied.ok()) {
+      return !IsLater(stat, control.flag_record->stat, audit.source->traits()).value_or(true);
+    }
     const auto lineage = copied->extract(KeyOf(entry.path));
     return lineage && (stat.ephemeral || lineage.mapped().source_revision == stat.revision);
   };

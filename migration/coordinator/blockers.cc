@@ -94,9 +94,15 @@ std::string InOneLine(const std::vector<std::string>& items) {
   return text;
 }
 
-std::string OverlapBlocker(const Url& source, const Url& target) {
+std::string ItselfBlocker(const MigrationOptions& options) {
+  if (!options.replace) return "the target is the source itself; choose another store";
+  return "the target is the source itself; to go back to it, give --store the URL of the store "
+         "in service, which `metastore info` shows";
+}
+
+std::string OverlapBlocker(const Url& source, const Url& target, const MigrationOptions& options) {
   if (!ShareServers(source, target)) return "";
-  if (source.path == target.path) return "the target is the source itself; choose another store";
+  if (source.path == target.path) return ItselfBlocker(options);
   const auto root = [](const Url& url) { return url.path.empty() ? "/" : url.path; };
   if (!IsWithin(root(source), root(target)) && !IsWithin(root(target), root(source))) return "";
   return "one store lies inside the other; choose a target beside the source";
@@ -136,21 +142,29 @@ Future<std::string> OccupancyBlocker(std::shared_ptr<Session> target, Marker mar
       count < kMostCounted ? "" : "at least ", FormatCount(count), count == 1 ? "" : "s");
 }
 
+std::uint32_t EpochOfMove(const Control& source, const Control& target) {
+  const bool forwards = target.flag.phase == MigrationPhase::kCompleted;
+  return std::max({source.marker.epoch, target.marker.epoch, forwards ? target.flag.epoch : 0}) + 1;
+}
+
 Future<std::vector<std::string>> TargetBlockers(Prospect prospect, Control found) {
   const Marker& marker = found.marker;
   const Traits& traits = prospect.target->traits();
+  const bool replace = prospect.options.replace;
   std::vector<std::string> blockers;
   if (found.claim && found.claim->value == prospect.control.claim->value) {
-    blockers.emplace_back("the target is the source itself; choose another store");
-  } else if (found.flag.phase == MigrationPhase::kCompleted) {
+    blockers.push_back(ItselfBlocker(prospect.options));
+  } else if (found.flag.phase == MigrationPhase::kCompleted && !replace) {
     blockers.push_back(
         fmt::format("the target has itself moved to {}, and only forwards; choose "
-                    "a fresh chroot, prefix or namespace",
+                    "a fresh chroot, prefix or namespace, or if the source has come from it, pass "
+                    "--replace to go back",
                     found.flag.target));
   } else if (found.claim || found.flag.pauses()) {
     blockers.emplace_back("the target is the source of another migration; wait for its end");
   } else if (marker.state == Marker::State::kProposed) {
-    if (marker.source != prospect.source->url().ToString() &&
+    // An ancestor's proposal is that of an attempt which has failed, or it would be in service.
+    if (!replace && marker.source != prospect.source->url().ToString() &&
         marker.attempt != prospect.control.flag.attempt) {
       blockers.push_back(
           fmt::format("the target is claimed by a migration from {}; finish or "
@@ -161,7 +175,7 @@ Future<std::vector<std::string>> TargetBlockers(Prospect prospect, Control found
           "an earlier attempt stopped uncleanly in the target, which cannot shut out its "
           "coordinator; make sure that that process is dead, then pass --reuse-target");
     }
-  } else {
+  } else if (!replace) {
     const auto occupied = co_await OccupancyBlocker(prospect.target, marker);
     METASTORE_CO_CHECK(occupied);
     if (!occupied->empty()) {
@@ -171,7 +185,7 @@ Future<std::vector<std::string>> TargetBlockers(Prospect prospect, Control found
           fmt::format("{} already forwards to the target; choose another", marker.source));
     }
   }
-  if (std::max(marker.epoch, prospect.control.marker.epoch) >= kMaxEpoch) {
+  if (EpochOfMove(prospect.control, found) > kMaxEpoch) {
     blockers.push_back(fmt::format(
         "the data has been moved or restored {} times, and fencing tokens have room for no more",
         kMaxEpoch));

@@ -22,13 +22,21 @@ struct Prospect {
   Control control;
   MigrationOptions options;
   std::shared_ptr<const Selection> selection;
+  // The target is sealed, and takes no trial writes.
+  bool sealed = false;
 };
 
+// For a target that is the source.
+std::string ItselfBlocker(const MigrationOptions& options);
+
 // Of the URLs alone. Empty if there is none.
-std::string OverlapBlocker(const Url& source, const Url& target);
+std::string OverlapBlocker(const Url& source, const Url& target, const MigrationOptions& options);
 
 // Of the records in a target that had `marker`. Empty if there is none.
 Future<std::string> OccupancyBlocker(std::shared_ptr<Session> target, Marker marker);
+
+// The epoch that the data will have in the target.
+std::uint32_t EpochOfMove(const Control& source, const Control& target);
 
 // `found` is the target's control records.
 Future<std::vector<std::string>> TargetBlockers(Prospect prospect, Control found);

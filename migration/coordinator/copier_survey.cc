@@ -32,7 +32,9 @@ Future<void> Copier::Survey() {
   }
   surveyed_ = 0;
   const PageHandler from_target = [this](const auto& page) { return TakeTargetPage(page); };
-  if (status.ok()) status = co_await setup_.target->Scan("/", ScanOptions(), from_target);
+  ScanOptions options;
+  options.skip = setup_.selection->skipped();
+  if (status.ok()) status = co_await setup_.target->Scan("/", options, from_target);
   if (ErrorOf(status) == Error::kUnavailable) {
     needs_survey_ = true;
     co_return co_await Sleep(setup_.source->loop(), std::chrono::milliseconds(100));

@@ -4,9 +4,11 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "core/wall_clock.h"
 #include "migration/coordinator/attempt.h"
 #include "migration/coordinator/audit.h"
 #include "migration/coordinator/recovery.h"
+#include "migration/coordinator/wipe.h"
 
 namespace metastore::internal {
 namespace {
@@ -39,6 +41,7 @@ Future<MigrationReport> Attempt::Migrate() {
     if (finished.value_or(false) && control_.flag.target == target_url_.ToString()) {
       MigrationReport report = Report(MigrationPhase::kCompleted);
       report.audit = co_await AuditSource(&report);
+      if (options_.replace && target_) (void)co_await WithdrawNotices(op_, target_);
       (void)co_await Leave();
       co_return report;
     }
@@ -52,7 +55,17 @@ Future<MigrationReport> Attempt::Migrate() {
   if (!status.ok()) status = co_await Undo(status);
   MigrationReport report =
       Report(options_.rehearse ? MigrationPhase::kNotStarted : MigrationPhase::kCompleted);
-  if (status.ok() && !options_.rehearse) report.audit = co_await AuditSource(&report);
+  if (status.ok() && !options_.rehearse) {
+    // They only point to the target's flag, so one that stays does no harm.
+    if (way_back_) (void)co_await WithdrawNotices(op_, target_);
+    report.audit = co_await AuditSource(&report);
+  } else if (way_back_ && way_back_->owes_seal) {
+    stall_.Cancel();
+    const absl::Status sealed = co_await SealAgain(op_, target_url_);
+    const std::string news = sealed.ok() ? "the target is sealed again" : MessageOf(sealed);
+    report.notes.push_back(news);
+    if (!status.ok()) status = MakeError(ErrorOf(status), MessageOf(status) + "; " + news);
+  }
   (void)co_await Leave();
   if (!status.ok()) co_return Annotate(status, "cannot migrate to " + target_url_.ToString());
   co_return report;
@@ -95,9 +108,13 @@ Future<void> Attempt::Propose() {
   Marker marker = MarkerFor(flag_, op_->source(), control_.marker.epoch);
   marker.state = Marker::State::kProposed;
   marker.epoch = target_control_.marker.epoch;
+  if (way_back_) {
+    marker.replacing = target_control_.marker.replacing.value_or(Replacement());
+    marker.replacing->sealed = way_back_->owes_seal;
+  }
   const auto proposed = co_await TakeOver(target_, target_control_, marker);
   METASTORE_CO_CHECK(proposed);
-  if (target_control_.marker.state != Marker::State::kProposed) {
+  if (!way_back_ && target_control_.marker.state != Marker::State::kProposed) {
     const absl::Status empty = co_await ConfirmEmpty();
     if (!empty.ok()) {
       Write write = Write::Put(kMarkerPath, target_control_.marker.Serialize());
@@ -107,6 +124,9 @@ Future<void> Attempt::Propose() {
   }
   proposal_ = *proposed;
   Reach(Stage::kProposed);
+  Future<void> preparing = way_back_ ? ClearOldStore() : CreateTargetFlag();
+  const absl::Status prepared = co_await preparing;
+  METASTORE_CO_CHECK(prepared);
 
   Copier::Setup setup;
   setup.source = source_;
@@ -121,8 +141,16 @@ Future<void> Attempt::Propose() {
   setup.lists = demands_.lists;
   setup.checkpoint = AsCheckpoint();
   copier_.emplace(setup);
-  if (target_control_.marker.state == Marker::State::kActive) co_return absl::OkStatus();
+  if (way_back_ || target_control_.marker.state == Marker::State::kActive) co_return stopped_;
   co_return co_await Wipe(target_, setup.guard, setup.checkpoint);
+}
+
+// Whoever puts the target in service writes the history there.
+Future<void> Attempt::CreateTargetFlag() {
+  if (target_control_.flag_record) co_return absl::OkStatus();
+  Write write = Write::Put(target_control_.flag_path, Flag().Serialize());
+  const auto created = co_await Swap(target_, std::nullopt, write);
+  co_return ErrorOf(created) == Error::kBadVersion ? absl::OkStatus() : created.status();
 }
 
 // The target took writes until it was proposed. Its own clients say when they have stopped.
@@ -300,6 +328,8 @@ Future<void> Attempt::Commit() {
 
 Future<void> Attempt::EndRehearsal() {
   Flag idle;
+  idle.history = flag_.history;
+  idle.history.Note(flag_.attempt, MigrationPhase::kNotStarted, TimeOfDay(op_->loop()));
   // Pulsar's brokers resume on nothing but FAILED.
   if (control_.pulsar) {
     idle.phase = MigrationPhase::kFailed;
@@ -372,6 +402,7 @@ Future<void> Attempt::Undo(absl::Status cause) {
     (void)co_await FinishLeftoverAttempt(op_, *control);
     co_return absl::OkStatus();
   }
+  (void)co_await RecordFailure(*control);
   if (stage_ == Stage::kFlagged) co_return Failed(reason);
   if (attendance_.has_brokers) reason += "; restart Pulsar's brokers before the next attempt";
   const absl::Status vacated = co_await EmptyTarget();

@@ -15,10 +15,19 @@ namespace {
 
 constexpr int kTriesAtTarget = 4;
 
+absl::Status AlreadyMoved(const Flag& flag, const MigrationOptions& options) {
+  return Failed(fmt::format(
+      "the source has already moved to {}{}", flag.target,
+      options.replace ? "; to go back, give --store the URL of the store in service, which "
+                        "`metastore info` shows, and --to that of the old one"
+                      : ""));
+}
+
 }  // namespace
 
 Future<MigrationPlan> Attempt::Plan() {
   const auto self = shared_from_this();
+  only_plans_ = true;
   absl::Status status = co_await Examine();
   if (stage_ == Stage::kFlagged) {
     const absl::Status restored = co_await SetFlag(control_.flag);
@@ -39,19 +48,24 @@ Future<void> Attempt::Examine() {
   if (options_.max_pause < milliseconds(1) || options_.max_pause > std::chrono::hours(24)) {
     co_return MakeError(Error::kInvalidArgument, "the longest pause must be from 1ms to 24h");
   }
-  const std::string overlap = OverlapBlocker(op_->source(), target_url_);
+  const std::string overlap = OverlapBlocker(op_->source(), target_url_, options_);
   if (!overlap.empty()) co_return Failed(overlap);
   ExpectProgress();
   absl::Status status = co_await Claim();
   if (status.ok()) status = co_await ExamineRoots();
+  if (status.ok() && options_.replace) status = co_await ExamineAncestry();
   if (status.ok()) status = co_await ExamineTarget();
   if (status.ok()) status = co_await Select();
   const bool probing = status.ok() && plan_.blockers.empty();
   if (probing) status = co_await StartProbe();
   if (status.ok()) status = co_await ExamineSource();
+  if (status.ok() && probing && way_back_) status = co_await ExamineOldStore();
   if (status.ok()) status = co_await ExamineClients(probing);
-  if (status.ok() && demands_.lists && plan_.blockers.empty()) status = co_await ExamineLogins();
-  if (status.ok() && probing) {
+  const bool writable = !way_back_ || !way_back_->sealed;
+  if (status.ok() && writable && demands_.lists && plan_.blockers.empty()) {
+    status = co_await ExamineLogins();
+  }
+  if (status.ok() && writable && probing) {
     const bool imports = attendance_.has_brokers && target_->traits().imports_versions;
     status = co_await TryTarget(AsProspect(), demands_, imports, &plan_);
   }
@@ -69,6 +83,7 @@ Prospect Attempt::AsProspect() const {
   prospect.control = control_;
   prospect.options = options_;
   prospect.selection = selection_;
+  prospect.sealed = way_back_ && way_back_->sealed;
   return prospect;
 }
 
@@ -100,7 +115,7 @@ Future<void> Attempt::Claim() {
   if (ErrorOf(claimed) == Error::kPermissionDenied) {
     const auto seen = co_await ReadControl(source_);
     if (seen.ok() && seen->flag.phase == MigrationPhase::kCompleted) {
-      co_return Failed("the source has already moved to " + seen->flag.target);
+      co_return AlreadyMoved(seen->flag, options_);
     }
   }
   if (ErrorOf(claimed) != Error::kBadVersion) METASTORE_CO_CHECK(claimed);
@@ -109,7 +124,7 @@ Future<void> Attempt::Claim() {
   auto control = co_await ReadControl(source_);
   METASTORE_CO_CHECK(control);
   if (!claimed.ok() && control->flag.phase == MigrationPhase::kCompleted) {
-    co_return Failed("the source has already moved to " + control->flag.target);
+    co_return AlreadyMoved(control->flag, options_);
   }
   if (!claimed.ok()) {
     co_return Failed(fmt::format(
@@ -125,7 +140,7 @@ Future<void> Attempt::Claim() {
   control_ = *std::move(control);
   if (!control_.claim) co_return Failed("someone deleted the coordinator's claim");
   if (control_.flag.phase == MigrationPhase::kCompleted) {
-    co_return Failed("the source has already moved to " + control_.flag.target);
+    co_return AlreadyMoved(control_.flag, options_);
   }
   if (control_.flag.pauses()) {
     co_return Failed("Pulsar is moving the source to " + control_.flag.target);
@@ -175,11 +190,15 @@ Future<void> Attempt::ExamineTarget() {
   auto found = co_await ReadControl(target_);
   METASTORE_CO_CHECK(found);
   target_control_ = *std::move(found);
+  if (way_back_ && target_control_.flag.attempt != way_back_->left_by) {
+    co_return Failed("the target's flag has changed meanwhile; start again");
+  }
   auto blockers = co_await TargetBlockers(AsProspect(), target_control_);
   METASTORE_CO_CHECK(blockers);
   Block(*blockers);
   const bool have_lists = source_->traits().access_lists && target_->traits().access_lists;
-  if (have_lists && !options_.drop_acls && plan_.blockers.empty()) {
+  // A store that still forwards must go on admitting every client that it has admitted.
+  if (have_lists && !options_.drop_acls && !way_back_ && plan_.blockers.empty()) {
     ListCopier lists(source_, target_);
     const absl::Status copied = co_await lists.CopyOwnList();
     METASTORE_CO_CHECK(copied);
@@ -190,6 +209,11 @@ Future<void> Attempt::ExamineTarget() {
 Future<void> Attempt::Select() {
   auto exclusions = co_await ResolveExclusions(source_, options_.exclude);
   METASTORE_CO_CHECK(exclusions);
+  if (way_back_ && target_) {
+    const auto names = co_await InheritExclusions(*exclusions);
+    METASTORE_CO_CHECK(names);
+    exclusions = Exclusions(*names);
+  }
   flag_.excluded = exclusions->names();
   selection_ = std::make_shared<const Selection>(*std::move(exclusions), source_->traits(),
                                                  target_ ? target_->traits() : Traits(),
@@ -220,6 +244,7 @@ Future<void> Attempt::ExamineSource() {
 Future<std::vector<std::string>> Attempt::LateBlockers() {
   absl::StatusOr<std::vector<std::string>> blockers = std::vector<std::string>();
   if (selection_->places_for_pulsar()) blockers = co_await pulsar::Blockers(source_);
+  if (way_back_) blockers = co_await LateBlockersOfWayBack();
   METASTORE_CO_CHECK(blockers);
   const auto outsiders = co_await outer_roots_.Blocker();
   METASTORE_CO_CHECK(outsiders);
@@ -243,9 +268,10 @@ Future<void> Attempt::StartProbe() {
 
   flag_.target = target_url_.ToString();
   flag_.witness = MemberPath(target_->id());
-  flag_.epoch = std::max(control_.marker.epoch, target_control_.marker.epoch) + 1;
+  flag_.epoch = EpochOfMove(control_, target_control_);
   flag_.max_pause = options_.max_pause;
   flag_.lacks = NamesOf(LackedByTarget(AsProspect()));
+  BeginHistory();
   probe_ends_ = Now() + std::min(options_.max_pause, op_->options().timeout);
   co_return co_await SetFlag(flag_);
 }

@@ -2,72 +2,26 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
-#include <map>
-
-#include "core/path.h"
-#include "migration/coordinator/copier.h"
+#include "migration/coordinator/wipe.h"
+#include "migration/seal/seal.h"
 
 namespace metastore::internal {
+
 namespace {
 
-constexpr int kMostWipes = 5;
-constexpr std::size_t kDeletesAtOnce = 5000;
-
-// Records by their number of slashes, deepest first.
-using Levels =
-    std::map<std::ptrdiff_t, std::vector<std::pair<std::string, Version>>, std::greater<>>;
-
-Future<void> DeleteLevels(std::shared_ptr<Session> target, std::optional<Guard> guard,
-                          Levels levels, Checkpoint checkpoint) {
-  std::uint64_t done = 0;
-  for (auto& [depth, paths] : levels) {
-    while (!paths.empty()) {
-      std::vector<Write> writes;
-      for (; !paths.empty() && writes.size() < kDeletesAtOnce; paths.pop_back()) {
-        writes.push_back(Write::Delete(std::move(paths.back().first)));
-        // Where there is no guard, this keeps a delete that lands late from a later attempt's copy.
-        writes.back().if_version = paths.back().second;
-        writes.back().guard = guard;
-      }
-      const auto outcomes = co_await retrying::CommitAll(target, std::move(writes));
-      METASTORE_CO_CHECK(outcomes);
-      for (const Result<Written>& outcome : *outcomes) {
-        if (NeedsAnotherLook(outcome.status()) || ErrorOf(outcome) == Error::kNotEmpty) continue;
-        METASTORE_CO_CHECK(outcome);
-      }
-      const absl::Status go_on = checkpoint(Activity::kCleaningUp, done += outcomes->size());
-      METASTORE_CO_CHECK(go_on);
-    }
-  }
-  co_return absl::OkStatus();
+// Leaves a store that still forwards with only what was spared, and tells its inner roots again.
+Future<void> WipeCopy(std::shared_ptr<Session> store, Replacement replacement,
+                      std::optional<Guard> guard, Checkpoint checkpoint) {
+  OldStoreRules rules;
+  rules.spared = std::move(replacement.spared);
+  const absl::Status wiped = co_await Wipe(store, guard, checkpoint, &rules);
+  if (!wiped.ok() || rules.inner_roots.empty()) co_return wiped;
+  const auto control = co_await ReadControl(store);
+  METASTORE_CO_CHECK(control);
+  co_return co_await TellInnerRoots(store, rules.inner_roots, control->flag, guard);
 }
 
 }  // namespace
-
-Future<void> Wipe(std::shared_ptr<Session> target, std::optional<Guard> guard,
-                  Checkpoint checkpoint) {
-  for (int pass = 0; pass < kMostWipes; ++pass) {
-    Levels levels;
-    const PageHandler collect = [&](std::vector<Entry> page) {
-      for (Entry& entry : page) {
-        if (entry.path == "/" || !(IsData(entry.path) || IsWithin(entry.path, kVersionsPath))) {
-          continue;
-        }
-        const auto depth = std::count(entry.path.begin(), entry.path.end(), '/');
-        levels[depth].emplace_back(std::move(entry.path), entry.record.stat.version);
-      }
-      return Future<void>::Ready(checkpoint(Activity::kCleaningUp, 0));
-    };
-    const absl::Status scanned = co_await target->Scan("/", ScanOptions(), collect);
-    if (IsTransient(scanned) && !target->ended()) continue;
-    if (!scanned.ok() || levels.empty()) co_return scanned;
-    const absl::Status deleted =
-        co_await DeleteLevels(target, guard, std::move(levels), checkpoint);
-    METASTORE_CO_CHECK(deleted);
-  }
-  co_return MakeError(Error::kNotEmpty, "records keep appearing in " + target->url().ToString());
-}
 
 absl::Status Failed(std::string_view reason) { return MakeError(Error::kMigrationFailed, reason); }
 
@@ -103,14 +57,31 @@ Future<void> ShutOutFormerMembers(const std::shared_ptr<Session>& store) {
 
 Future<void> Vacate(std::shared_ptr<Session> target, Record proposal, Checkpoint checkpoint) {
   const std::optional<Guard> guard = GuardOn(*target, proposal);
-  const absl::Status wiped = co_await Wipe(target, guard, checkpoint);
-  METASTORE_CO_CHECK(wiped);
+  const Marker proposed = *Marker::Parse(proposal.value);
   Marker vacant;
   vacant.state = Marker::State::kVacant;
-  vacant.epoch = Marker::Parse(proposal.value)->epoch;
+  vacant.epoch = proposed.epoch;
+  absl::Status wiped;
+  if (!proposed.replacing) {
+    wiped = co_await Wipe(target, guard, checkpoint);
+  } else if (proposed.replacing->contents == Replacement::Contents::kCopy) {
+    wiped = co_await WipeCopy(target, *proposed.replacing, guard, checkpoint);
+    vacant.replacing.emplace().contents = Replacement::Contents::kNothing;
+  } else {
+    vacant.replacing.emplace().contents = proposed.replacing->contents;
+  }
+  METASTORE_CO_CHECK(wiped);
   Write write = Write::Put(kMarkerPath, vacant.Serialize());
   const auto written = co_await Swap(target, proposal, write);
   co_return written.status();
+}
+
+Future<void> SealAgain(std::shared_ptr<Operator> op, Url url) {
+  const auto report = co_await SealStore(op, url);
+  if (report.ok() && report->failures.empty()) co_return absl::OkStatus();
+  co_return Failed(
+      fmt::format("the target is not sealed any more ({}); run `migrate seal` on it",
+                  report.ok() ? report->failures.front() : MessageOf(report.status())));
 }
 
 Future<bool> FinishLeftoverAttempt(std::shared_ptr<Operator> op, Control control) {
@@ -136,6 +107,9 @@ Future<bool> FinishLeftoverAttempt(std::shared_ptr<Operator> op, Control control
     METASTORE_CO_CHECK(taken);
     const Checkpoint unwatched = [](auto, auto) { return absl::OkStatus(); };
     status = co_await Vacate(*target, *taken, unwatched);
+    if (status.ok() && marker.replacing && marker.replacing->sealed) {
+      status = co_await SealAgain(op, *url);
+    }
   }
   METASTORE_CO_CHECK(status);
   co_return true;
@@ -166,14 +140,19 @@ Future<MigrationStatus> AbortMigration(std::shared_ptr<Operator> op) {
   }
   control = co_await FailAttempt(*source, control->flag.attempt, reason);
   METASTORE_CO_CHECK(control);
-  if (!control->claim) (void)co_await FinishLeftoverAttempt(op, *control);
+  Result<bool> finished = false;
+  if (!control->claim) finished = co_await FinishLeftoverAttempt(op, *control);
   if (control->flag.phase == MigrationPhase::kCompleted) {
     co_return Failed(
-        fmt::format("too late to abort: the store has moved to {}; the way back is a "
-                    "migration to a fresh chroot",
+        fmt::format("too late to abort: the store has moved to {}; the way back is `migrate start "
+                    "--replace` on that store",
                     control->flag.target));
   }
-  co_return co_await ReadStatus(op);
+  auto status = co_await ReadStatus(op);
+  if (status.ok() && ErrorOf(finished) == Error::kMigrationFailed) {
+    status->reason += "; " + MessageOf(finished.status());
+  }
+  co_return status;
 }
 
 }  // namespace metastore::internal

@@ -27,12 +27,12 @@ Future<Record> TakeOver(std::shared_ptr<Session> target, Control found, Marker p
 // Backend::ShutOutFormerMembers. Without fences there is nothing to do, or nothing can be done.
 Future<void> ShutOutFormerMembers(const std::shared_ptr<Session>& store);
 
-// Deletes all data in the target of an attempt that did not commit, guarded by `guard` if given.
-Future<void> Wipe(std::shared_ptr<Session> target, std::optional<Guard> guard,
-                  Checkpoint checkpoint);
-
 // Empties a target whose `proposal` did not commit, and frees it for the next.
 Future<void> Vacate(std::shared_ptr<Session> target, Record proposal, Checkpoint checkpoint);
+
+// Seals a store whose seal was lifted for a move back that did not commit.
+//   kMigrationFailed: it is not sealed, or not wholly. The message tells the operator so.
+Future<void> SealAgain(std::shared_ptr<Operator> op, Url url);
 
 // Does what the dead coordinator of a settled attempt left undone in its target, and gives whether
 // there was anything. Unless CanDepose, the target is left for --reuse-target.

@@ -101,6 +101,7 @@ class Surveyor {
     if (!lists) co_return absl::OkStatus();
     survey_.plan.notes.emplace_back(
         "records keep their access lists, so clients need the same logins in the target");
+    if (prospect_.sealed) co_return absl::OkStatus();
     const ListCopier::ObstacleHandler add = std::bind_front(&Surveyor::Add, this);
     absl::Status status;
     do {
@@ -237,7 +238,9 @@ class Surveyor {
           "{}: {}; {}", Enumerate(findings.examples, findings.count), fault, findings.remedy));
     }
     for (const std::string& name : plan.excluded) {
-      if (matched_.contains(*selection().exclusions().Find(name))) continue;
+      // On the way back, a name may be meant for what the target holds.
+      if (prospect_.options.replace || matched_.contains(*selection().exclusions().Find(name)))
+        continue;
       plan.notes.push_back(fmt::format("the source holds nothing at the excluded {}", Quote(name)));
     }
     if (plan.bytes == 0 && matched_.empty()) {

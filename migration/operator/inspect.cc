@@ -7,6 +7,7 @@
 #include "core/text.h"
 #include "migration/acls/comparison.h"
 #include "migration/coordinator/audit.h"
+#include "migration/coordinator/old_store.h"
 #include "migration/operator/operator.h"
 #include "migration/pulsar/pulsar.h"
 #include "migration/seal/seal.h"
@@ -110,6 +111,7 @@ Future<std::vector<std::string>> ClientsThatNeed(std::shared_ptr<Operator> op, U
   };
   std::vector<std::string> clients;
   absl::StatusOr<Url> url = old;
+  Marker arrival;
   for (int hops = 0; url.ok() && hops < kLongestChain; ++hops) {
     const auto store = co_await op->Dial(*url, /*read_only=*/true);
     METASTORE_CO_CHECK(store);
@@ -124,11 +126,40 @@ Future<std::vector<std::string>> ClientsThatNeed(std::shared_ptr<Operator> op, U
     }
     const auto control = co_await ReadControl(*store);
     METASTORE_CO_CHECK(control);
-    if (control->flag.phase != MigrationPhase::kCompleted) co_return clients;
+    if (control->flag.phase != MigrationPhase::kCompleted || Supersedes(arrival, *control)) {
+      co_return clients;
+    }
+    arrival = MarkerFor(control->flag, *url, control->marker.epoch);
     url = Url::Parse(control->flag.target);
   }
   METASTORE_CO_CHECK(url);
   co_return MakeError(Error::kCorrupt, "the stores forward to each other in a circle");
+}
+
+// What outsiders have written in a store that has moved.
+Future<std::vector<std::string>> ChangedSinceCommit(Audit audit) {
+  if (!audit.control.marker.replacing) co_return co_await LeftBehind(audit);
+  // An attempt to move back has deleted the records that the table speaks of.
+  auto copied = co_await ReadCopiedRecords(audit.target, audit.control);
+  METASTORE_CO_CHECK(copied);
+  OldStore old(audit.source, audit.control, *std::move(copied), nullptr);
+  const Exclusions& excluded = audit.selection->exclusions();
+  const auto found = co_await old.Inspect(excluded.names(), excluded, false, audit.checkpoint);
+  METASTORE_CO_CHECK(found);
+  std::vector<std::string> paths = found->written.paths;
+  for (const Sample* more : {&found->ephemeral, &found->unreadable}) {
+    paths.insert(paths.end(), more->paths.begin(), more->paths.end());
+  }
+  std::ranges::sort(paths);
+  paths.resize(std::min(paths.size(), kMostListed));
+  co_return paths;
+}
+
+// Empty unless a move back into the store of `marker` has yet to be finished or undone.
+std::string UnfinishedWayBack(const Marker& marker) {
+  if (marker.state != Marker::State::kProposed || !marker.replacing) return "";
+  return fmt::format("a move back into it has not ended; see `migrate status` on {}",
+                     marker.source);
 }
 
 }  // namespace
@@ -144,10 +175,11 @@ Future<MigrationStatus> ReadStatus(std::shared_ptr<Operator> op) {
   status.phase = flag.phase;
   status.target = flag.target;
   status.running = control->claim || (flag.pauses() && !flag.ours());
-  status.reason = flag.reason;
   const auto sealed = co_await IsSealed(*source);
   METASTORE_CO_CHECK(sealed);
   status.sealed = *sealed;
+  status.reason = flag.reason.empty() ? UnfinishedWayBack(control->marker) : flag.reason;
+  status.history.assign(flag.history.runs.begin(), flag.history.runs.end());
   if (flag.probes() || flag.phase == MigrationPhase::kPreparation) {
     auto waiting = co_await WaitingFor(*source, flag, control->pulsar);
     METASTORE_CO_CHECK(waiting);
@@ -166,15 +198,21 @@ Future<Comparison> CompareStores(std::shared_ptr<Operator> op, Url target_url) {
 
   const auto control = co_await ReadControl(*source);
   METASTORE_CO_CHECK(control);
-  const bool moved = control->flag.phase == MigrationPhase::kCompleted;
+  const auto other = co_await ReadControl(*target);
+  METASTORE_CO_CHECK(other);
+  std::vector<std::string> excluded;
+  bool kept_lists = true;
+  for (const Flag* flag : {&control->flag, &other->flag}) {
+    if (flag->phase != MigrationPhase::kCompleted) continue;
+    excluded.insert(excluded.end(), flag->excluded.begin(), flag->excluded.end());
+    kept_lists = kept_lists && flag->keeps_lists;
+  }
   const Selection selection =
-      SelectionAfter(moved ? control->flag.excluded : std::vector<std::string>(),
-                     (*source)->traits(), (*target)->traits(), control->pulsar);
+      SelectionAfter(excluded, (*source)->traits(), (*target)->traits(), control->pulsar);
 
   // A move that kept no lists has given its copies those of the operator's credentials, and a seal
   // has replaced all of its store's.
-  bool lists = (*source)->traits().access_lists && (*target)->traits().access_lists &&
-               (!moved || control->flag.keeps_lists);
+  bool lists = (*source)->traits().access_lists && (*target)->traits().access_lists && kept_lists;
   for (int side = 0; lists && side < 2; ++side) {
     const std::shared_ptr<Session>& store = side == 0 ? *source : *target;
     const auto sealed = co_await IsSealed(store);
@@ -230,6 +268,16 @@ Future<Retirement> CheckRetirement(std::shared_ptr<Operator> op) {
   const auto target = co_await op->Dial(*url, /*read_only=*/true);
   METASTORE_CO_CHECK(target);
   const SessionScope target_scope(*target);
+  const auto next = co_await ReadControl(*target);
+  METASTORE_CO_CHECK(next);
+  std::string unfinished = UnfinishedWayBack(control->marker);
+  if (Supersedes(MarkerFor(control->flag, op->source(), control->marker.epoch), *next)) {
+    unfinished = "its target still forwards to it; run `migrate start` again to finish the move";
+  }
+  if (!unfinished.empty()) {
+    co_return MakeError(Error::kMigrationFailed,
+                        fmt::format("{} is still needed: {}", op->source().ToString(), unfinished));
+  }
 
   Audit audit;
   audit.source = *source;
@@ -239,7 +287,7 @@ Future<Retirement> CheckRetirement(std::shared_ptr<Operator> op) {
       control->flag.excluded, (*source)->traits(), (*target)->traits(), control->pulsar));
   audit.ephemerals = true;
   audit.checkpoint = [](auto, auto) { return absl::OkStatus(); };
-  auto changed = co_await LeftBehind(audit);
+  auto changed = co_await ChangedSinceCommit(audit);
   METASTORE_CO_CHECK(changed);
   auto clients = co_await ClientsThatNeed(op, op->source());
   METASTORE_CO_CHECK(clients);

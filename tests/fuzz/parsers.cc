@@ -66,6 +66,9 @@ bool CheckRecord(std::string_view input) {
 
 bool CheckControl(std::string_view input) {
   Require(Printable(LabelOf(input)) == LabelOf(input), "a member's label is printable");
+  if (const auto flag = Flag::Parse(input); flag.ok()) {
+    Require(flag->history.runs.size() <= History::kMostRuns, "a history is bounded");
+  }
   const bool marker = CheckRecord<Marker>(input);
   return CheckRecord<Flag>(input) || marker;
 }
@@ -242,6 +245,10 @@ std::vector<Parser> Parsers() {
        CheckControl,
        {R"({"phase":"COPYING","targetUrl":"oxia://h/n","format":1,"attempt":"a","witness":"/m",)"
         R"("epoch":1,"maxPauseMs":10000})",
+        R"({"phase":"NOT_STARTED","history":[{"attempt":"a","source":"zk://h","target":"etcd://h",)"
+        R"("by":"größe","startedMs":1,"endedMs":2,"phase":"completed"}],"moves":["a"],)"
+        R"("reachedEpoch":1})",
+        R"({"state":"proposed","replacing":{"attempt":"b","contents":"copy","spared":["/k"]}})",
         R"({"format":1,"state":"proposed","epoch":0,"source":"zk://h","sourceEpoch":2})"}},
       {"evictions",
        CheckEvictions,

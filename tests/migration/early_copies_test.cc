@@ -185,8 +185,9 @@ TEST_P(EarlyCopyTest, CopiesThatEndWithTheirSessionAreMadeAgain) {
 }
 
 TEST_P(EarlyCopyTest, ARecordThatComesBackWhileTheCoordinatorReadsKeepsItsCopy) {
-  Interception asking = cluster.Intercept(Match().From(admin).Puts().At(internal::kFlagPath),
-                                          Fault::kHoldRequest, {.skip = 1});
+  Interception asking =
+      cluster.Intercept(Match().From(admin).To(source).Puts().At(internal::kFlagPath),
+                        Fault::kHoldRequest, {.skip = 1});
   auto report = migrator.Start(target.url());
   ASSERT_TRUE(cluster.RunUntil([&] { return asking.count() == 1; }));
   // The coordinator stops waiting for a slow client, and finds the record absent in the source.

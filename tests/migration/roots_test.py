@@ -81,13 +81,34 @@ class ZooKeeperRootsTest(CommandTest):
         for url in (self.outer + "/app/x", self.outer):
             self.call("--store", url, "put", "/app/a", "after")
 
-    def test_the_way_back_may_lead_into_the_moved_root(self):
+    def test_a_later_move_may_lead_into_the_moved_root(self):
         self.move()
         self.call("--store", self.target, "migrate", "start", "--to", self.url + "/back")
         self.call("restore", stdin=self.call("dump").stdout)
         self.call("put", "/x/a", "after")
         self.call("--store", self.url + "/back/x", "put", "/b", "after")
         self.assertEqual(self.text("--store", self.url + "/back", "get", "/x/a"), "after")
+
+    def test_after_a_move_back_every_root_takes_writes_again(self):
+        self.move()
+        self.assertEqual(len(self.notices()), 1)
+        outer = self.start("--store", self.outer, "--json", "shell")
+        self.assertIn("has moved", self.say(outer, "put /app/x/a after")["message"])
+        back = "--store", self.target, "migrate", "start", "--to", self.url, "--replace"
+        self.call("--store", self.target + "/x", "put", "/b", "meanwhile")
+        self.call(*back, "--rehearse")
+        self.assertIn(self.target, self.error(1, "--store", self.inner, "put", "/a", "after"))
+        self.call(*back)
+        wait_for(lambda: "error" not in self.say(outer, "put /app/x/a after"))
+        self.call("--store", self.inner, "put", "/c", "after")
+        self.assertEqual(self.text("--store", self.inner, "ls", "/").split(), ["a", "b", "c"])
+        self.leave(outer)
+        self.assertEqual(self.notices(), [])
+
+    def notices(self):
+        """They are hidden from the root's own clients, and not from those of the one above."""
+        top, _, name = self.outer.rpartition("/")
+        return self.text("--store", top, "ls", f"/{name}/.metastore/inner").split()
 
     def test_stale_data_of_an_inner_root_is_not_moved_again(self):
         self.move()

@@ -92,6 +92,7 @@ int main(int argc, char** argv) {
   std::uint64_t runs = 0;
   std::uint64_t steps = 0;
   int migrations = 0;
+  int moves_back = 0;
   int failed = 0;
   for (; runs < wanted && failed < kMostFailures; ++runs) {
     const std::uint64_t seed = first + runs;
@@ -99,12 +100,13 @@ int main(int argc, char** argv) {
     const auto verdict = metastore::simulation::RunSeed(seed, trace);
     steps += verdict.steps;
     migrations += verdict.migrations;
+    moves_back += verdict.moves_back;
     if (verdict.violation.empty()) continue;
     ++failed;
     fmt::print("seed {} failed: {}\n", seed, verdict.violation);
   }
-  fmt::print("{} runs from seed {}, with {} steps and {} migrations: {} failed\n", runs, first,
-             steps, migrations, failed);
+  fmt::print("{} runs from seed {}, with {} steps and {} migrations ({} back): {} failed\n", runs,
+             first, steps, migrations, moves_back, failed);
   if (failed != 0 && !trace) fmt::print("replay one with: ./dev sim --seed S --trace\n");
   return failed == 0 ? 0 : 1;
 }

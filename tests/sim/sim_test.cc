@@ -33,6 +33,12 @@ TEST(SimulationTest, TracingDoesNotChangeARun) {
   }
 }
 
+TEST(SimulationTest, SomeRunsMoveBack) {
+  std::uint64_t seed = 0;
+  while (seed < 2 * kSeedsPerBlock && RunSeed(seed).moves_back == 0) ++seed;
+  EXPECT_LT(seed, 2 * kSeedsPerBlock);
+}
+
 // In blocks, so that even a crash says roughly where it was.
 class SeedsTest : public ::testing::TestWithParam<std::uint64_t> {};
 

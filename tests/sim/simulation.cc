@@ -82,7 +82,19 @@ bool MayWriteAfterMove(const Actor& actor, const Server& source) {
   return actor.straggles && actor.acknowledged.contains(flag->attempt);
 }
 
-// Plans, rehearses, aborts and runs migrations, each from where the last one led.
+// Whether `write` can be part of an attempt to move back into `store`. Its clients make only
+// ephemeral copies and their parents, and may be slow at that.
+bool FillsAgain(const Actor& actor, const AppliedWrite& write, const Server& store) {
+  const auto record = store.Read(internal::kMarkerPath);
+  const internal::Marker marker =
+      record ? *internal::Marker::Parse(record->value) : internal::Marker();
+  if (!marker.replacing) return false;
+  if (actor.job == Job::kCoordinator) return marker.state == internal::Marker::State::kProposed;
+  return !write.record || write.record->stat.ephemeral || write.record->value.empty();
+}
+
+// Plans, rehearses, aborts and runs migrations, each from where the last one led, to a new store or
+// back to an earlier one.
 class MigrationWorkload final : public Workload {
  public:
   using Workload::Workload;
@@ -91,7 +103,8 @@ class MigrationWorkload final : public Workload {
 
   Future<void> Work(Actor& actor) override {
     while (sim_.migrations() < wanted_) {
-      (void)co_await sim_.Sleep(actor, milliseconds(20 + sim_.Below(600)));
+      const std::size_t longest = sim_.migrations() == 0 ? 600 : 200;
+      (void)co_await sim_.Sleep(actor, milliseconds(20 + sim_.Below(longest)));
       if (!sim_.Busy(actor)) break;
       const auto migrator = Migrator::Open(sim_.store().url(), sim_.OptionsFor(actor));
       const absl::Status outcome = co_await Act(actor, *migrator);
@@ -111,7 +124,12 @@ class MigrationWorkload final : public Workload {
  private:
   Future<void> Act(Actor& actor, const Migrator& migrator) {
     if (target_ == nullptr || sim_.OneIn(4)) target_ = &sim_.AddServer();
+    if (sim_.migrations() > 0 && !sim_.OneIn(3)) {
+      Server* const earlier = sim_.chain()[sim_.Below(sim_.migrations())];
+      if (earlier != &sim_.store()) target_ = earlier;
+    }
     MigrationOptions options;
+    options.replace = std::ranges::count(sim_.chain(), target_) != 0;
     options.max_pause = milliseconds(sim_.faulty() && sim_.OneIn(2) ? 300 : 2000);
     options.offline = sim_.OneIn(5);
     options.rehearse = sim_.OneIn(6);
@@ -150,7 +168,7 @@ class MigrationWorkload final : public Workload {
     co_return absl::OkStatus();
   }
 
-  const int wanted_ = 1 + static_cast<int>(sim_.Below(3));
+  const int wanted_ = 1 + static_cast<int>(sim_.Below(4));
   Server* target_ = nullptr;
   // By coordinator, those that are not known to have ended: whether each has committed.
   std::map<std::string, bool> attempts_;
@@ -363,7 +381,8 @@ void Simulation::OnWrite(const AppliedWrite& write) {
   };
 
   if (*home != &store()) {
-    if (actor != nullptr && !MayWriteAfterMove(*actor, **home)) complain("which had moved");
+    if (actor == nullptr || FillsAgain(*actor, write, **home)) return;
+    if (!MayWriteAfterMove(*actor, **home)) complain("which had moved");
   } else if (actor == nullptr || actor->job != Job::kCoordinator) {
     for (const auto& workload : workloads_) workload->OnWrite(write);
   } else {
@@ -373,12 +392,16 @@ void Simulation::OnWrite(const AppliedWrite& write) {
 
 void Simulation::OnFlag(const AppliedWrite& write) {
   if (!write.record) return Fail("the flag was deleted");
+  // A new target gets an idle flag, to hold the history.
+  if (std::ranges::count(chain_, write.server, &Server::name) == 0) return;
   const internal::Flag flag = *internal::Flag::Parse(write.record->value);
   Note(fmt::format("{} sets {} {} {}", write.client, Name(flag.phase), flag.target, flag.reason));
   rush_ends_ = cluster_.Now() + milliseconds(40);
   if (write.server != store().name()) return Fail("the flag changed after its commit");
   if (flag.phase != MigrationPhase::kCompleted) return;
-  chain_.push_back(*std::ranges::find(servers_, flag.target, &Server::url));
+  Server* const target = *std::ranges::find(servers_, flag.target, &Server::url);
+  if (std::ranges::count(chain_, target) != 0) ++verdict_.moves_back;
+  chain_.push_back(target);
   for (const auto& workload : workloads_) workload->OnCommit(*FindActor(write.client));
 }
 

@@ -24,6 +24,8 @@ struct Verdict {
   std::string violation;
   std::uint64_t steps = 0;
   int migrations = 0;
+  // Those of them that went back into an earlier store.
+  int moves_back = 0;
 };
 
 // The seed alone decides the run. A `trace` changes nothing.
@@ -116,6 +118,8 @@ class Simulation {
   const std::vector<std::unique_ptr<Workload>>& workloads() const { return workloads_; }
   // The server that has the data.
   testing::Server& store() const { return *chain_.back(); }
+  // The first store, and the target of each commit. After a move back, a store is there again.
+  const std::vector<testing::Server*>& chain() const { return chain_; }
   int migrations() const { return static_cast<int>(chain_.size()) - 1; }
   // Null for the outsider, and for the end of a session.
   Actor* FindActor(std::string_view name);
@@ -185,7 +189,6 @@ class Simulation {
   // Actors hurry for a while after each phase of a migration, so that it meets calls in flight.
   Time rush_ends_;
   std::vector<testing::Server*> servers_;
-  // The first store, and the target of each commit.
   std::vector<testing::Server*> chain_;
   std::deque<Actor> actors_;
   std::deque<Worker> workers_;

@@ -1,0 +1,96 @@
+#include "migration/coordinator/ancestry.h"
+
+#include <fmt/core.h>
+
+#include <set>
+
+#include "core/path.h"
+#include "migration/coordinator/recovery.h"
+
+namespace metastore::internal {
+namespace {
+
+// The attempts that are known to have brought `store` its data. Release 0.1.0 keeps no history, and
+// a restore replaces the marker, so the table of versions may be the only witness.
+Future<std::set<std::string>> MovesInto(std::shared_ptr<Session> store, Control control) {
+  const std::string path = JoinPath(kVersionsPath, "index");
+  const auto index = co_await retrying::Read(store, path);
+  METASTORE_CO_CHECK(index);
+  const std::vector<std::string>& earlier = control.flag.history.moves;
+  std::set<std::string> moves(earlier.begin(), earlier.end());
+  if (control.marker.state != Marker::State::kActive) co_return moves;
+  moves.insert(control.marker.attempt);
+  if (*index) {
+    const Json json = Json::Parse((*index)->value).value_or(Json());
+    moves.insert(json["attempt"].AsString().value_or(""));
+  }
+  moves.erase("");
+  co_return moves;
+}
+
+absl::Status Unrelated(const Flag& flag) {
+  return Failed(fmt::format(
+      "the target has moved to {}, and the source's data has not come from that move, so "
+      "--replace would destroy another store's; choose an empty chroot, prefix or namespace",
+      flag.target));
+}
+
+}  // namespace
+
+Future<CopiedRecords> ReadCopiedRecords(std::shared_ptr<Session> next, Control control) {
+  const Marker marker = MarkerFor(control.flag, Url(), control.marker.epoch);
+  const auto table = std::make_shared<VersionTable>(next, marker);
+  auto copied = co_await table->LoadAll();
+  if (ErrorOf(copied) == Error::kNotFound) co_return CopiedRecords();
+  METASTORE_CO_CHECK(copied);
+  co_return CopiedRecords(*std::move(copied));
+}
+
+// It follows the forwards for as long as each store confirms the move into it. A store on the way
+// may have been shut down or used again, and then the source's own history must tell.
+Future<CopiedRecords> ProveAncestor(std::shared_ptr<Operator> op, std::shared_ptr<Session> source,
+                                    Control live, Control old) {
+  if (old.flag.phase != MigrationPhase::kCompleted) {
+    co_return Failed(
+        "the target does not forward, so it is no store that the source has come from; "
+        "--replace is only for those, and without it the target must be empty");
+  }
+  const auto known = co_await MovesInto(source, live);
+  METASTORE_CO_CHECK(known);
+  if (live.marker.attempt == old.flag.attempt && old.flag.target == source->url().ToString()) {
+    co_return co_await ReadCopiedRecords(source, old);
+  }
+
+  Result<CopiedRecords> copied = CopiedRecords();
+  bool proved = known->contains(old.flag.attempt);
+  std::set<std::string> followed;
+  for (Flag flag = old.flag; followed.insert(flag.attempt).second;) {
+    const absl::StatusOr<Url> url = Url::Parse(flag.target);
+    if (!url.ok()) break;
+    const auto next = co_await op->Dial(*url, /*read_only=*/true, /*tries=*/2);
+    if (!next.ok()) break;
+    const SessionScope scope(*next);
+    const auto control = co_await ReadControl(*next);
+    if (!control.ok()) break;
+    const auto moves = co_await MovesInto(*next, *control);
+    if (!moves.ok() || !moves->contains(flag.attempt)) break;
+    if (followed.size() == 1) copied = co_await ReadCopiedRecords(*next, old);
+    METASTORE_CO_CHECK(copied);
+    if (control->claim && control->claim->value == live.claim->value) co_return copied;
+    if (control->flag.phase != MigrationPhase::kCompleted) {
+      if (!proved) break;
+      // The source is a clone, such as a server's backup that was started elsewhere.
+      co_return Failed(fmt::format(
+          "the target forwards to {}, which is in service and is not the source; run this there",
+          flag.target));
+    }
+    flag = control->flag;
+    proved = proved || known->contains(flag.attempt);
+  }
+  if (!proved) co_return Unrelated(old.flag);
+  // The source may be the next store, under a name that no longer leads to it.
+  if (!*copied) copied = co_await ReadCopiedRecords(source, old);
+  co_return copied;
+}
+
+}  // namespace metastore::internal

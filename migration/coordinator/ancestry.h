@@ -1,0 +1,25 @@
+// Whether a store is one that the data has come from. Only such a store may be replaced.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "migration/operator/operator.h"
+#include "migration/versions.h"
+
+namespace metastore::internal {
+
+// What the move out of a store has copied; nullopt if its table of versions is no longer there.
+using CopiedRecords = std::optional<std::unordered_map<PathKey, Lineage>>;
+
+// `next` is the store to which the one with `control` forwards.
+Future<CopiedRecords> ReadCopiedRecords(std::shared_ptr<Session> next, Control control);
+
+// Proves that the store whose records are `old` is an ancestor of `source`, whose
+// records are `live` and hold the caller's claim. It goes by the ids of attempts and never by URLs,
+// which can have many spellings and can come to name another store.
+//   kMigrationFailed: it is not one.
+Future<CopiedRecords> ProveAncestor(std::shared_ptr<Operator> op, std::shared_ptr<Session> source,
+                                    Control live, Control old);
+
+}  // namespace metastore::internal
