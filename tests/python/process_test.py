@@ -155,7 +155,7 @@ class ProcessTest(ZooKeeperCase):
                         self.store.get('/a')
                     except self.error:
                         self.write(1, b'closed')
-                    with self.store, self.held: pass
+                    with self.store: self.held.__exit__()
             owner = Owner()
         """)
         self.finish(child, "closed")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping
 
 from . import _library as c
 from ._connection import Connection
@@ -18,9 +18,10 @@ class Config(Resource):
     """Overrides, kept in one record, over base values. Reads answer from memory, during an outage
     too, and never go back to an older state."""
 
-    def __init__(self, connection: Connection, result: c.Result) -> None:
+    def __init__(self, connection: Connection, path: str, result: c.Result) -> None:
         self._handle: Handle | None = Handle(result.config, c.config_close)
         self._connection = connection
+        self.path = path
 
     def __getitem__(self, key: str) -> str:
         if (value := self.get(key)) is None:
@@ -29,6 +30,19 @@ class Config(Resource):
 
     def __contains__(self, key: str) -> bool:
         return self.get(key) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __repr__(self) -> str:
+        return f"<metastore.Config {self.path!r}>"
+
+    def keys(self) -> KeysView[str]:
+        return self.snapshot().values.keys()
+
+    def items(self) -> ItemsView[str, str]:
+        """Those of one snapshot."""
+        return self.snapshot().values.items()
 
     def get(self, key: str, default: str | None = None) -> str | None:
         try:
@@ -86,7 +100,7 @@ class Config(Resource):
 def open_config(connection: Connection, path: str, base: Mapping[str, str]) -> Opening[Config]:
     pairs = [(c_text(key, "a key"), c_text(base[key], f"the value of {key!r}")) for key in base]
     settings = (c.Setting * len(pairs))(*(c.Setting(*pair) for pair in pairs))
-    future = Opening(connection, lambda result: Config(connection, result))
+    future = Opening(connection, lambda result: Config(connection, path, result))
     c.config_open(connection.handle, c_text(path), settings, len(pairs), future._receiver())
     return future
 

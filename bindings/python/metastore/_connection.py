@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from typing import Any
 
 from . import _library as c
 from ._future import Closing
@@ -34,6 +35,9 @@ class Connection:
         for reference in subscriptions.copy().values():
             if (each := reference()) and source in (each._connection, each._source):
                 each._source_closed()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("what comes from a store cannot be pickled; connect in each process")
 
     def _let_go(self) -> None:
         self.handle = None

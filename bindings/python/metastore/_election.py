@@ -24,7 +24,7 @@ class Candidate(Writer):
 
     def __init__(self, connection: Connection, path: str, result: c.Result) -> None:
         self._handle = Handle(result.candidate, c.candidate_close)
-        super().__init__(connection, {"candidate": result.candidate})
+        super().__init__(connection, {"candidate": self._handle})
         self.path = path
         self._resigned = False
 
@@ -75,9 +75,13 @@ class Candidate(Writer):
 
     def __del__(self) -> None:
         ours = runtime.exit_thread is None and self._connection.forks == runtime.forks
-        if ours and self.leadership().role is not Role.NO_LEADER:
+        if ours and self._handle and self.leadership().role is not Role.NO_LEADER:
             c.candidate_resign(self._handle, c.NOWHERE)
             warn_of_drop(f"the candidate for {self.path!r} was dropped, which made it resign")
+
+    def __repr__(self) -> str:
+        role = self.leadership().role if self._handle else Role.NO_LEADER
+        return f"<metastore.Candidate {self.path!r}, {role.name.lower()}>"
 
 
 class _LeadershipChanges(Subscription[Leadership]):
@@ -113,13 +117,18 @@ class Election:
 
     def stand(self, value: Bytes = b"") -> Candidate:
         """Returns once the candidate leads or follows. Others see `value` while it leads."""
-        return self.stand_async(value)._finish()
+        future = self._candidacy()
+        # The sending is inside, so that Ctrl-C finds the candidacy to undo at any moment.
+        try:
+            self._send(future, value)
+            return future.result()
+        except BaseException:
+            future._abandon()
+            raise
 
     def stand_async(self, value: Bytes = b"") -> Opening[Candidate]:
-        value = c_bytes(value)
-        connection = self._connection
-        future = Opening(connection, functools.partial(Candidate, connection, self.path))
-        c.stand(connection.handle, c_text(self.path), value, len(value), future._receiver())
+        future = self._candidacy()
+        self._send(future, value)
         return future
 
     def leader(self, *, fresh: bool = False, timeout: float | None = None) -> bytes | None:
@@ -138,10 +147,21 @@ class Election:
         self, listener: Callable[[Leadership], object] | None = None
     ) -> Subscription[Leadership]:
         """Reports the present view, and then each change, without standing."""
-        return self.observe_async(listener)._finish()
+        changes = _LeadershipChanges(self._connection, None, _leadership_of, listener)
+        return changes._start_and_wait(c.observe, c_text(self.path))
 
     def observe_async(
         self, listener: Callable[[Leadership], object] | None = None
     ) -> Opening[Subscription[Leadership]]:
         changes = _LeadershipChanges(self._connection, None, _leadership_of, listener)
         return changes._start_async(c.observe, c_text(self.path))
+
+    def __repr__(self) -> str:
+        return f"<metastore.Election {self.path!r}>"
+
+    def _candidacy(self) -> Opening[Candidate]:
+        return Opening(self._connection, functools.partial(Candidate, self._connection, self.path))
+
+    def _send(self, future: Opening[Candidate], value: Bytes) -> None:
+        value = c_bytes(value)
+        c.stand(self._connection.handle, c_text(self.path), value, len(value), future._receiver())

@@ -164,3 +164,7 @@ BY_NUMBER: dict[int, type[Error]] = {
     20: MigrationFailedError,
     21: InternalError,
 }
+
+# Tracebacks and pickles then give the name that a program catches.
+for _class in Error, *BY_NUMBER.values():
+    _class.__module__ = "metastore"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -11,9 +12,11 @@ from . import _library as c
 from ._convert import check_listener, checked_seconds, nothing_of
 from ._errors import CancelledError, ClosedError, NotFoundError
 from ._runtime import Handle, next_tag, pending, runtime
-from ._waiting import Latch
+from ._waiting import Latch, running_loop
 
 if TYPE_CHECKING:
+    import asyncio
+
     from ._connection import Connection
 
 T = TypeVar("T")
@@ -64,8 +67,19 @@ class Future(Latch, Generic[T]):
     def add_done_callback(self, callback: Callable[[Future[T]], object]) -> None:
         """Has the store's listener thread call `callback` with this future, once it is done."""
         check_listener(callback)
-        post = self._connection.listeners.post
-        self._when_done(functools.partial(post, functools.partial(callback, self)))
+        post: Callable[[Callable[[], object]], object] = self._connection.listeners.post
+        # asyncio.wait passes one that is safe only on its loop.
+        if getattr(callback, "__module__", None) == "asyncio.tasks" and (loop := running_loop()):
+            post = functools.partial(_post_to_loop, loop)
+        self._when_done(_DoneCallback(post, callback, self))
+
+    def remove_done_callback(self, callback: Callable[[Future[T]], object]) -> int:
+        """Gives the number of times that it had been added and was still to be called."""
+        added = [each for each in self._waiters.copy() if isinstance(each, _DoneCallback)]
+        return sum(self._forget(each) for each in added if each.callback == callback)
+
+    def cancelled(self) -> bool:
+        return isinstance(self._error, CancelledError)
 
     def cancel(self) -> bool:
         """Fails the future with CancelledError, and tells whether that came before its result.
@@ -88,6 +102,10 @@ class Future(Latch, Generic[T]):
                 self._abandon()
                 raise
         return self.result()
+
+    def __repr__(self) -> str:
+        outcome = repr(self._error) if self._error else "done" if self._done else "in flight"
+        return f"<metastore.Future, {outcome}>"
 
     def _receiver(self) -> bytes:
         """The last argument of the C call. It comes last, so that no other can still be refused."""
@@ -124,6 +142,26 @@ class Future(Latch, Generic[T]):
 
     def _abandon(self) -> None:
         self.cancel()
+
+
+class _DoneCallback:
+    __slots__ = ("_post", "callback", "_future")
+
+    def __init__(
+        self,
+        post: Callable[[Callable[[], object]], object],
+        callback: Callable[[Future[Any]], object],
+        future: Future[Any],
+    ) -> None:
+        self._post, self.callback, self._future = post, callback, future
+
+    def __call__(self) -> None:
+        self._post(functools.partial(self.callback, self._future))
+
+
+def _post_to_loop(loop: asyncio.AbstractEventLoop, task: Callable[[], object]) -> None:
+    with contextlib.suppress(RuntimeError):  # the loop is closed
+        loop.call_soon_threadsafe(task)
 
 
 class Lookup(Future[Any]):
@@ -169,7 +207,7 @@ class Opening(Future[R]):
         self._undo = undo
 
     async def __aenter__(self) -> R:
-        return await self
+        return await (await self).__aenter__()
 
     async def __aexit__(self, *_: object) -> None:
         await self._value.__aexit__()

@@ -5,19 +5,25 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _library as c
 from ._connection import Connection
 from ._convert import c_options, c_text, c_wait
-from ._future import Opening, R
+from ._future import Opening
 from ._runtime import runtime
+from ._waiting import running_loop
+
+if TYPE_CHECKING:
+    from ._locks import Lock
+
+R = TypeVar("R", bound="Lock")
 
 
 class LockRequest(Opening[R]):
     """It exists before it is sent, so that Ctrl-C finds something to withdraw at any moment."""
 
-    __slots__ = ("_arguments", "_handed_out")
+    __slots__ = ("_arguments", "_handed_out", "_blocks_loop")
 
     def __init__(
         self,
@@ -34,14 +40,20 @@ class LockRequest(Opening[R]):
         self._arguments: tuple[Any, ...]
         self._arguments = (function, c_text(path), *arguments, c_wait(timeout), options)
         self._handed_out: Callable[[], _CallersFuture[R] | None] = lambda: None
+        self._blocks_loop = False
 
     def send_and_wait(self) -> R:
+        self._blocks_loop = running_loop() is not None
         try:
             self._submit()
             return self.result()
         except BaseException:
             self._abandon()
             raise
+
+    def _complete(self, value: R) -> None:
+        value._blocked_loop = self._blocks_loop
+        super()._complete(value)
 
     def send(self) -> Opening[R]:
         future = _CallersFuture(self)
@@ -83,8 +95,17 @@ class _CallersFuture(Opening[R]):
 
     def _when_done(self, waiter: Callable[[], object]) -> None:
         super()._when_done(waiter)
-        # A callback, or a task that nothing else refers to, can still get the lock.
-        if self.done not in self._request._waiters:
+        self._stay_for_waiters()
+
+    def _forget(self, waiter: Callable[[], object]) -> bool:
+        found = super()._forget(waiter)
+        self._request._forget(self.done)
+        self._stay_for_waiters()
+        return found
+
+    def _stay_for_waiters(self) -> None:
+        """A callback, or a task that nothing else refers to, can still get the lock."""
+        if self._waiters and self.done not in self._request._waiters:
             self._request._when_done(self.done)
 
     def __del__(self) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _library as c
 from ._connection import Connection
@@ -19,6 +20,7 @@ from ._convert import (
     text_of,
     value_of,
 )
+from ._errors import LockLostError
 from ._future import Closing, Future, Opening
 from ._lock_request import LockRequest
 from ._runtime import Handle, runtime
@@ -26,15 +28,22 @@ from ._subscription import Subscription
 from ._values import Contender, LockEvent, LockState
 from ._writer import Writer
 
+L = TypeVar("L", bound="Lock")
+
 
 class Lock(Writer):
     """A lock that was granted. It is held until it is released, lost or dropped, or its `with`
-    block ends. A short outage and a migration leave it held. Its writes are guarded."""
+    block ends. A short outage and a migration leave it held. Its writes are guarded.
+
+    It is one grant, so it serves one `with` block. Take the lock again for the next.
+    """
 
     def __init__(self, connection: Connection, path: str, result: c.Result) -> None:
         self._handle = Handle(result.lock, c.lock_close)
-        super().__init__(connection, {"lock": result.lock})
+        super().__init__(connection, {"lock": self._handle})
         self.path = path
+        self._entered = threading.Lock()
+        self._blocked_loop = False
 
     @property
     def state(self) -> LockState:
@@ -68,6 +77,25 @@ class Lock(Writer):
 
     def _begin_close(self) -> Future[None]:
         return self.release_async()
+
+    def __enter__(self: L) -> L:
+        if (state := self.state) in (LockState.LOST, LockState.RELEASED):
+            raise LockLostError(f"the lock {self.path!r} is {state.name.lower()}; take it again")
+        if not self._entered.acquire(blocking=False):
+            raise RuntimeError(
+                f"this grant of the lock {self.path!r} serves another block already; "
+                "take the lock anew for each `with`"
+            )
+        return self
+
+    async def __aenter__(self: L) -> L:
+        if self._blocked_loop:
+            await self.__aexit__()
+            raise TypeError(
+                f"the wait for the lock {self.path!r} blocked the event loop, which hangs once "
+                "another task holds it; use the method whose name ends in _async"
+            )
+        return self.__enter__()
 
     def __del__(self) -> None:
         if runtime.exit_thread is None and self.valid_token():
@@ -121,6 +149,8 @@ class _Queued:
     limit. After any exception the caller holds nothing.
     """
 
+    _TAKEN_BY = "lock"
+
     def __init__(self, connection: Connection, path: str) -> None:
         self._connection = connection
         self.path = path
@@ -133,6 +163,20 @@ class _Queued:
         future = Future(self._connection, _contenders_of)
         c.contenders(self._connection.handle, c_text(self.path), future._receiver())
         return future
+
+    def __repr__(self) -> str:
+        return f"<metastore.{type(self).__name__} {self.path!r}>"
+
+    # Hidden from type checkers, so that they go on refusing such a statement.
+    if not TYPE_CHECKING:
+
+        def __enter__(self, *_: object) -> None:
+            raise TypeError(
+                f"a {type(self).__name__} only names a lock; add .{self._TAKEN_BY}() to it after "
+                f"`with`, or .{self._TAKEN_BY}_async() after `async with`"
+            )
+
+        __exit__ = __aenter__ = __aexit__ = __enter__
 
     def _request(self, function: Any, timeout: float | None, *more: int) -> LockRequest[Lock]:
         return LockRequest(self._connection, Lock, function, self.path, *more, timeout=timeout)
@@ -168,6 +212,8 @@ class ReadWriteLock(Mutex):
 
 class Semaphore(_Queued):
     """Up to `permits` holders at a time, a number on which all contenders must agree."""
+
+    _TAKEN_BY = "acquire"
 
     def __init__(self, connection: Connection, path: str, permits: int) -> None:
         super().__init__(connection, path)

@@ -26,10 +26,10 @@ _process.install()
 class StoreOptions(TypedDict, total=False):
     timeout: float | None
     session_timeout: float | None
-    name: str
+    name: str | None
     read_only: bool
     credentials: Credentials | Mapping[str, Credentials] | None
-    credentials_file: str | os.PathLike[str]
+    credentials_file: str | os.PathLike[str] | None
     require: Capability
     max_pending_calls: int
     max_pending_bytes: int
@@ -61,21 +61,22 @@ def connect_async(url: str, **options: Unpack[StoreOptions]) -> Opening[Store]:
         c.open_store(c_text(url, "the URL"), given),
         lambda result: Connection(result.store, given.max_pending_events),
     )
-    future = Opening(connection, lambda _: Store(connection), undo=connection.close)
+    future = Opening(connection, lambda _: Store(connection, url), undo=connection.close)
     c.ready(connection.handle, future._receiver())
     return future
 
 
 def _c_store_options(options: StoreOptions) -> c.Options:
     credentials = [c.Credential(*each) for each in _c_credentials(options.get("credentials"))]
+    credentials_file = os.fspath(options.get("credentials_file") or "")
     return c.Options(
         size=ctypes.sizeof(c.Options),
         timeout_ms=c_timeout(options.get("timeout")),
         session_timeout_ms=c_timeout(options.get("session_timeout"), "the session timeout"),
-        name=c_text(options.get("name", ""), "the name"),
+        name=c_text(options.get("name") or "", "the name"),
         credentials=(c.Credential * len(credentials))(*credentials),
         credential_count=len(credentials),
-        credentials_file=c_text(os.fspath(options.get("credentials_file", "")), "the file's name"),
+        credentials_file=c_text(credentials_file, "the file's name"),
         required_capabilities=Capability(options.get("require", 0)).value,
         max_pending_calls=c_count(options.get("max_pending_calls", 100_000), "max_pending_calls"),
         max_pending_bytes=c_count(options.get("max_pending_bytes", 2**28), "max_pending_bytes"),

@@ -33,6 +33,8 @@ library_log.addHandler(logging.NullHandler())
 
 LOG_TAG = 1
 _BATCH = 1024
+# A handler that falls this far behind misses lines, as a C receiver does.
+_MOST_WAITING_LINES = 10_000
 
 #: The contexts of receivers. Each names one future or one subscription.
 next_tag = itertools.count(LOG_TAG + 1).__next__
@@ -142,7 +144,7 @@ class Runtime:
     def _deliver_other(self, result: c.Result) -> None:
         if result.context == LOG_TAG:
             level = logging.INFO + 10 * result.state
-            if library_log.isEnabledFor(level):
+            if library_log.isEnabledFor(level) and self.log_worker.backlog() < _MOST_WAITING_LINES:
                 line = text_of(result.message)
                 self.log_worker.post(functools.partial(library_log.log, level, "%s", line))
         elif reference := subscriptions.get(result.context):
@@ -183,4 +185,6 @@ class Handle(ctypes.c_void_p):
 
     def __del__(self) -> None:
         if self.value and self._forks == self._runtime.forks:
+            # Other finalizers of the same garbage can still reach this, and must find it NULL.
+            self.value = None
             self._runtime.chores.put(self._close)

@@ -47,8 +47,9 @@ class Store(Writer):
     before it. A store always reads its own completed writes.
     """
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, url: str) -> None:
         super().__init__(connection, {})
+        self._url = url
 
     def get(self, path: str, *, fresh: bool = False, timeout: float | None = None) -> Record:
         """Raises NotFoundError if there is no record."""
@@ -97,7 +98,7 @@ class Store(Writer):
 
         Events carry no values, and quick changes to one record may be reported as one.
         """
-        return self.watch_async(path, listener)._finish()
+        return _Watch(self._connection, path, listener)._start_and_wait(c.watch, c_text(path))
 
     def watch_async(
         self, path: str, listener: Callable[[Event], object] | None = None
@@ -159,6 +160,10 @@ class Store(Writer):
 
     def close_async(self) -> Future[None]:
         return self._connection.close()
+
+    def __repr__(self) -> str:
+        closed = "" if self._connection.handle else ", closed"
+        return f"<metastore.Store {self._url!r}{closed}>"
 
     def _begin_close(self) -> Future[None]:
         return self.close_async()

@@ -96,6 +96,9 @@ class Subscription(Resource, Generic[T]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __repr__(self) -> str:
+        return f"<metastore.Subscription, {'ended' if self._ended else 'open'}>"
+
     def _next_or_arrival(self) -> T | Latch:
         if self._listener is not None:
             raise InvalidArgumentError("the events go to a listener; leave that out to iterate")
@@ -138,6 +141,13 @@ class Subscription(Resource, Generic[T]):
         future = Opening(self._connection, self._adopt, undo=self._begin_close)
         function(self._connection.handle, path, self._receiver(), future._receiver())
         return future
+
+    def _start_and_wait(self, function: Any, path: bytes) -> Subscription[T]:
+        try:
+            return self._start_async(function, path)._finish()
+        except BaseException:
+            self._begin_close()
+            raise
 
     # Events.
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from ._runtime import runtime
 
@@ -82,6 +83,13 @@ class Latch:
                 self._forget(waiter)
             if timer:
                 timer.cancel()
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    if module := sys.modules.get("asyncio"):
+        with contextlib.suppress(RuntimeError):
+            return cast("asyncio.AbstractEventLoop", module.get_running_loop())
+    return None
 
 
 def _wake(future: asyncio.Future[None]) -> None:

@@ -40,6 +40,9 @@ class Worker:
                 threading.Thread(target=self._run, name=self._name, daemon=True).start()
                 self._active.add(self)
 
+    def backlog(self) -> int:
+        return self._tasks.qsize()
+
     @classmethod
     def stop_all(cls) -> list[threading.Event]:
         """For the exit. Gives events that are set once the tasks so far have run."""

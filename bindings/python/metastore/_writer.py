@@ -5,7 +5,9 @@ from __future__ import annotations
 from . import _library as c
 from ._connection import Connection
 from ._convert import Bytes, c_bytes, c_options, c_text, nothing_of, put_flags, written_of
+from ._errors import FencedError
 from ._future import Future, Resource
+from ._runtime import Handle
 from ._transaction import Transaction
 from ._values import Version, Written
 
@@ -18,7 +20,7 @@ class Writer(Resource):
     OutcomeUnknownError if it was sent and not answered.
     """
 
-    def __init__(self, connection: Connection, guard: dict[str, int]) -> None:
+    def __init__(self, connection: Connection, guard: dict[str, Handle]) -> None:
         """`guard` is the field of the C options that names the lock or candidate, if any."""
         self._connection = connection
         self._guard = guard
@@ -106,6 +108,9 @@ class Writer(Resource):
         self, flags: int, timeout: float | None, if_version: Version | None
     ) -> c.CallOptions:
         options = c_options(flags, timeout, if_version)
-        for field, address in self._guard.items():
-            setattr(options, field, address)
+        for field, handle in self._guard.items():
+            # In C, NULL would make the write an unguarded one.
+            if not handle:
+                raise FencedError(f"the write was refused: its {field} was garbage-collected")
+            setattr(options, field, handle)
         return options
