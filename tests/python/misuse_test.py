@@ -163,6 +163,29 @@ class AccidentsTest(TwoClients):
                 wait_until(lambda: set(_runtime.subscriptions) <= before)
             self.assertGreater(step, 30)
 
+    def test_a_signal_handler_may_wait_for_the_store_at_any_step_of_any_call(self):
+        def handler(*_):
+            # The other subscriptions get their events first.
+            self.store.put_async("/w").result(PATIENCE)
+            witness.get(PATIENCE)
+            return handler
+
+        def subscribe_and_close():
+            with self.store.election("/e").stand() as candidate, candidate.on_change(id):
+                candidate.resign()
+
+        done = self.store.put_async("/w")
+        done.result()
+        self.store.watch("/w", id)
+        closed = self.store.watch("/w")
+        witness = self.store.watch("/w")
+        for call in lambda: done.add_done_callback(id), closed.close, subscribe_and_close:
+            sys.settrace(handler)
+            try:
+                call()
+            finally:
+                sys.settrace(None)
+
     def test_a_log_handler_that_is_stuck_misses_lines_and_does_not_hoard_them(self):
         stuck, lines = threading.Event(), []
         handler = logging.Handler()

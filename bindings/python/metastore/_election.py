@@ -87,18 +87,28 @@ class Candidate(Writer):
 class _LeadershipChanges(Subscription[Leadership]):
     """However it ends, but for `close`, it does not leave its listener believing that it leads."""
 
-    _latest: Leadership | None = None
+    _added: Leadership | None = None
+    _given: Leadership | None = None
 
     def _push(self, event: Leadership) -> None:
-        with self._changing:
-            if event != self._latest:
-                self._latest = event
-                super()._push(event)
+        if event != self._added:
+            self._added = event
+            super()._push(event)
+
+    def _take(self) -> Leadership | None:
+        """The last event is made here, since one that is being added could overtake it."""
+        ended = self._ended
+        event = super()._take()
+        if event is None and ended and not self._closed:
+            self._closed = True
+            event = None if self._given == _NO_LEADER else _NO_LEADER
+        self._given = event or self._given
+        return event
 
     def _source_closed(self) -> None:
-        with self._changing:
-            self._push(_NO_LEADER)
-            self._end()
+        self._end()
+        if self._listener is not None:
+            self._connection.listeners.post(self._call_listener)
 
 
 def _leadership_of(result: c.Result) -> Leadership:

@@ -187,11 +187,10 @@ class _Watch(Subscription[Event]):
         self._path = path
 
     def _push(self, event: Event) -> None:
-        with self._changing:
-            if len(self._events) == self._events.maxlen and not self._ended:
-                self._events.clear()
-                event = Event(EventType.RESYNC, self._path)
-            super()._push(event)
+        if len(self._events) == self._events.maxlen and not self._ended:
+            self._events.clear()
+            event = Event(EventType.RESYNC, self._path)
+        super()._push(event)
 
 
 def _event_of(result: c.Result) -> Event:

@@ -49,9 +49,13 @@ class Subscription(Resource, Generic[T]):
         self._events: collections.deque[T] = collections.deque(maxlen=connection.max_pending_events)
         # It is opened, and replaced, whenever an event comes or the subscription ends.
         self._arrival = Latch()
+        # No mutex guards this state. A signal handler or a finalizer could run while that is held,
+        # and wait for a result from the thread that adds the events. Only that thread adds any.
+        #: No more events are added.
         self._ended = False
+        #: No more are given, even one that was added as it ended.
+        self._closed = False
         self._scheduled = False
-        self._changing = threading.RLock()
         self._calling = threading.RLock()
 
     def close(self) -> None:
@@ -104,12 +108,17 @@ class Subscription(Resource, Generic[T]):
             raise InvalidArgumentError("the events go to a listener; leave that out to iterate")
         # Read in this order, neither an event nor the end can slip by.
         arrival, ended = self._arrival, self._ended
+        if (event := self._take()) is not None:
+            return event
+        if ended:
+            raise ClosedError("the subscription has ended")
+        return arrival
+
+    def _take(self) -> T | None:
         try:
-            return self._events.popleft()
+            return None if self._closed else self._events.popleft()
         except IndexError:
-            if ended:
-                raise ClosedError("the subscription has ended") from None
-            return arrival
+            return None
 
     # Starting.
 
@@ -122,10 +131,9 @@ class Subscription(Resource, Generic[T]):
         return c.RECEIVER.pack(0, tag, queue)
 
     def _adopt(self, result: c.Result) -> Subscription[T]:
-        with self._changing:
-            handle = Handle(result.subscription, c.subscription_close)
-            if not self._ended:
-                self._handle = handle
+        self._handle = Handle(result.subscription, c.subscription_close)
+        if self._ended:
+            self._handle = None
         return self
 
     def _start(self, function: Any, handle: Handle | None) -> Subscription[T]:
@@ -155,31 +163,33 @@ class Subscription(Resource, Generic[T]):
         self._push(self._decode(result))
 
     def _push(self, event: T) -> None:
-        with self._changing:
-            if self._ended:
-                return
-            self._events.append(event)
-            self._announce()
-
-    def _announce(self) -> None:
+        if self._ended:
+            return
+        self._events.append(event)
         if self._listener is None:
-            arrival, self._arrival = self._arrival, Latch()
-            arrival._open()
-        elif self._events and not self._scheduled:
-            self._connection.listeners.post(self._call_listener)
+            self._wake_readers()
+        elif not self._scheduled:
             self._scheduled = True
+            try:
+                self._connection.listeners.post(self._call_listener)
+            except RuntimeError:  # there is no thread to be had, so the next event tries again
+                self._scheduled = False
+                raise
+
+    def _wake_readers(self) -> None:
+        """If `_push` and `_end` race here, a latch can go unopened. Whoever reads that one has
+        come after the end, and so does not wait."""
+        arrival, self._arrival = self._arrival, Latch()
+        arrival._open()
 
     def _call_listener(self) -> None:
         assert self._listener is not None
-        with self._changing:
-            self._scheduled = False
-            count = len(self._events)
-        # Later events wait for another turn, so that the store's other listeners get theirs.
-        for _ in range(count):
+        self._scheduled = False
+        # Later events wait for another turn, so that the store's other listeners get theirs. The
+        # one more is for a last event that `_take` makes up.
+        for _ in range(len(self._events) + 1):
             with self._calling:
-                try:
-                    event = self._events.popleft()
-                except IndexError:
+                if (event := self._take()) is None:
                     return
                 call_logged(self._listener, event)
 
@@ -187,22 +197,21 @@ class Subscription(Resource, Generic[T]):
 
     def _end(self) -> None:
         """The events that have come are still given."""
-        with self._changing:
-            self._ended = True
-            self._handle = None
-            subscriptions.pop(self._tag, None)
-            _listening.discard(self)
-            self._announce()
+        self._ended = True
+        self._handle = None
+        subscriptions.pop(self._tag, None)
+        _listening.discard(self)
+        self._wake_readers()
 
     def _source_closed(self) -> None:
         self._end()
 
     def _begin_close(self) -> None:
-        with self._changing:
-            self._events.clear()
-            self._end()
+        self._closed = True
+        self._events.clear()
+        self._end()
 
     def _after_fork(self) -> None:
-        self._changing, self._calling = threading.RLock(), threading.RLock()
+        self._calling = threading.RLock()
         self._arrival = Latch()
         self._begin_close()

@@ -15,7 +15,11 @@ _IDLE_SECONDS = 5
 
 
 class Worker:
-    """Runs tasks one at a time, in order, and logs what they raise. Idle, it has no thread."""
+    """Runs tasks one at a time, in order, and logs what they raise. Idle, it has no thread.
+
+    Posting takes no mutex. A signal handler or a finalizer could run while that is held, and wait
+    for a result from the thread that delivers them, which posts too.
+    """
 
     _stopped = False
     # Those whose threads are running.
@@ -29,16 +33,16 @@ class Worker:
 
     def _reset(self) -> None:
         self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._starting = threading.RLock()
+        # Held by the one thread that runs tasks. Any other that was started meanwhile ends.
+        self._running = threading.Lock()
 
     def post(self, task: Callable[[], object]) -> None:
-        with self._starting:
-            if self._stopped:
-                return
-            self._tasks.put(task)
-            if self not in self._active:
-                threading.Thread(target=self._run, name=self._name, daemon=True).start()
-                self._active.add(self)
+        if self._stopped:
+            return
+        self._tasks.put(task)
+        if not self._running.locked():
+            self._active.add(self)
+            threading.Thread(target=self._run, name=self._name, daemon=True).start()
 
     def backlog(self) -> int:
         return self._tasks.qsize()
@@ -49,25 +53,28 @@ class Worker:
         cls._stopped = True
         events = []
         for worker in cls._active.copy():
-            with worker._starting:
-                if worker in cls._active:
-                    events.append(threading.Event())
-                    worker._tasks.put(events[-1].set)
+            events.append(threading.Event())
+            worker._tasks.put(events[-1].set)
+            # A task that is being posted right now must not run.
+            worker._tasks.put(threading.Event().wait)
         return events
 
     def _run(self) -> None:
-        while self._run_one():
-            pass
+        while self._running.acquire(blocking=False):
+            self._active.add(self)
+            while self._run_one():
+                pass
+            self._active.discard(self)
+            self._running.release()
+            # Whoever posted just before the release has started no thread.
+            if self._tasks.empty():
+                return
 
     def _run_one(self) -> bool:
         try:
             task = self._tasks.get(timeout=_IDLE_SECONDS)
         except queue.Empty:
-            with self._starting:
-                if not self._tasks.empty():
-                    return True
-                self._active.discard(self)
-                return False
+            return False
         call_logged(task)
         return True
 
