@@ -15,6 +15,23 @@
 
 namespace metastore::internal {
 
+// With MigrationOptions::replace, once the target is known to be an ancestor of the source.
+struct WayBack {
+  WayBack() = default;
+
+  // The attempt that moved the data out of the target, and what it copied.
+  std::string left_by;
+  CopiedRecords copied;
+  // What that attempt excluded, and those of the names that the operator has not excluded now.
+  std::vector<std::string> left_there;
+  std::vector<std::string> must_be_absent;
+  // From the plan until the target has been cleared.
+  std::optional<OldStore> old_store;
+  // A plan leaves a seal as it is. A migration lifts it, and owes it unless it commits.
+  bool sealed = false;
+  bool owes_seal = false;
+};
+
 // Belongs to the loop. Call Plan or Migrate, once.
 class Attempt : public std::enable_shared_from_this<Attempt> {
  public:
@@ -29,23 +46,6 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
     kFlagged,    // the source's flag names it, so clients are probing the target
     kProposed,   // the target's marker names it, and the target is being filled
     kCommitSent,
-  };
-
-  // With MigrationOptions::replace, once the target is known to be an ancestor of the source.
-  struct WayBack {
-    WayBack() = default;
-
-    // The attempt that moved the data out of the target, and what it copied.
-    std::string left_by;
-    CopiedRecords copied;
-    // What that attempt excluded, and those of the names that the operator has not excluded now.
-    std::vector<std::string> left_there;
-    std::vector<std::string> must_be_absent;
-    // From the plan until the target has been cleared.
-    std::optional<OldStore> old_store;
-    // A plan leaves a seal as it is. A migration lifts it, and owes it unless it commits.
-    bool sealed = false;
-    bool owes_seal = false;
   };
 
   void Reach(Stage next);

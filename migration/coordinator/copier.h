@@ -71,6 +71,8 @@ class Copier {
   void ExpectEarlyCopies() { early_copies_ = true; }
 
   std::uint64_t CountRecords() const { return ledger_.CountCopies(); }
+  // Whether `path` is one that it may have written.
+  bool MayHaveCopied(std::string_view path) { return ledger_.Find(KeyOf(path)) != nullptr; }
   // As of the last round.
   EphemeralTally& ephemerals() { return ephemerals_; }
   // Whether a write of the last round went unanswered, or was refused for what should be a passing

@@ -345,7 +345,12 @@ Future<void> Attempt::EndRehearsal() {
 
 Future<void> Attempt::EmptyTarget() {
   if (copier_) (void)co_await copier_->ClearRoot();
-  co_return co_await Vacate(target_, *proposal_, AsCheckpoint());
+  const std::function<bool(const Entry&)> is_foreign = [this](const Entry& entry) {
+    const Record& record = entry.record;
+    return copier_ && IsData(entry.path) && !InnerRootOf(entry.path) && !record.stat.ephemeral &&
+           !record.value.empty() && !copier_->MayHaveCopied(entry.path);
+  };
+  co_return co_await Vacate(target_, *proposal_, AsCheckpoint(), is_foreign);
 }
 
 // Clients are at work on the target meanwhile.

@@ -10,10 +10,8 @@ namespace metastore::internal {
 namespace {
 
 // Leaves a store that still forwards with only what was spared, and tells its inner roots again.
-Future<void> WipeCopy(std::shared_ptr<Session> store, Replacement replacement,
+Future<void> WipeCopy(std::shared_ptr<Session> store, OldStoreRules rules,
                       std::optional<Guard> guard, Checkpoint checkpoint) {
-  OldStoreRules rules;
-  rules.spared = std::move(replacement.spared);
   const absl::Status wiped = co_await Wipe(store, guard, checkpoint, &rules);
   if (!wiped.ok() || rules.inner_roots.empty()) co_return wiped;
   const auto control = co_await ReadControl(store);
@@ -55,7 +53,8 @@ Future<void> ShutOutFormerMembers(const std::shared_ptr<Session>& store) {
   return retrying::Call(store, &Backend::ShutOutFormerMembers);
 }
 
-Future<void> Vacate(std::shared_ptr<Session> target, Record proposal, Checkpoint checkpoint) {
+Future<void> Vacate(std::shared_ptr<Session> target, Record proposal, Checkpoint checkpoint,
+                    std::function<bool(const Entry&)> is_foreign) {
   const std::optional<Guard> guard = GuardOn(*target, proposal);
   const Marker proposed = *Marker::Parse(proposal.value);
   Marker vacant;
@@ -65,7 +64,10 @@ Future<void> Vacate(std::shared_ptr<Session> target, Record proposal, Checkpoint
   if (!proposed.replacing) {
     wiped = co_await Wipe(target, guard, checkpoint);
   } else if (proposed.replacing->contents == Replacement::Contents::kCopy) {
-    wiped = co_await WipeCopy(target, *proposed.replacing, guard, checkpoint);
+    OldStoreRules rules;
+    rules.spared = proposed.replacing->spared;
+    rules.is_foreign = std::move(is_foreign);
+    wiped = co_await WipeCopy(target, rules, guard, checkpoint);
     vacant.replacing.emplace().contents = Replacement::Contents::kNothing;
   } else {
     vacant.replacing.emplace().contents = proposed.replacing->contents;
@@ -106,7 +108,7 @@ Future<bool> FinishLeftoverAttempt(std::shared_ptr<Operator> op, Control control
     const auto taken = co_await TakeOver(*target, *found, marker);
     METASTORE_CO_CHECK(taken);
     const Checkpoint unwatched = [](auto, auto) { return absl::OkStatus(); };
-    status = co_await Vacate(*target, *taken, unwatched);
+    status = co_await Vacate(*target, *taken, unwatched, nullptr);
     if (status.ok() && marker.replacing && marker.replacing->sealed) {
       status = co_await SealAgain(op, *url);
     }

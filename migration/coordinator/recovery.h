@@ -1,6 +1,7 @@
 // Finishing and undoing attempts: a coordinator's own, or one whose coordinator died.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string_view>
@@ -27,8 +28,10 @@ Future<Record> TakeOver(std::shared_ptr<Session> target, Control found, Marker p
 // Backend::ShutOutFormerMembers. Without fences there is nothing to do, or nothing can be done.
 Future<void> ShutOutFormerMembers(const std::shared_ptr<Session>& store);
 
-// Empties a target whose `proposal` did not commit, and frees it for the next.
-Future<void> Vacate(std::shared_ptr<Session> target, Record proposal, Checkpoint checkpoint);
+// Empties a target whose `proposal` did not commit, and frees it for the next. After a move back,
+// the records of which `is_foreign` says so stay.
+Future<void> Vacate(std::shared_ptr<Session> target, Record proposal, Checkpoint checkpoint,
+                    std::function<bool(const Entry&)> is_foreign);
 
 // Seals a store whose seal was lifted for a move back that did not commit.
 //   kMigrationFailed: it is not sealed, or not wholly. The message tells the operator so.

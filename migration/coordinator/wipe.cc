@@ -38,7 +38,8 @@ class Pass {
         if (absl::Status ours = rules_->vet(entry); !ours.ok()) return ours;
       }
       // No copy is unreadable, or has such a name.
-      const bool foreign = entry.unreadable || !ValidatePath(entry.path).ok();
+      const bool foreign = entry.unreadable || !ValidatePath(entry.path).ok() ||
+                           (rules_->is_foreign && rules_->is_foreign(entry));
       if (foreign || KeepsList(entry)) {
         staying_.insert(entry.path);
         AddParents(entry.path, staying_);

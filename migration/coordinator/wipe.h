@@ -23,6 +23,8 @@ struct OldStoreRules {
   std::vector<std::string> spared;
   // If set, it is asked before a record is changed, and its error ends the wipe.
   std::function<absl::Status(const Entry&)> vet;
+  // If set, a record of which it says so stays as it is.
+  std::function<bool(const Entry&)> is_foreign;
   // The wipe adds each root that it finds inside the store.
   InnerEpochs inner_roots;
 };

@@ -403,6 +403,16 @@ TEST_P(WayBackTest, AWriteBetweenThePlanAndTheClearingIsKept) {
   EXPECT_EQ(ValueIn(source, "/a"), "theirs");
 }
 
+TEST_P(WayBackTest, ARecordThatAnOutsiderAddsDuringTheCopyIsKept) {
+  ASSERT_OK(source.Put("/a", "1"));
+  ASSERT_OK(MoveAway());
+  auto halted = HaltBackBefore(target, "PREPARATION");
+  ASSERT_OK(source.Put("/a/theirs", "1"));
+  EXPECT_THAT(halted.Finish(), FailsWith(kRefused, "\"/a/theirs\""));
+  EXPECT_THAT(PlanBack().obstacles, ElementsAre(HasSubstr("/a/theirs: an outsider")));
+  EXPECT_EQ(ValueIn(source, "/a/theirs"), "1");
+}
+
 TEST_P(WayBackTest, AfterARehearsalOrAnAbortTheStoreStillForwardsAndIsStillWatched) {
   ASSERT_OK(source.Put("/shared", "ours"));
   ASSERT_OK(source.Put("/shared/kafka/a", "theirs"));
