@@ -87,17 +87,32 @@ Future<bool> TakesOnlyTls(std::shared_ptr<EventLoop> loop, HostPort address) {
 }
 
 // A plain port takes four bytes for the length of a request, finds it absurd, and hangs up. TLS
-// cannot judge a record by fewer than five. A server that is full, or a proxy with nothing behind
-// it, hangs up after three bytes as well.
+// cannot judge a record by fewer than five.
+//
+// The first connection rules out a proxy that hangs up after a while. The second rules out a server
+// that is full, which hangs up before the fourth byte. That byte goes on the connection that has
+// waited, since a full server may admit one connection and not the next.
 Future<bool> TakesNoTls(std::shared_ptr<EventLoop> loop, HostPort address) {
+  constexpr std::string_view kFour = "\x16\x03\x01\x02";
+  constexpr Duration kToHangUp = milliseconds(500);
   Endpoint endpoint;
   endpoint.address = address;
-  const std::string four = "\x16\x03\x01\x02";
-  const std::string three = four.substr(0, 3);
-  const Result<Answered> waited = co_await Exchange(loop, endpoint, three, milliseconds(750));
-  if (ErrorOf(waited) != Error::kTimeout) co_return false;
-  const Result<Answered> judged = co_await Exchange(loop, endpoint, four, milliseconds(500));
-  co_return judged.ok() && judged->turned_away;
+  const std::string four(kFour);
+  const Result<Answered> judged = co_await Exchange(loop, endpoint, four, kToHangUp);
+  if (!judged.ok() || !judged->turned_away) co_return false;
+
+  Signal done(*loop);
+  Stream::Handlers handlers;
+  handlers.on_input = [&](std::string_view& /*unread*/) { done.Notify(); };
+  handlers.on_end = [&](const absl::Status& /*cause*/) { done.Notify(); };
+  Stream stream(*loop, std::move(handlers));
+  stream.Write(kFour.substr(0, 3));
+  stream.Open(endpoint);
+  const absl::Status early = co_await done.Wait(loop->Now() + milliseconds(750));
+  if (early.ok()) co_return false;
+  stream.Write(kFour.substr(3));
+  const absl::Status ended = co_await done.Wait(loop->Now() + kToHangUp);
+  co_return ended.ok() && stream.turned_away();
 }
 
 }  // namespace metastore::internal::zk
