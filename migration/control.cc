@@ -346,6 +346,11 @@ Future<std::vector<Member>> ReadMembers(std::shared_ptr<Session> session) {
   auto paths = co_await retrying::List(session, parent);
   METASTORE_CO_CHECK(paths);
   for (std::string& name : *paths) name = JoinPath(parent, name);
+  // Outsiders can create records here even in a sealed store, and may keep us from reading them.
+  std::erase_if(*paths, [&parent](const std::string& path) {
+    const auto id = ParseNumber<SessionId>(path.substr(parent.size() + 1), 16);
+    return !id || MemberPath(*id) != path;
+  });
   const auto records = co_await retrying::ReadAll(session, *paths);
   METASTORE_CO_CHECK(records);
   std::vector<Member> members;

@@ -2,6 +2,8 @@
 // differs from what is known.
 #include "migration/coordinator/copier.h"
 
+#include "core/path.h"
+
 namespace metastore::internal {
 namespace {
 
@@ -32,8 +34,11 @@ Future<void> Copier::Survey() {
   }
   surveyed_ = 0;
   const PageHandler from_target = [this](const auto& page) { return TakeTargetPage(page); };
+  // A target that was sealed may have outsiders' records among its members, and unreadable ones.
+  std::vector<std::string> skipped = setup_.selection->skipped();
+  skipped.emplace_back(kMembersPath);
   ScanOptions options;
-  options.skip = setup_.selection->skipped();
+  options.skip = skipped;
   if (status.ok()) status = co_await setup_.target->Scan("/", options, from_target);
   if (ErrorOf(status) == Error::kUnavailable) {
     needs_survey_ = true;

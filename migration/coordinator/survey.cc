@@ -22,15 +22,16 @@ constexpr std::ptrdiff_t kListsAtOnce = 5000;
 // The sessions whose ephemeral records will be copied by their clients.
 Future<std::set<SessionId>> ParticipatingSessions(std::shared_ptr<Session> source) {
   std::set<SessionId> sessions;
+  const auto members = co_await ReadMembers(source);
+  METASTORE_CO_CHECK(members);
+  for (const Member& member : *members) sessions.insert(member.session);
   const PageHandler collect = [&](const std::vector<Entry>& page) {
     for (const Entry& entry : page) sessions.insert(entry.record.stat.session);
     return Succeeded();
   };
-  for (const std::string_view root : {kMembersPath, std::string_view(kPulsarParticipants)}) {
-    const std::string path(root);
-    const absl::Status scanned = co_await source->Scan(path, ScanOptions(), collect);
-    METASTORE_CO_CHECK(scanned);
-  }
+  const std::string brokers = kPulsarParticipants;
+  const absl::Status scanned = co_await source->Scan(brokers, ScanOptions(), collect);
+  METASTORE_CO_CHECK(scanned);
   co_return sessions;
 }
 

@@ -202,4 +202,8 @@ Future<void> KeyHolder::Delete(std::string path) const {
   co_return ErrorOf(deleted) == Error::kNotFound ? absl::OkStatus() : deleted.status();
 }
 
+void KeyHolder::LogProgress(std::string_view verb, const SealReport& report) const {
+  op_->log().Info(fmt::format("{} {} records so far", verb, FormatCount(report.records)));
+}
+
 }  // namespace metastore::internal::seal

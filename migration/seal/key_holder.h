@@ -64,6 +64,8 @@ class KeyHolder {
   // It succeeds if there is no such record.
   Future<void> Delete(std::string path) const;
 
+  void LogProgress(std::string_view verb, const SealReport& report) const;
+
  private:
   Future<std::optional<Key>> ReadKey(std::shared_ptr<Session> reader) const;
   Future<void> LogIn();

@@ -14,11 +14,6 @@ namespace {
 constexpr std::string_view kMayNotAdminister =
     "this login may not change its access list; use one that has the admin right there";
 
-// A writer creates a record below one of these before it reads the flag that forwards it.
-bool TakesRegistrations(std::string_view path) {
-  return path.ends_with(kMembersPath) || path == kPulsarParticipants;
-}
-
 bool MayAdminister(const AccessList& list, const AccessList& logins) {
   return (RightsOf(list, logins) & AccessEntry::kAdmin) != 0;
 }
@@ -115,6 +110,14 @@ Future<bool> Sealer::Pass(std::string root) {
   co_return report_.records != before;
 }
 
+// Elsewhere Pulsar's flag may be absent, and whoever created it would redirect every client.
+bool Sealer::ForwardsPulsar() const { return control_.flag_path == kPulsarFlagPath; }
+
+// A writer creates a record below one of these before it reads the flag that forwards it.
+bool Sealer::TakesRegistrations(std::string_view path) const {
+  return path.ends_with(kMembersPath) || (ForwardsPulsar() && path == kPulsarParticipants);
+}
+
 bool Sealer::Leaves(const Entry& entry) const {
   // One that may not be read does not show that it is ephemeral.
   const bool passing = entry.record.stat.ephemeral || entry.unreadable;
@@ -125,6 +128,7 @@ bool Sealer::Leaves(const Entry& entry) const {
 
 // A scan gives each parent before its children.
 Future<void> Sealer::SealPage(std::vector<Entry> page) {
+  const std::uint64_t before = report_.records;
   std::vector<std::vector<std::string>> waves;
   std::map<std::string_view, std::size_t> wave_of;
   for (const Entry& entry : page) {
@@ -144,6 +148,7 @@ Future<void> Sealer::SealPage(std::vector<Entry> page) {
     const absl::Status sealed = co_await SealTogether(std::move(wave));
     METASTORE_CO_CHECK(sealed);
   }
+  if (report_.records != before) holder_.LogProgress("sealed", report_);
   co_return absl::OkStatus();
 }
 
@@ -215,6 +220,11 @@ std::string_view Sealer::ObstacleOf(const std::string& path, const AccessList& l
            MayAdminister(list, AccessList(1, reader));
   };
   if (!std::ranges::all_of(readers_, gains_nothing)) {
+    const bool anonymous = RightsOf(readers_, AccessList()) != 0;
+    if (anonymous && std::ranges::any_of(list, by_address)) {
+      return "it admits only some addresses, but anyone may read the key of a seal that has no "
+             "login; undo the seal, and make it again with any username and password";
+    }
     return "sealing it would give its admin right to those who may read the seal's key; undo the "
            "seal, and make it again under a login that may administer this record";
   }
@@ -223,10 +233,11 @@ std::string_view Sealer::ObstacleOf(const std::string& path, const AccessList& l
 
 std::int32_t Sealer::RightsKeptAt(std::string_view path) const {
   std::int32_t kept = AccessEntry::kRead;
+  if (TakesRegistrations(path)) kept |= AccessEntry::kCreate;
   // The server removes Pulsar's parent of participants when it is empty, and a broker makes it
   // anew.
-  if (TakesRegistrations(path) || path == kPulsarRoot) kept |= AccessEntry::kCreate;
-  if (path == kPulsarParticipants || open_parents_.contains(path)) {
+  if (ForwardsPulsar() && path == kPulsarRoot) kept |= AccessEntry::kCreate;
+  if ((ForwardsPulsar() && path == kPulsarParticipants) || open_parents_.contains(path)) {
     kept |= AccessEntry::kCreate | AccessEntry::kDelete;
   }
   if (path == "/" && exclusions_.Find(path) != nullptr) kept |= AccessEntry::kWrite;

@@ -36,6 +36,8 @@ class Sealer {
   Future<void> FindLiveRoots();
   Future<void> FindOpenParents();
   ScanOptions Census() const;
+  bool ForwardsPulsar() const;
+  bool TakesRegistrations(std::string_view path) const;
   bool Leaves(const Entry& entry) const;
   Future<void> SealPage(std::vector<Entry> page);
   Future<void> SealTogether(std::vector<std::string> paths);

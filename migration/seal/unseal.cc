@@ -75,6 +75,7 @@ Future<SealReport> Undo(const KeyHolder& holder) {
     }
     const auto done = co_await UndoPage(holder, *page, stuck, report);
     METASTORE_CO_CHECK(done);
+    holder.LogProgress("unsealed", report);
     if (!*done) continue;
     const absl::Status deleted = co_await holder.Delete(path);
     METASTORE_CO_CHECK(deleted);

@@ -19,6 +19,7 @@ from tests.migration.released_test import released_command
 KEY = "/.metastore/seal"
 CLAIM = "/.metastore/sealing"
 MEMBERS = "/.metastore/members"
+PULSAR = "/pulsar/migration-coordinator"
 CREATE, DELETE, MULTI, CREATE2 = 1, 2, 14, 15
 
 
@@ -193,9 +194,9 @@ class OpenStoreTest(SealCase):
         self.assertTrue(self.lists() == before)
 
     def test_pulsars_brokers_can_still_register_and_the_bridge_is_refused(self):
-        self.fill_and_move()
-        coordinator = self.root + "/pulsar/migration-coordinator"
+        coordinator = self.root + PULSAR
         self.admin.ensure_path(coordinator + "/participants")
+        self.fill_and_move()
         self.admin.create(self.root + "/.metastore/bridge", ephemeral=True)
         self.assertIn("bridge", self.error(4, "migrate", "seal"))
         self.admin.delete(self.root + "/.metastore/bridge")
@@ -207,6 +208,54 @@ class OpenStoreTest(SealCase):
         # ZooKeeper does this to an empty container.
         self.admin.delete(coordinator + "/participants")
         broker.create(name, ephemeral=True, sequence=True, makepath=True)
+        self.assert_closed(broker, [PULSAR + "/migration"])
+
+    def test_no_one_can_plant_pulsars_flag_in_a_store_that_moved_without_it(self):
+        self.fill_and_move()
+        self.admin.ensure_path(self.root + PULSAR + "/participants")
+        self.seal()
+        self.assert_closed(self.outsider(), [PULSAR, PULSAR + "/participants"])
+
+    def test_junk_among_the_members_harms_nothing(self):
+        self.fill_and_move()
+        before = self.lists()
+        self.seal()
+        kazoo = self.outsider()
+        members = self.root + MEMBERS
+        kazoo.create(members + "/junk/below", b"\xff", makepath=True)
+        kazoo.create(members + "/passing", b"{", ephemeral=True)
+        kazoo.create(members + "/hidden", acl=OTHER)
+        kazoo.create(members + "/hidden-passing", acl=OTHER, ephemeral=True)
+        self.call("put", "/a", "new")
+        self.assertEqual(self.admin.get(root_of(self.target) + "/a")[0], b"new")
+        self.call("migrate", "retire")
+        # The junk does not hide a client that still needs the store.
+        stuck = json.dumps({"host": "stuck", "via": [self.url]}).encode()
+        kazoo.create(members + "/00000000000000ab", stuck, ephemeral=True)
+        self.assertIn("stuck", self.json("migrate", "retire", code=4)["clients"][0])
+        self.seal("--undo")
+        self.assertEqual(self.lists(), before)
+
+    def test_junk_among_the_members_does_not_stop_later_moves(self):
+        self.fill_and_move()
+        self.seal()
+        kazoo = self.outsider()
+        kazoo.create(self.root + MEMBERS + "/junk/below", b"\xff", makepath=True)
+        kazoo.create(self.root + MEMBERS + "/passing", b"{", ephemeral=True)
+        kazoo.create(self.root + MEMBERS + "/hidden", acl=OTHER)
+        self.call("put", "/a", "new")
+        self.call("--store", self.target, "migrate", "start", "--to", self.url, "--replace")
+        self.assertEqual(self.admin.get(self.root + "/a")[0], b"new")
+        self.target = self.server.new_url()
+        self.move()
+        self.assertEqual(self.admin.get(root_of(self.target) + "/a")[0], b"new")
+
+    def test_the_log_shows_how_far_it_has_come(self):
+        self.fill_and_move()
+        for words, verb in (([], "sealed"), (["--undo"], "unsealed")):
+            done = self.call("-v", "--json", "migrate", "seal", *words)
+            records = json.loads(done.stdout)["records"]
+            self.assertIn(f" {verb} {records} records so far", done.stderr.decode())
 
 
 class InterruptedTest(SealCase):
@@ -345,6 +394,17 @@ class LoginsTest(SealCase):
         self.assertTrue(self.sealed())
         self.assertIn("another login", self.error(1, "migrate", "seal", "--undo"))
         self.seal("--undo", *self.login("super"))
+        self.assertEqual(self.lists(), before)
+
+    def test_a_record_that_admits_an_address_is_sealed_under_any_password(self):
+        self.fill_and_move()
+        self.create("/local", b"1", [make_acl("ip", "127.0.0.0/8", all=True)])
+        before = self.lists()
+        self.assertIn("any username and password", self.seal(code=4)["failures"][0])
+        self.seal("--undo")
+        self.seal(*self.login("anybody"))
+        self.assert_closed(self.outsider("anybody"), ["/local"])
+        self.seal("--undo", *self.login("anybody"))
         self.assertEqual(self.lists(), before)
 
 
