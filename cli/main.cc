@@ -6,10 +6,16 @@
 namespace metastore::cli {
 namespace {
 
-// A client's troubles show in its results, but a server has only its log.
+// Most commands show their troubles in their results. A server and a bridge have only their logs,
+// and a restore logs what it has left for the operator to do.
+bool ShowsWarnings(const Command* command) {
+  return command == FindCommand("serve") || command == FindCommand("migrate bridge") ||
+         command == FindCommand("restore");
+}
+
 std::shared_ptr<spdlog::logger> MakeLogger(const Arguments& arguments) {
   const bool verbose = arguments.Has("verbose");
-  if (!verbose && arguments.command != FindCommand("serve")) return nullptr;
+  if (!verbose && !ShowsWarnings(arguments.command)) return nullptr;
   auto logger = std::make_shared<spdlog::logger>("metastore",
                                                  std::make_shared<spdlog::sinks::stderr_sink_mt>());
   logger->set_level(verbose ? spdlog::level::debug : spdlog::level::warn);

@@ -115,8 +115,8 @@ class Restorer {
 
   // Reads the rest of the dump, and changes no record.
   absl::Status Check(DumpReader& reader) {
-    absl::Status status;
-    if (target_.keeps_lists) status = OnLoop([this] { return lists_.Start(); });
+    absl::Status status = CheckForwarding();
+    if (status.ok() && target_.keeps_lists) status = OnLoop([this] { return lists_.Start(); });
     if (status.ok()) status = Pass(&Restorer::CheckSome, [&] { return ReadSome(reader); });
     total_ = done_;
     if (status.ok()) status = CheckExclusions();
@@ -294,6 +294,22 @@ class Restorer {
         if (options_.on_pruned) options_.on_pruned(path);
       }
     }
+    return absl::OkStatus();
+  }
+
+  // Whoever restores by an old URL may mean to undo the move, and not to take the live store back
+  // in time.
+  absl::Status CheckForwarding() {
+    const auto info = target_.store.Info().Get();
+    if (!info.ok() || info->forwarded_from.empty()) return info.status();
+    const std::string moved = info->forwarded_from.front() + " has moved to " + info->url;
+    if (options_.prune) {
+      return MakeError(Error::kInvalidArgument,
+                       "cannot prune: " + moved +
+                           "; give that URL to put the dump in place of the live records, or use "
+                           "`migrate start --replace` to move back");
+    }
+    core_.log().Warn(moved + ", so the dump is restored there");
     return absl::OkStatus();
   }
 
