@@ -50,10 +50,11 @@ std::string Cut(const std::vector<std::string>& paths) {
 }
 
 std::string DescribeRun(const MigrationRun& run) {
-  const bool rehearsed = run.phase == MigrationPhase::kNotStarted && run.ended;
+  std::string_view outcome = Name(run.phase);
+  if (run.phase == MigrationPhase::kNotStarted) outcome = run.ended ? "rehearsed" : "begun";
   return fmt::format("{} to {}: {}, from {} to {}, by {}", FormatTime(run.started),
-                     run.ended ? FormatTime(*run.ended) : "(no end)",
-                     rehearsed ? "rehearsed" : Name(run.phase), run.source, run.target, run.by);
+                     run.ended ? FormatTime(*run.ended) : "(no end)", outcome, run.source,
+                     run.target, run.by);
 }
 
 Json RunAsJson(const MigrationRun& run) {

@@ -166,7 +166,6 @@ absl::StatusOr<Marker> Marker::Parse(std::string_view text) {
   marker.attempt = Text(replacing, "attempt");
   marker.replacing.emplace().contents = *contents;
   marker.replacing->spared = Texts(replacing, "spared");
-  marker.replacing->sealed = replacing["sealed"].AsBool().value_or(false);
   return marker;
 }
 
@@ -180,7 +179,7 @@ std::string Marker::Serialize() const {
   // or put the store in service while that still forwards.
   Json fields = Json::Object().Set("attempt", attempt);
   fields.Set("contents", kContentsNames.at(static_cast<int>(replacing->contents)));
-  fields.Set("spared", Json::Array(replacing->spared)).Set("sealed", replacing->sealed);
+  fields.Set("spared", Json::Array(replacing->spared));
   return json.Set("attempt", "replacing").Set("replacing", std::move(fields)).Dump();
 }
 

@@ -75,8 +75,6 @@ struct Replacement {
   Contents contents = Contents::kOutdated;
   // What the attempt that made the copy has excluded.
   std::vector<std::string> spared;
-  // A seal was lifted for the attempt, and is owed if that fails.
-  bool sealed = false;
 };
 
 // In the target: whose data this is. It is never deleted, since writes are guarded on its version.

@@ -22,6 +22,15 @@ std::string BucketPath(std::size_t layer, std::size_t bucket) {
   return fmt::format("{}/{}-{}", kVersionsPath, layer, bucket);
 }
 
+Lineage LineageAt(std::string_view bytes, std::size_t offset) {
+  const auto number = [&](std::size_t word) {
+    return static_cast<std::int64_t>(WordAt(bytes, offset + 8 * word));
+  };
+  return {number(1), number(2), number(3)};
+}
+
+}  // namespace
+
 void AppendWord(std::string& out, std::uint64_t word) {
   for (int shift = 0; shift < 64; shift += 8) out += static_cast<char>(word >> shift);
 }
@@ -32,15 +41,6 @@ std::uint64_t WordAt(std::string_view bytes, std::size_t offset) {
     word = word << 8 | static_cast<unsigned char>(bytes[offset + i]);
   return word;
 }
-
-Lineage LineageAt(std::string_view bytes, std::size_t offset) {
-  const auto number = [&](std::size_t word) {
-    return static_cast<std::int64_t>(WordAt(bytes, offset + 8 * word));
-  };
-  return {number(1), number(2), number(3)};
-}
-
-}  // namespace
 
 PathKey KeyOf(std::string_view path) { return XXH3_64bits(path.data(), path.size()); }
 

@@ -32,6 +32,10 @@ struct Lineage {
 using PathKey = std::uint64_t;
 PathKey KeyOf(std::string_view path);
 
+// Binary records consist of little-endian words.
+void AppendWord(std::string& out, std::uint64_t word);
+std::uint64_t WordAt(std::string_view bytes, std::size_t offset);
+
 using LineageList = std::vector<std::pair<PathKey, Lineage>>;
 
 // The table has layers, and a later one overrides an earlier: the bulk is written while writers

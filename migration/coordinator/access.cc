@@ -51,7 +51,13 @@ Future<Exposure> ExposureAt(std::shared_ptr<Session> store, std::string_view pat
 }  // namespace
 
 Future<InheritAcls> ChooseAclsOfCopies(std::shared_ptr<Operator> op,
-                                       std::shared_ptr<Session> source, Url url, bool drop_acls) {
+                                       std::shared_ptr<Session> source, Url url,
+                                       const MigrationOptions& options) {
+  // On the way back, a new record below a protected one must not be open to all.
+  const absl::StatusOr<Credentials> credentials = CredentialsFor(url, op->options());
+  if (options.replace && credentials.ok() && credentials->acl.find("world:") != std::string::npos) {
+    co_return InheritAcls::kAlways;
+  }
   if (!HasBareLogin(url, op->options())) co_return InheritAcls::kNever;
   const auto target = co_await op->Dial(url, /*read_only=*/true, /*tries=*/4);
   METASTORE_CO_CHECK(target);
@@ -65,7 +71,7 @@ Future<InheritAcls> ChooseAclsOfCopies(std::shared_ptr<Operator> op,
 
   // Without --drop-acls every record of such a source is open, or else blocks the move.
   const bool source_has_lists = source->traits().access_lists;
-  if (source_has_lists && !drop_acls) co_return InheritAcls::kAlways;
+  if (source_has_lists && !options.drop_acls) co_return InheritAcls::kAlways;
 
   // If the library's records are closed like the copies, a client that is locked out says so when
   // it tries the target. With no client to try, a protected source shows that there is a login.

@@ -11,7 +11,8 @@ namespace metastore::internal {
 // Decides without writing to the target.
 //   kMigrationFailed: the service could be locked out or exposed, so the operator has to choose.
 Future<InheritAcls> ChooseAclsOfCopies(std::shared_ptr<Operator> op,
-                                       std::shared_ptr<Session> source, Url target, bool drop_acls);
+                                       std::shared_ptr<Session> source, Url target,
+                                       const MigrationOptions& options);
 
 // kPermissionDenied, with advice, if the records that `store` creates would be closed to a service
 // that evidently has no login.

@@ -3,8 +3,10 @@
 #include <fmt/core.h>
 
 #include <set>
+#include <utility>
 
 #include "core/path.h"
+#include "migration/coordinator/pages.h"
 #include "migration/coordinator/recovery.h"
 
 namespace metastore::internal {
@@ -29,10 +31,12 @@ Future<std::set<std::string>> MovesInto(std::shared_ptr<Session> store, Control 
 }
 
 absl::Status Unrelated(const Flag& flag) {
-  return Failed(fmt::format(
-      "the target has moved to {}, and the source's data has not come from that move, so "
-      "--replace would destroy another store's; choose an empty chroot, prefix or namespace",
-      flag.target));
+  return Failed(
+      fmt::format("the target has moved to {}, and the source's data has not come from that move, "
+                  "or has been wiped and restored since. So "
+                  "--replace could destroy another store's; choose an empty chroot, prefix or "
+                  "namespace, or see \"If the new store is lost\" in the runbook",
+                  flag.target));
 }
 
 }  // namespace
@@ -44,6 +48,59 @@ Future<CopiedRecords> ReadCopiedRecords(std::shared_ptr<Session> next, Control c
   if (ErrorOf(copied) == Error::kNotFound) co_return CopiedRecords();
   METASTORE_CO_CHECK(copied);
   co_return CopiedRecords(*std::move(copied));
+}
+
+Future<void> SaveCopiedRecords(std::shared_ptr<Session> next, std::shared_ptr<Session> store,
+                               Control control) {
+  const auto copied = co_await ReadCopiedRecords(next, control);
+  if (!copied.ok() || !*copied) co_return copied.status();
+  Words words;
+  for (const auto& [key, lineage] : **copied) {
+    if (lineage.source_revision == 0) continue;
+    words.push_back(key);
+    words.push_back(lineage.source_revision);
+  }
+  Future<void> saving =
+      SavePages(store, control.flag.attempt + "-moved", std::move(words), std::nullopt, nullptr);
+  co_return co_await saving;
+}
+
+Future<CopiedRecords> ReadSavedRecords(std::shared_ptr<Session> store, std::string attempt) {
+  const std::string name = attempt + "-moved";
+  const auto words = co_await LoadPages(store, name);
+  METASTORE_CO_CHECK(words);
+  CopiedRecords copied;
+  if (!words->empty()) copied.emplace();
+  for (std::size_t i = 0; i + 1 < words->size(); i += 2) {
+    (*copied)[(*words)[i]].source_revision = static_cast<std::int64_t>((*words)[i + 1]);
+  }
+  co_return copied;
+}
+
+Future<void> SaveCopiedRoot(std::shared_ptr<Session> next, std::shared_ptr<Session> store,
+                            std::string attempt) {
+  const std::string root = "/";
+  const auto original = co_await retrying::Read(store, root);
+  if (!original.ok() || !*original || (*original)->value.empty()) co_return original.status();
+  const auto copy = co_await retrying::Read(next, root);
+  if (!copy.ok() || !*copy || (*copy)->value != (*original)->value) co_return copy.status();
+  const Words revision(1, (*original)->stat.revision);
+  Future<void> saving = SavePages(store, attempt + "-root", revision, std::nullopt, nullptr);
+  co_return co_await saving;
+}
+
+Future<std::optional<Version>> FindCopiedRoot(std::shared_ptr<Session> store, std::string attempt) {
+  const std::string name = attempt + "-root";
+  const auto revisions = co_await LoadPages(store, name);
+  METASTORE_CO_CHECK(revisions);
+  std::optional<Version> version;
+  if (revisions->empty()) co_return version;
+  const std::string root = "/";
+  const auto record = co_await retrying::Read(store, root);
+  if (record.ok() && *record && std::cmp_equal((*record)->stat.revision, revisions->front())) {
+    version = (*record)->stat.version;
+  }
+  co_return version;
 }
 
 // It follows the forwards for as long as each store confirms the move into it. A store on the way

@@ -15,6 +15,18 @@ using CopiedRecords = std::optional<std::unordered_map<PathKey, Lineage>>;
 // `next` is the store to which the one with `control` forwards.
 Future<CopiedRecords> ReadCopiedRecords(std::shared_ptr<Session> next, Control control);
 
+// The store that has moved keeps an account of its own, since `next` may not last until a move
+// back.
+Future<void> SaveCopiedRecords(std::shared_ptr<Session> next, std::shared_ptr<Session> store,
+                               Control control);
+Future<CopiedRecords> ReadSavedRecords(std::shared_ptr<Session> store, std::string attempt);
+
+// Likewise for the value of its root, which no table has. The second gives that record's version if
+// it has not been written since.
+Future<void> SaveCopiedRoot(std::shared_ptr<Session> next, std::shared_ptr<Session> store,
+                            std::string attempt);
+Future<std::optional<Version>> FindCopiedRoot(std::shared_ptr<Session> store, std::string attempt);
+
 // Proves that the store whose records are `old` is an ancestor of `source`, whose
 // records are `live` and hold the caller's claim. It goes by the ids of attempts and never by URLs,
 // which can have many spellings and can come to name another store.

@@ -10,6 +10,7 @@
 #include "migration/coordinator/blockers.h"
 #include "migration/coordinator/copier.h"
 #include "migration/coordinator/old_store.h"
+#include "migration/coordinator/owed_seals.h"
 #include "migration/coordinator/survey.h"
 #include "migration/operator/operator.h"
 
@@ -25,11 +26,16 @@ struct WayBack {
   // What that attempt excluded, and those of the names that the operator has not excluded now.
   std::vector<std::string> left_there;
   std::vector<std::string> must_be_absent;
+  // The target's root, if its value is still the one that was copied.
+  std::optional<Version> outdated_root;
   // From the plan until the target has been cleared.
   std::optional<OldStore> old_store;
+  std::shared_ptr<CopyLog> log;
+  // Set if the target forwards clients that have no login, whom our own records must admit too.
+  ListPtr own_list;
   // A plan leaves a seal as it is. A migration lifts it, and owes it unless it commits.
   bool sealed = false;
-  bool owes_seal = false;
+  std::optional<OwedSeal> owed_seal;
 };
 
 // Belongs to the loop. Call Plan or Migrate, once.
@@ -81,7 +87,7 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   Future<void> ExamineLogins();
   std::vector<std::string> LoginBlockers(const std::vector<Member>& members) const;
 
-  // Copying, pausing, and the commit or the undoing: execution.cc.
+  // Copying, pausing, and the commit: execution.cc.
   MigrationReport Report(MigrationPhase phase) const;
   Future<void> Copy();
   Future<void> Propose();
@@ -95,6 +101,8 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   Future<void> CopyRemainder();
   Future<void> CheckLogins();
   Future<void> Commit();
+
+  // What follows the commit, or takes its place: ending.cc.
   Future<void> EndRehearsal();
   Future<void> EmptyTarget();
   Future<void> AuditSource(MigrationReport* report);
@@ -103,11 +111,15 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
 
   // A move back into a store that the data has come from: way_back.cc.
   Future<void> ExamineAncestry();
+  Future<void> LiftSeal(std::shared_ptr<Session> store);
   Future<std::vector<std::string>> InheritExclusions(Exclusions chosen);
   Future<void> ExamineOldStore();
+  void WarnOfClearing(std::uint64_t outdated);
   Future<void> ExamineOldLists(std::vector<std::string> paths);
   Future<std::vector<std::string>> LateBlockersOfWayBack();
   Future<void> ClearOldStore();
+  Future<void> NoteWhatStays(std::optional<Guard> guard);
+  Future<void> TidyAfterWayBack();
 
   const std::shared_ptr<Operator> op_;
   const Url target_url_;

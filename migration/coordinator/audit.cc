@@ -5,7 +5,6 @@
 
 #include "core/path.h"
 #include "migration/acls/comparison.h"
-#include "migration/coordinator/old_store.h"
 #include "migration/pulsar/pulsar.h"
 #include "migration/roots.h"
 #include "migration/versions.h"
@@ -14,6 +13,14 @@ namespace metastore::internal {
 namespace {
 
 constexpr std::size_t kMostLeftBehind = 1000;
+
+// Whether `stat` is that of a later write than `than`. Without one order of revisions it goes by
+// the servers' clocks. Nullopt if the store does not tell.
+std::optional<bool> IsLater(const Stat& stat, const Stat& than, const Traits& traits) {
+  if (traits.ordered_revisions) return stat.revision > than.revision;
+  if (stat.modified && than.modified) return *stat.modified > *than.modified;
+  return std::nullopt;
+}
 
 // Adds to `changed` those of `paths` whose copies have another list than their originals.
 Future<void> FindChangedLists(const Audit* audit, std::vector<std::string> paths,

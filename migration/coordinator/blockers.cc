@@ -161,7 +161,9 @@ Future<std::vector<std::string>> TargetBlockers(Prospect prospect, Control found
                     "--replace to go back",
                     found.flag.target));
   } else if (found.claim || found.flag.pauses()) {
-    blockers.emplace_back("the target is the source of another migration; wait for its end");
+    blockers.emplace_back(
+        "the target is the source of another migration; wait for its end. The claim of a "
+        "coordinator that has died lapses within 10s");
   } else if (marker.state == Marker::State::kProposed) {
     // An ancestor's proposal is that of an attempt which has failed, or it would be in service.
     if (!replace && marker.source != prospect.source->url().ToString() &&

@@ -24,6 +24,8 @@ struct Prospect {
   std::shared_ptr<const Selection> selection;
   // The target is sealed, and takes no trial writes.
   bool sealed = false;
+  // The value of the target's root is an outdated one, which a move back replaces.
+  bool replaces_root = false;
 };
 
 // For a target that is the source.

@@ -7,6 +7,7 @@
 
 #include "core/path.h"
 #include "core/text.h"
+#include "migration/roots.h"
 
 namespace metastore::internal {
 namespace {
@@ -47,6 +48,8 @@ void Copier::OnEvent(const Event& event, bool in_source) {
   if (event.type == EventType::kResync) needs_survey_ = true;
   if (event.type == EventType::kResync || event.type == EventType::kChildrenChanged) return;
   if (setup_.selection->Skips(event.path)) return;
+  // Its owner may copy it, parents and all, and an inner root's clients register in the target.
+  if (setup_.log && (in_source || InnerRootOf(event.path))) setup_.log->Note(event.path);
   if (setup_.selection->Takes(event.path)) {
     if (!ValidatePath(event.path).ok()) return OnStrayKey(event.path);
     MarkDirty(event.path);
@@ -262,7 +265,18 @@ Future<bool> Copier::CarryRoot() {
   if (value.empty() && !wrote_root_) co_return false;
   const auto copy = co_await retrying::Read(setup_.target, root);
   METASTORE_CO_CHECK(copy);
-  if (*copy && (*copy)->value == value) co_return false;
+  if (*copy && (*copy)->value == value) {
+    if (setup_.log) setup_.log->Note(root, value);
+    co_return false;
+  }
+  if (setup_.log) {
+    if (*copy && !(*copy)->value.empty() && !setup_.log->Has(root, (*copy)->value)) {
+      co_return WrittenByOutsider(root);
+    }
+    setup_.log->Note(root, value);
+    const absl::Status logged = co_await SaveLog();
+    METASTORE_CO_CHECK(logged);
+  }
   wrote_root_ = true;
   Write write = Write::Put(root, std::move(value));
   write.guard = setup_.guard;
@@ -280,6 +294,12 @@ Future<void> Copier::ClearRoot() {
   if (!wrote_root_) co_return absl::OkStatus();
   Write write = Write::Put("/", "");
   write.guard = setup_.guard;
+  if (setup_.log) {
+    const auto copy = co_await retrying::Read(setup_.target, write.path);
+    if (!copy.ok() || !*copy || !setup_.log->Has(write.path, (*copy)->value))
+      co_return copy.status();
+    write.if_version = (*copy)->stat.version;
+  }
   const auto written = co_await retrying::Commit(setup_.target, write);
   co_return written.status();
 }
@@ -299,6 +319,11 @@ Future<void> Copier::CarryCounters() {
   if (setup_.lists) {
     const absl::Status put_off = co_await PutOffAbsentParents(&found);
     METASTORE_CO_CHECK(put_off);
+  }
+  if (setup_.log) {
+    for (const auto& [parent, next] : found) setup_.log->Note(parent);
+    const absl::Status logged = co_await SaveLog();
+    METASTORE_CO_CHECK(logged);
   }
   // Even one that is unchanged: its parent may have been deleted in the target since.
   const absl::Status advanced = co_await AdvanceSequences(setup_.target, found, setup_.checkpoint);

@@ -15,6 +15,7 @@
 #include "migration/acls/list_copier.h"
 #include "migration/coordinator/checkpoint.h"
 #include "migration/coordinator/copy_ledger.h"
+#include "migration/coordinator/copy_log.h"
 #include "migration/coordinator/counters.h"
 #include "migration/coordinator/ephemeral_tally.h"
 #include "migration/selection.h"
@@ -23,6 +24,9 @@ namespace metastore::internal {
 
 // Whether a write that failed with `status` can be settled by reading its path again.
 bool NeedsAnotherLook(const absl::Status& status);
+
+// What ends a move back when it meets such a record.
+absl::Status WrittenByOutsider(std::string_view path);
 
 // Makes a target equal to a source that keeps changing. It watches both, and a path that either
 // reports is dirty until both have been read and found equal, so every write is verified. All its
@@ -46,6 +50,10 @@ class Copier {
     std::int64_t vetted_until = std::numeric_limits<std::int64_t>::max();
     // If set, each copy gets its original's access list, and so none is made in bulk.
     std::shared_ptr<ListCopier> lists;
+    // For a move back.
+    std::shared_ptr<CopyLog> log;
+    // If set, that of the table of versions.
+    ListPtr table_list;
     Checkpoint checkpoint;
   };
 
@@ -64,15 +72,14 @@ class Copier {
 
   // Stores what has changed in the table of versions.
   Future<void> SaveVersions() {
-    return ledger_.Save(setup_.target, setup_.guard, setup_.attempt, setup_.checkpoint);
+    return ledger_.Save(setup_.target, setup_.guard, setup_.attempt, setup_.table_list,
+                        setup_.checkpoint);
   }
 
   // Call before clients are asked to copy their ephemeral records while the source still changes.
   void ExpectEarlyCopies() { early_copies_ = true; }
 
   std::uint64_t CountRecords() const { return ledger_.CountCopies(); }
-  // Whether `path` is one that it may have written.
-  bool MayHaveCopied(std::string_view path) { return ledger_.Find(KeyOf(path)) != nullptr; }
   // As of the last round.
   EphemeralTally& ephemerals() { return ephemerals_; }
   // Whether a write of the last round went unanswered, or was refused for what should be a passing
@@ -128,6 +135,14 @@ class Copier {
   absl::StatusOr<std::optional<Write>> Remedy(const std::string& path, std::optional<Record> source,
                                               const std::optional<Record>& target);
 
+  // With a log: copier_outsiders.cc.
+  Future<void> SaveLog();
+  bool WasTakenAway(const std::string& path, const Record& source,
+                    const std::optional<Record>& target);
+  // Fails on an outsider's record, and takes a path that needs a second look out of `admitted`.
+  Future<void> KeepOffOutsiders(const std::vector<std::string>& paths, const Records& sources,
+                                const Records& targets, std::vector<bool>* admitted);
+
   const Setup setup_;
   Subscription source_watch_;
   Subscription target_watch_;
@@ -149,6 +164,8 @@ class Copier {
   // does not show a placement, so an equal value is not enough for these.
   std::unordered_map<PathKey, std::int64_t> placed_;
   bool wrote_root_ = false;
+  // Records in the target that have been met once without being in the log.
+  std::unordered_set<PathKey> doubted_;
   // The error that puts this round in doubt, and how many rounds in a row had one.
   absl::Status setback_;
   int setbacks_ = 0;

@@ -37,6 +37,7 @@ Future<void> Copier::Survey() {
   // A target that was sealed may have outsiders' records among its members, and unreadable ones.
   std::vector<std::string> skipped = setup_.selection->skipped();
   skipped.emplace_back(kMembersPath);
+  skipped.emplace_back(kWayBackPath);
   ScanOptions options;
   options.skip = skipped;
   if (status.ok()) status = co_await setup_.target->Scan("/", options, from_target);
@@ -94,6 +95,11 @@ Future<void> Copier::TakeSourcePage(std::vector<Entry> page) {
         known->lineage.target_revision == 0) {
       MarkDirty(entry.path);
     }
+  }
+  if (setup_.log) {
+    for (const Write& write : writes) setup_.log->Note(write.path, write.value);
+    const absl::Status logged = co_await SaveLog();
+    METASTORE_CO_CHECK(logged);
   }
   const absl::Status imported = co_await AwaitImports(kImportsAtOnce - 1);
   METASTORE_CO_CHECK(imported);

@@ -117,8 +117,12 @@ Future<void> Copier::Sync(std::vector<std::string> paths) {
   Records targets;
   const absl::Status read = co_await ReadBoth(paths, &sources, &targets);
   METASTORE_CO_CHECK(read);
-  const auto admitted = co_await Admit(paths, sources);
+  auto admitted = co_await Admit(paths, sources);
   METASTORE_CO_CHECK(admitted);
+  if (setup_.log) {
+    const absl::Status ours = co_await KeepOffOutsiders(paths, sources, targets, &*admitted);
+    METASTORE_CO_CHECK(ours);
+  }
   Result<std::vector<ListCopier::Alignment>> alignments = std::vector<ListCopier::Alignment>();
   Result<std::set<std::string>> absent = std::set<std::string>();
   if (setup_.lists) {

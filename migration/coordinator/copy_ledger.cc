@@ -58,13 +58,14 @@ LineageList CopyLedger::TakeUnsaved() {
 }
 
 Future<void> CopyLedger::Save(std::shared_ptr<Session> target, std::optional<Guard> guard,
-                              std::string attempt, Checkpoint checkpoint) {
+                              std::string attempt, ListPtr access_list, Checkpoint checkpoint) {
   std::vector<Write> writes = table_.AddLayer(TakeUnsaved(), attempt);
   for (int fruitless = 0; !writes.empty(); ++fruitless) {
     std::vector<Write> some;
     for (; !writes.empty() && some.size() < kBucketsAtOnce; writes.pop_back()) {
       some.push_back(std::move(writes.back()));
       some.back().guard = guard;
+      some.back().access_list = access_list;
     }
     const auto outcomes = co_await retrying::CommitAll(target, some);
     METASTORE_CO_CHECK(outcomes);

@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "migration/acls/rights.h"
 #include "migration/coordinator/checkpoint.h"
 #include "migration/versions.h"
 
@@ -33,9 +34,10 @@ class CopyLedger {
   Line& Note(PathKey key, const Stat& source, std::int64_t target_revision);
   void Forget(PathKey key);
 
-  // Adds a layer to the table, with what has changed since the last call.
+  // Adds a layer to the table, with what has changed since the last call. `access_list` may be
+  // null.
   Future<void> Save(std::shared_ptr<Session> target, std::optional<Guard> guard,
-                    std::string attempt, Checkpoint checkpoint);
+                    std::string attempt, ListPtr access_list, Checkpoint checkpoint);
 
  private:
   LineageList TakeUnsaved();

@@ -1,12 +1,10 @@
-// An attempt after its checks: the copy, the pause, and the commit or the undoing.
+// An attempt after its checks: the copy, the pause, and the commit.
 #include <fmt/core.h>
 
 #include <algorithm>
 
 #include "core/text.h"
-#include "core/wall_clock.h"
 #include "migration/coordinator/attempt.h"
-#include "migration/coordinator/audit.h"
 #include "migration/coordinator/recovery.h"
 #include "migration/coordinator/wipe.h"
 
@@ -56,15 +54,15 @@ Future<MigrationReport> Attempt::Migrate() {
   MigrationReport report =
       Report(options_.rehearse ? MigrationPhase::kNotStarted : MigrationPhase::kCompleted);
   if (status.ok() && !options_.rehearse) {
-    // They only point to the target's flag, so one that stays does no harm.
-    if (way_back_) (void)co_await WithdrawNotices(op_, target_);
+    if (way_back_) (void)co_await TidyAfterWayBack();
     report.audit = co_await AuditSource(&report);
-  } else if (way_back_ && way_back_->owes_seal) {
+  } else if (way_back_ && way_back_->owed_seal) {
     stall_.Cancel();
-    const absl::Status sealed = co_await SealAgain(op_, target_url_);
-    const std::string news = sealed.ok() ? "the target is sealed again" : MessageOf(sealed);
-    report.notes.push_back(news);
-    if (!status.ok()) status = MakeError(ErrorOf(status), MessageOf(status) + "; " + news);
+    const auto news = co_await SealAgain(op_, source_, *way_back_->owed_seal);
+    if (news.ok() && !news->empty()) {
+      report.notes.push_back(*news);
+      if (!status.ok()) status = MakeError(ErrorOf(status), MessageOf(status) + "; " + *news);
+    }
   }
   (void)co_await Leave();
   if (!status.ok()) co_return Annotate(status, "cannot migrate to " + target_url_.ToString());
@@ -108,11 +106,12 @@ Future<void> Attempt::Propose() {
   Marker marker = MarkerFor(flag_, op_->source(), control_.marker.epoch);
   marker.state = Marker::State::kProposed;
   marker.epoch = target_control_.marker.epoch;
+  ListPtr own_list;
   if (way_back_) {
     marker.replacing = target_control_.marker.replacing.value_or(Replacement());
-    marker.replacing->sealed = way_back_->owes_seal;
+    own_list = way_back_->own_list;
   }
-  const auto proposed = co_await TakeOver(target_, target_control_, marker);
+  const auto proposed = co_await TakeOver(target_, target_control_, marker, own_list);
   METASTORE_CO_CHECK(proposed);
   if (!way_back_ && target_control_.marker.state != Marker::State::kProposed) {
     const absl::Status empty = co_await ConfirmEmpty();
@@ -139,6 +138,8 @@ Future<void> Attempt::Propose() {
     setup.vetted_until = control_.claim->stat.revision;
   }
   setup.lists = demands_.lists;
+  if (way_back_) setup.log = way_back_->log;
+  setup.table_list = own_list;
   setup.checkpoint = AsCheckpoint();
   copier_.emplace(setup);
   if (way_back_ || target_control_.marker.state == Marker::State::kActive) co_return stopped_;
@@ -324,102 +325,6 @@ Future<void> Attempt::Commit() {
   // If this fails, the first client that comes does it.
   (void)co_await Activate(target_, MarkerFor(flag_, op_->source(), control_.marker.epoch));
   co_return absl::OkStatus();
-}
-
-Future<void> Attempt::EndRehearsal() {
-  Flag idle;
-  idle.history = flag_.history;
-  idle.history.Note(flag_.attempt, MigrationPhase::kNotStarted, TimeOfDay(op_->loop()));
-  // Pulsar's brokers resume on nothing but FAILED.
-  if (control_.pulsar) {
-    idle.phase = MigrationPhase::kFailed;
-    idle.target = flag_.target;
-    idle.reason = "it was a rehearsal";
-  }
-  const absl::Status resumed = co_await SetFlag(idle);
-  pause_ = Now() - paused_at_;
-  METASTORE_CO_CHECK(resumed);
-  watchdog_.Cancel();
-  co_return co_await EmptyTarget();
-}
-
-Future<void> Attempt::EmptyTarget() {
-  if (copier_) (void)co_await copier_->ClearRoot();
-  const std::function<bool(const Entry&)> is_foreign = [this](const Entry& entry) {
-    const Record& record = entry.record;
-    return copier_ && IsData(entry.path) && !InnerRootOf(entry.path) && !record.stat.ephemeral &&
-           !record.value.empty() && !copier_->MayHaveCopied(entry.path);
-  };
-  co_return co_await Vacate(target_, *proposal_, AsCheckpoint(), is_foreign);
-}
-
-// Clients are at work on the target meanwhile.
-Future<void> Attempt::AuditSource(MigrationReport* report) {
-  copier_.reset();
-  const absl::Status go_on = Progress(Activity::kAuditing, 0);
-  METASTORE_CO_CHECK(go_on);
-  const auto control = co_await ReadControl(source_);
-  METASTORE_CO_CHECK(control);
-  const absl::Status told = co_await TellInnerRoots(source_, inner_roots_, control->flag);
-  if (!told.ok()) report->notes.push_back("an inner root was not told: " + MessageOf(told));
-  if (!target_) {
-    const auto target = co_await op_->Dial(target_url_, /*read_only=*/true);
-    METASTORE_CO_CHECK(target);
-    target_ = *target;
-    report->excluded = control->flag.excluded;
-    selection_ = std::make_shared<const Selection>(
-        SelectionAfter(report->excluded, source_->traits(), target_->traits(), control->pulsar));
-  }
-  Audit audit;
-  audit.source = source_;
-  audit.target = target_;
-  audit.control = *control;
-  audit.selection = selection_;
-  audit.lists = true;
-  audit.checkpoint = AsCheckpoint();
-  auto paths = co_await LeftBehind(audit);
-  METASTORE_CO_CHECK(paths);
-  report->left_behind = *std::move(paths);
-  co_return absl::OkStatus();
-}
-
-// Gives what to tell the operator: OK if the attempt committed after all.
-Future<void> Attempt::Undo(absl::Status cause) {
-  watchdog_.Cancel();
-  ExpectProgress();
-  if (!stopped_.ok()) cause = stopped_;
-  if (stage_ == Stage::kExamining) co_return cause;
-  std::string reason = MessageOf(cause);
-  // A refusal at the plan has disturbed no one, so it leaves the flag as it found it.
-  if (stage_ == Stage::kFlagged && !attendance_.at_fault && stopped_.ok()) {
-    const absl::Status restored = co_await SetFlag(control_.flag);
-    if (restored.ok()) co_return Failed(reason);
-  }
-  // This and the commit are swaps of one record. If the commit won, the flag now shows it.
-  auto control = co_await FailAttempt(source_, flag_.attempt, reason);
-  if (!control.ok() && stage_ == Stage::kCommitSent) control = co_await FailOnNewSession(reason);
-  if (!control.ok()) {
-    if (stage_ != Stage::kCommitSent) co_return Failed(reason);
-    co_return MakeError(Error::kOutcomeUnknown,
-                        reason + "; the commit was not answered, so see `migrate status`");
-  }
-  if (control->flag.phase == MigrationPhase::kCompleted && control->flag.attempt == flag_.attempt) {
-    (void)co_await FinishLeftoverAttempt(op_, *control);
-    co_return absl::OkStatus();
-  }
-  (void)co_await RecordFailure(*control);
-  if (stage_ == Stage::kFlagged) co_return Failed(reason);
-  if (attendance_.has_brokers) reason += "; restart Pulsar's brokers before the next attempt";
-  const absl::Status vacated = co_await EmptyTarget();
-  if (vacated.ok()) co_return Failed(reason);
-  co_return Failed(reason + "; the target keeps its partial copy until the next attempt");
-}
-
-Future<Control> Attempt::FailOnNewSession(std::string reason) {
-  const auto source = co_await op_->Dial(op_->source(), /*read_only=*/false);
-  METASTORE_CO_CHECK(source);
-  const SessionScope scope(*source);
-  co_return co_await FailAttempt(*source, flag_.attempt, reason);
 }
 
 Future<MigrationPlan> PlanMigration(std::shared_ptr<Operator> op, Url target,

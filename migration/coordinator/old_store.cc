@@ -20,18 +20,13 @@ void Sample::Add(const std::string& path) {
   if (++count <= kMostSampled) paths.push_back(path);
 }
 
-std::optional<bool> IsLater(const Stat& stat, const Stat& than, const Traits& traits) {
-  if (traits.ordered_revisions) return stat.revision > than.revision;
-  if (stat.modified && than.modified) return *stat.modified > *than.modified;
-  return std::nullopt;
-}
-
 OldStore::OldStore(std::shared_ptr<Session> store, Control control, CopiedRecords copied,
                    std::shared_ptr<Session> live)
     : store_(std::move(store)),
       live_(std::move(live)),
       control_(std::move(control)),
-      copied_(std::move(copied)) {
+      copied_(std::move(copied)),
+      log_(std::make_shared<CopyLog>(store_, control_.flag.attempt)) {
   if (control_.marker.replacing) spared_before_ = Exclusions(control_.marker.replacing->spared);
 }
 
@@ -44,18 +39,15 @@ bool OldStore::IsOutdated(const Entry& entry) const {
   if (!IsData(entry.path)) return true;
   if (entry.unreadable || entry.duplicated || !ValidatePath(entry.path).ok()) return false;
   if (stat.ephemeral) return guests_.contains(stat.session);
-  if (contents() == Contents::kCopy) return spared_before_.Find(entry.path) == nullptr;
+  const bool copy = contents() == Contents::kCopy;
+  if (copy && spared_before_.Find(entry.path) != nullptr) return false;
   // A client of an inner root registers before it learns that it may not write.
-  if (InnerRootOf(entry.path) && !entry.path.ends_with(kFlagPath)) return true;
+  if (InnerRootOf(entry.path) && (copy || !entry.path.ends_with(kFlagPath))) return true;
   const bool empty = entry.record.value.empty();
-  if (contents() == Contents::kNothing) {
-    return empty && !IsLater(stat, control_.marker_record->stat, store_->traits()).value_or(false);
-  }
+  if ((copy || empty) && log_->Has(entry.path, entry.record.value)) return true;
+  if (contents() != Contents::kOutdated || !copied_) return false;
   // An attempt that stopped while it cleared the store may have emptied it.
   const bool emptied = empty && control_.marker.replacing;
-  if (!copied_) {
-    return emptied || !IsLater(stat, control_.flag_record->stat, store_->traits()).value_or(true);
-  }
   const auto lineage = copied_->find(KeyOf(entry.path));
   return lineage != copied_->end() && (emptied || lineage->second.source_revision == stat.revision);
 }
@@ -78,6 +70,7 @@ void OldStore::Examine(const Entry& entry, const Exclusions& excluded, Findings&
     return;
   }
   if (entry.restricted && !entry.unreadable && !ephemeral) found.restricted.push_back(entry.path);
+  if (outdated && !root && !entry.record.value.empty()) ++found.outdated;
   if (outdated) return;
   if (entry.unreadable) return found.unreadable.Add(entry.path);
   if (entry.duplicated || !ValidatePath(entry.path).ok()) return found.written.Add(entry.path);
@@ -86,6 +79,13 @@ void OldStore::Examine(const Entry& entry, const Exclusions& excluded, Findings&
 
 Future<OldStore::Findings> OldStore::Inspect(std::vector<std::string> unread, Exclusions excluded,
                                              bool acls, Checkpoint checkpoint) {
+  if (lacks_table()) {
+    auto saved = co_await ReadSavedRecords(store_, control_.flag.attempt);
+    METASTORE_CO_CHECK(saved);
+    copied_ = *std::move(saved);
+  }
+  const absl::Status loaded = co_await log_->Load();
+  METASTORE_CO_CHECK(loaded);
   const auto members = co_await ReadMembers(store_);
   METASTORE_CO_CHECK(members);
   for (const Member& member : *members) {
@@ -113,7 +113,8 @@ Future<OldStore::Findings> OldStore::Inspect(std::vector<std::string> unread, Ex
     status = co_await SettleSuspects(&found);
     if (status.ok()) status = checkpoint(Activity::kUnchanged, 0);
   }
-  if (status.ok() && !unseen_.empty()) {
+  // What lies below an unreadable record has not been seen either.
+  if (status.ok() && !unseen_.empty() && found.unreadable.count == 0) {
     status = co_await NameDeleted(&selection, checkpoint, &found);
   }
   METASTORE_CO_CHECK(status);
@@ -143,6 +144,8 @@ Future<void> OldStore::SettleSuspects(Findings* found) {
     } else if ((record->value.empty() && parents_.contains(paths[i])) ||
                (same && !same->stat.ephemeral && same->value == record->value)) {
       accepted_[KeyOf(paths[i])] = record->stat.revision;
+      log_->Note(paths[i]);
+      if (!record->value.empty()) ++found->outdated;
     } else {
       found->written.Add(paths[i]);
     }

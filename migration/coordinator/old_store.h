@@ -12,6 +12,7 @@
 
 #include "migration/coordinator/ancestry.h"
 #include "migration/coordinator/checkpoint.h"
+#include "migration/coordinator/copy_log.h"
 #include "migration/selection.h"
 
 namespace metastore::internal {
@@ -39,6 +40,8 @@ class OldStore {
     Sample revived;
     // Deleted by outsiders, though the live store has them.
     Sample deleted;
+    // How many records with a value a move back would delete.
+    std::uint64_t outdated = 0;
     // Every persistent record that has an access list, if those were asked for.
     std::vector<std::string> restricted;
   };
@@ -53,11 +56,15 @@ class OldStore {
 
   // Whether the record may be deleted: it is outdated, or is still as Inspect accepted it.
   bool MayDelete(const Entry& entry) const;
-  // Whether it has to go by revisions or times, which miss a write just before the commit.
+  // After Inspect: whether nothing tells what the move out has copied, so that no record counts as
+  // outdated.
   bool lacks_table() const { return !copied_ && contents() == Replacement::Contents::kOutdated; }
 
- private:
+  // After Inspect. It has what was accepted too, so save it before any record is changed.
+  const std::shared_ptr<CopyLog>& log() const { return log_; }
   Replacement::Contents contents() const;
+
+ private:
   bool IsOutdated(const Entry& entry) const;
   void Examine(const Entry& entry, const Exclusions& excluded, Findings& found);
   Future<void> SettleSuspects(Findings* found);
@@ -66,7 +73,8 @@ class OldStore {
   const std::shared_ptr<Session> store_;
   const std::shared_ptr<Session> live_;
   const Control control_;
-  const CopiedRecords copied_;
+  CopiedRecords copied_;
+  const std::shared_ptr<CopyLog> log_;
   // What the attempt that made a partial copy has left alone.
   Exclusions spared_before_;
   // Clients of the live store, whose ephemeral copies of a failed attempt may linger.
@@ -79,9 +87,5 @@ class OldStore {
   // The copied records that the census has yet to give.
   std::unordered_set<PathKey> unseen_;
 };
-
-// Whether `stat` is that of a later write than `than`, in a store with `traits`. Without one order
-// of revisions it goes by the servers' clocks. Nullopt if the store does not tell.
-std::optional<bool> IsLater(const Stat& stat, const Stat& than, const Traits& traits);
 
 }  // namespace metastore::internal

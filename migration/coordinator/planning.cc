@@ -18,8 +18,9 @@ constexpr int kTriesAtTarget = 4;
 absl::Status AlreadyMoved(const Flag& flag, const MigrationOptions& options) {
   return Failed(fmt::format(
       "the source has already moved to {}{}", flag.target,
-      options.replace ? "; to go back, give --store the URL of the store in service, which "
-                        "`metastore info` shows, and --to that of the old one"
+      options.replace ? "; if that is where it should be, the move is done, so go on with `migrate "
+                        "retire`. To go back from there, give --store the URL of the store in "
+                        "service, which `metastore info` shows, and --to that of the old one"
                       : ""));
 }
 
@@ -84,6 +85,7 @@ Prospect Attempt::AsProspect() const {
   prospect.options = options_;
   prospect.selection = selection_;
   prospect.sealed = way_back_ && way_back_->sealed;
+  prospect.replaces_root = way_back_ && way_back_->outdated_root;
   return prospect;
 }
 
@@ -175,7 +177,7 @@ Future<void> Attempt::ExamineRoots() {
 }
 
 Future<void> Attempt::ExamineTarget() {
-  const auto acls = co_await ChooseAclsOfCopies(op_, source_, target_url_, options_.drop_acls);
+  const auto acls = co_await ChooseAclsOfCopies(op_, source_, target_url_, options_);
   if (!acls.ok()) {
     plan_.blockers.push_back(MessageOf(acls.status()));
     co_return stopped_;

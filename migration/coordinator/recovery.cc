@@ -2,21 +2,109 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <set>
+
+#include "migration/coordinator/copy_log.h"
+#include "migration/coordinator/owed_seals.h"
 #include "migration/coordinator/wipe.h"
-#include "migration/seal/seal.h"
 
 namespace metastore::internal {
 
 namespace {
 
-// Leaves a store that still forwards with only what was spared, and tells its inner roots again.
-Future<void> WipeCopy(std::shared_ptr<Session> store, OldStoreRules rules,
+// A little more than the claim of a dead coordinator lasts.
+constexpr Duration kLongestWaitForDebtor = std::chrono::seconds(13);
+
+// Deletes the copy from a store that still forwards, and tells its inner roots again.
+Future<void> WipeCopy(std::shared_ptr<Session> store, std::vector<std::string> spared,
                       std::optional<Guard> guard, Checkpoint checkpoint) {
-  const absl::Status wiped = co_await Wipe(store, guard, checkpoint, &rules);
-  if (!wiped.ok() || rules.inner_roots.empty()) co_return wiped;
   const auto control = co_await ReadControl(store);
   METASTORE_CO_CHECK(control);
+  CopyLog log(store, control->flag.attempt);
+  const absl::Status loaded = co_await log.Load();
+  METASTORE_CO_CHECK(loaded);
+  const auto members = co_await ReadMembers(store);
+  METASTORE_CO_CHECK(members);
+  std::set<SessionId> guests;
+  for (const Member& member : *members) {
+    if (member.is_guest) guests.insert(member.session);
+  }
+  const auto own_list = co_await ListOfOwnLogins(store);
+  METASTORE_CO_CHECK(own_list);
+
+  OldStoreRules rules;
+  rules.spared = std::move(spared);
+  rules.keeps_open = *own_list != nullptr;
+  rules.is_foreign = [&](const Entry& entry) {
+    if (!IsData(entry.path) || InnerRootOf(entry.path)) return false;
+    const Record& record = entry.record;
+    return record.stat.ephemeral ? !guests.contains(record.stat.session)
+                                 : !log.Has(entry.path, record.value);
+  };
+  const absl::Status wiped = co_await Wipe(store, guard, checkpoint, &rules);
+  if (!wiped.ok() || rules.inner_roots.empty()) co_return wiped;
   co_return co_await TellInnerRoots(store, rules.inner_roots, control->flag, guard);
+}
+
+// For a proposal that can no longer commit. Unless CanDepose, it is left for --reuse-target.
+Future<void> UndoProposal(std::shared_ptr<Session> target, Control found) {
+  Marker marker = found.marker;
+  if (!CanDepose(target->traits(), marker)) co_return absl::OkStatus();
+  marker.attempt += " undone";
+  const auto taken = co_await TakeOver(target, found, marker);
+  METASTORE_CO_CHECK(taken);
+  const Checkpoint unwatched = [](auto, auto) { return absl::OkStatus(); };
+  co_return co_await Vacate(target, *taken, unwatched);
+}
+
+// A store with a proposal takes no seal, and that may be any earlier run's.
+Future<void> UndoEndedRun(std::shared_ptr<Operator> op, std::string target_url, History history) {
+  const absl::StatusOr<Url> url = Url::Parse(target_url);
+  METASTORE_CO_CHECK(url);
+  const auto target = co_await op->Dial(*url, /*read_only=*/false, /*tries=*/1);
+  METASTORE_CO_CHECK(target);
+  const SessionScope scope(*target);
+  const auto found = co_await ReadControl(*target);
+  METASTORE_CO_CHECK(found);
+  const Marker& marker = found->marker;
+  const auto proposed_it = [&marker](const History::Run& run) {
+    const bool rehearsed = run.phase == MigrationPhase::kNotStarted && run.ended;
+    return (rehearsed || run.phase == MigrationPhase::kFailed) &&
+           marker.attempt.substr(0, marker.attempt.find(' ')) == run.attempt;
+  };
+  if (UnfinishedWayBack(marker).empty() || std::ranges::none_of(history.runs, proposed_it)) {
+    co_return absl::OkStatus();
+  }
+  co_return co_await UndoProposal(*target, *found);
+}
+
+// While a seal is owed, only the end of the claim shows whether its coordinator will pay that.
+Future<Control> AwaitDebtor(std::shared_ptr<Session> source, Control control) {
+  const Time deadline = source->loop().Now() + kLongestWaitForDebtor;
+  while (control.claim && source->loop().Now() < deadline) {
+    const auto debts = co_await ReadOwedSeals(source);
+    if (!debts.ok() || debts->empty()) break;
+    (void)co_await Sleep(source->loop(), milliseconds(200));
+    auto later = co_await ReadControl(source);
+    METASTORE_CO_CHECK(later);
+    control = *std::move(later);
+  }
+  co_return control;
+}
+
+// Gives what to tell the operator, with "; " before each part.
+Future<std::string> PayOwedSeals(std::shared_ptr<Operator> op, std::shared_ptr<Session> source,
+                                 History history) {
+  const auto debts = co_await ReadOwedSeals(source);
+  METASTORE_CO_CHECK(debts);
+  std::string all;
+  for (const OwedSeal& owed : *debts) {
+    (void)co_await UndoEndedRun(op, owed.target, history);
+    const auto news = co_await SealAgain(op, source, owed);
+    if (news.ok() && !news->empty()) all += "; " + *news;
+  }
+  co_return all;
 }
 
 }  // namespace
@@ -34,7 +122,8 @@ bool CanDepose(const Traits& target, const Marker& proposal) {
 
 // Where writes are guarded on the marker, the swap alone deposes its last writer. With fences we
 // end that writer's session first, so that it is still named if we die in between.
-Future<Record> TakeOver(std::shared_ptr<Session> target, Control found, Marker proposal) {
+Future<Record> TakeOver(std::shared_ptr<Session> target, Control found, Marker proposal,
+                        ListPtr access_list) {
   proposal.writer = 0;
   if (target->traits().fences) {
     proposal.writer = target->id();
@@ -45,6 +134,7 @@ Future<Record> TakeOver(std::shared_ptr<Session> target, Control found, Marker p
     METASTORE_CO_CHECK(status);
   }
   Write write = Write::Put(kMarkerPath, proposal.Serialize());
+  if (!found.marker_record) write.access_list = access_list;
   co_return co_await Swap(target, found.marker_record, write);
 }
 
@@ -53,8 +143,7 @@ Future<void> ShutOutFormerMembers(const std::shared_ptr<Session>& store) {
   return retrying::Call(store, &Backend::ShutOutFormerMembers);
 }
 
-Future<void> Vacate(std::shared_ptr<Session> target, Record proposal, Checkpoint checkpoint,
-                    std::function<bool(const Entry&)> is_foreign) {
+Future<void> Vacate(std::shared_ptr<Session> target, Record proposal, Checkpoint checkpoint) {
   const std::optional<Guard> guard = GuardOn(*target, proposal);
   const Marker proposed = *Marker::Parse(proposal.value);
   Marker vacant;
@@ -64,10 +153,7 @@ Future<void> Vacate(std::shared_ptr<Session> target, Record proposal, Checkpoint
   if (!proposed.replacing) {
     wiped = co_await Wipe(target, guard, checkpoint);
   } else if (proposed.replacing->contents == Replacement::Contents::kCopy) {
-    OldStoreRules rules;
-    rules.spared = proposed.replacing->spared;
-    rules.is_foreign = std::move(is_foreign);
-    wiped = co_await WipeCopy(target, rules, guard, checkpoint);
+    wiped = co_await WipeCopy(target, proposed.replacing->spared, guard, checkpoint);
     vacant.replacing.emplace().contents = Replacement::Contents::kNothing;
   } else {
     vacant.replacing.emplace().contents = proposed.replacing->contents;
@@ -76,14 +162,6 @@ Future<void> Vacate(std::shared_ptr<Session> target, Record proposal, Checkpoint
   Write write = Write::Put(kMarkerPath, vacant.Serialize());
   const auto written = co_await Swap(target, proposal, write);
   co_return written.status();
-}
-
-Future<void> SealAgain(std::shared_ptr<Operator> op, Url url) {
-  const auto report = co_await SealStore(op, url);
-  if (report.ok() && report->failures.empty()) co_return absl::OkStatus();
-  co_return Failed(
-      fmt::format("the target is not sealed any more ({}); run `migrate seal` on it",
-                  report.ok() ? report->failures.front() : MessageOf(report.status())));
 }
 
 Future<bool> FinishLeftoverAttempt(std::shared_ptr<Operator> op, Control control) {
@@ -95,7 +173,7 @@ Future<bool> FinishLeftoverAttempt(std::shared_ptr<Operator> op, Control control
   const SessionScope scope(*target);
   const auto found = co_await ReadControl(*target);
   METASTORE_CO_CHECK(found);
-  Marker marker = found->marker;
+  const Marker& marker = found->marker;
   if (marker.state != Marker::State::kProposed || marker.attempt != control.flag.attempt) {
     co_return false;
   }
@@ -103,15 +181,8 @@ Future<bool> FinishLeftoverAttempt(std::shared_ptr<Operator> op, Control control
   if (control.flag.phase == MigrationPhase::kCompleted) {
     status =
         co_await Activate(*target, MarkerFor(control.flag, op->source(), control.marker.epoch));
-  } else if (CanDepose((*target)->traits(), marker)) {
-    marker.attempt += " undone";
-    const auto taken = co_await TakeOver(*target, *found, marker);
-    METASTORE_CO_CHECK(taken);
-    const Checkpoint unwatched = [](auto, auto) { return absl::OkStatus(); };
-    status = co_await Vacate(*target, *taken, unwatched, nullptr);
-    if (status.ok() && marker.replacing && marker.replacing->sealed) {
-      status = co_await SealAgain(op, *url);
-    }
+  } else {
+    status = co_await UndoProposal(*target, *found);
   }
   METASTORE_CO_CHECK(status);
   co_return true;
@@ -128,6 +199,8 @@ Future<MigrationStatus> AbortMigration(std::shared_ptr<Operator> op) {
   if (control->flag.pauses() && !control->flag.ours()) {
     co_return Failed("Pulsar's coordinator runs this migration, and alone can fail it safely");
   }
+  const std::string unfinished = UnfinishedWayBack(control->marker);
+  if (!unfinished.empty()) co_return Failed("this store is not the one to abort: " + unfinished);
   // A coordinator that has only its claim so far will find that the flag has changed under it.
   if (control->claim && !control->flag.pending() &&
       control->flag.phase != MigrationPhase::kCompleted) {
@@ -142,8 +215,13 @@ Future<MigrationStatus> AbortMigration(std::shared_ptr<Operator> op) {
   }
   control = co_await FailAttempt(*source, control->flag.attempt, reason);
   METASTORE_CO_CHECK(control);
-  Result<bool> finished = false;
-  if (!control->claim) finished = co_await FinishLeftoverAttempt(op, *control);
+  control = co_await AwaitDebtor(*source, *control);
+  METASTORE_CO_CHECK(control);
+  Result<std::string> news = std::string();
+  if (!control->claim) {
+    (void)co_await FinishLeftoverAttempt(op, *control);
+    news = co_await PayOwedSeals(op, *source, control->flag.history);
+  }
   if (control->flag.phase == MigrationPhase::kCompleted) {
     co_return Failed(
         fmt::format("too late to abort: the store has moved to {}; the way back is `migrate start "
@@ -151,8 +229,8 @@ Future<MigrationStatus> AbortMigration(std::shared_ptr<Operator> op) {
                     control->flag.target));
   }
   auto status = co_await ReadStatus(op);
-  if (status.ok() && ErrorOf(finished) == Error::kMigrationFailed) {
-    status->reason += "; " + MessageOf(finished.status());
+  if (status.ok() && news.ok() && !news->empty()) {
+    status->reason += news->substr(status->reason.empty() ? 2 : 0);
   }
   co_return status;
 }

@@ -1,11 +1,11 @@
 // Finishing and undoing attempts: a coordinator's own, or one whose coordinator died.
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string_view>
 
+#include "migration/acls/rights.h"
 #include "migration/coordinator/checkpoint.h"
 #include "migration/operator/operator.h"
 
@@ -22,20 +22,16 @@ bool CanDepose(const Traits& target, const Marker& proposal);
 
 // Writes `proposal` over the marker that was `found` in `target`, and so becomes the only
 // coordinator that can write there, if CanDepose. In a store with fences, the session's writes are
-// contained from here on.
-Future<Record> TakeOver(std::shared_ptr<Session> target, Control found, Marker proposal);
+// contained from here on. A new marker gets `access_list`, if that is given.
+Future<Record> TakeOver(std::shared_ptr<Session> target, Control found, Marker proposal,
+                        ListPtr access_list = nullptr);
 
 // Backend::ShutOutFormerMembers. Without fences there is nothing to do, or nothing can be done.
 Future<void> ShutOutFormerMembers(const std::shared_ptr<Session>& store);
 
 // Empties a target whose `proposal` did not commit, and frees it for the next. After a move back,
-// the records of which `is_foreign` says so stay.
-Future<void> Vacate(std::shared_ptr<Session> target, Record proposal, Checkpoint checkpoint,
-                    std::function<bool(const Entry&)> is_foreign);
-
-// Seals a store whose seal was lifted for a move back that did not commit.
-//   kMigrationFailed: it is not sealed, or not wholly. The message tells the operator so.
-Future<void> SealAgain(std::shared_ptr<Operator> op, Url url);
+// outsiders' records stay.
+Future<void> Vacate(std::shared_ptr<Session> target, Record proposal, Checkpoint checkpoint);
 
 // Does what the dead coordinator of a settled attempt left undone in its target, and gives whether
 // there was anything. Unless CanDepose, the target is left for --reuse-target.

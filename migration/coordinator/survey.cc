@@ -173,7 +173,9 @@ class Surveyor {
   }
 
   Future<void> ExamineRoot() {
-    if (!prospect_.target || !selection().Takes("/")) co_return absl::OkStatus();
+    if (!prospect_.target || !selection().Takes("/") || prospect_.replaces_root) {
+      co_return absl::OkStatus();
+    }
     const std::string root = "/";
     const auto ours = co_await retrying::Read(prospect_.source, root);
     // The census has named it.

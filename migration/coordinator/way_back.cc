@@ -89,30 +89,48 @@ Future<void> Attempt::ExamineAncestry() {
   way_back_.emplace();
   way_back_->left_by = old->flag.attempt;
   way_back_->copied = *std::move(copied);
-  way_back_->owes_seal = old->marker.replacing && old->marker.replacing->sealed;
+  const auto root = co_await FindCopiedRoot(*store, way_back_->left_by);
+  METASTORE_CO_CHECK(root);
+  way_back_->outdated_root = *root;
+  co_return co_await LiftSeal(*store);
+}
 
-  const auto sealed = co_await IsSealed(*store);
+Future<void> Attempt::LiftSeal(std::shared_ptr<Session> store) {
+  const auto sealed = co_await IsSealed(store);
   METASTORE_CO_CHECK(sealed);
-  if (!*sealed) co_return stopped_;
-  if (only_plans_) {
+  const auto debts = co_await ReadOwedSeals(source_);
+  METASTORE_CO_CHECK(debts);
+  const bool inherited = std::ranges::count(*debts, way_back_->left_by, &OwedSeal::left_by) != 0;
+  if (only_plans_ && *sealed) {
     way_back_->sealed = true;
     plan_.notes.emplace_back(
-        "the target is sealed, so its rights and limits were not tried; `migrate start` lifts the "
-        "seal, and seals it again unless the move commits");
-    co_return stopped_;
+        "the target is sealed, so its rights and limits were not tried, nor whether its "
+        "credentials "
+        "need an `acl`; `migrate start` lifts the seal, and seals it again unless the move "
+        "commits");
   }
-  way_back_->owes_seal = true;
+  if (only_plans_ || (!*sealed && !inherited)) co_return stopped_;
+  const auto owed = co_await OweSeal(source_, way_back_->left_by, target_url_);
+  METASTORE_CO_CHECK(owed);
+  way_back_->owed_seal = *owed;
+  if (!*sealed) co_return stopped_;
   stall_.Cancel();
   const auto lifted = co_await UnsealStore(op_, target_url_);
   ExpectProgress();
   if (lifted.ok() && lifted->failures.empty()) co_return stopped_;
+  // Without the seal's key nothing was lifted.
+  if (ErrorOf(lifted) == Error::kPermissionDenied && !inherited) {
+    way_back_->owed_seal.reset();
+    (void)co_await ForgetSeal(source_, *owed);
+  }
   co_return Failed("cannot lift the target's seal: " +
                    (lifted.ok() ? Enumerate(lifted->failures, lifted->failures.size())
                                 : MessageOf(lifted.status())));
 }
 
 // What stayed in the target when it moved is still in use there, so this move leaves it alone too.
-// A name at which only the source holds anything by now is moved like any other.
+// A name at which only the source holds anything by now is moved like any other, unless the source
+// had it before the data came back.
 Future<std::vector<std::string>> Attempt::InheritExclusions(Exclusions chosen) {
   std::vector<std::string> names = target_control_.flag.excluded;
   std::erase(names, "/");
@@ -120,9 +138,15 @@ Future<std::vector<std::string>> Attempt::InheritExclusions(Exclusions chosen) {
   METASTORE_CO_CHECK(in_source);
   const auto in_both = co_await Occupied(target_, *in_source);
   METASTORE_CO_CHECK(in_both);
+  const std::string page = way_back_->left_by + "-kept";
+  const auto kept = co_await LoadPages(source_, page);
+  METASTORE_CO_CHECK(kept);
   std::vector<std::string> all = chosen.names();
   for (const std::string& name : names) {
-    if (std::ranges::count(*in_source, name) > std::ranges::count(*in_both, name)) continue;
+    if (std::ranges::count(*in_source, name) > std::ranges::count(*in_both, name)) {
+      if (std::ranges::count(*kept, KeyOf(name)) != 0) all.push_back(name);
+      continue;
+    }
     all.push_back(name);
     way_back_->left_there.push_back(name);
     if (chosen.Find(name) == nullptr) way_back_->must_be_absent.push_back(name);
@@ -149,7 +173,11 @@ Future<void> Attempt::ExamineOldStore() {
       old.Inspect(way_back_->left_there, selection_->exclusions(), acls, AsCheckpoint());
   auto found = co_await inspecting;
   METASTORE_CO_CHECK(found);
-  AddObstacles(found->written, "an outsider has written it in the target since that moved",
+  way_back_->log = old.log();
+  AddObstacles(found->written,
+               old.lacks_table() ? "it differs from the source's, and nothing is left to tell "
+                                   "whether an outsider has written it"
+                                 : "an outsider has written it in the target since that moved",
                "give it the same value in the source, delete it in the target, or --exclude it",
                plan_);
   AddObstacles(found->ephemeral, "it is ephemeral in the target, and its owner does not take part",
@@ -165,12 +193,30 @@ Future<void> Attempt::ExamineOldStore() {
         fmt::format("an outsider has deleted {} in the target, and the move brings that back",
                     Named(found->deleted.paths, found->deleted.count)));
   }
-  if (old.lacks_table()) {
-    plan_.notes.emplace_back(
-        "the table of the move out of the target is out of reach, so only what outsiders wrote "
-        "there after its commit was looked for");
+  if (old.contents() == Replacement::Contents::kOutdated) WarnOfClearing(found->outdated);
+  if (acls) {
+    const std::vector<std::string> flag(1, target_control_.flag_path);
+    const auto closed = co_await retrying::Call(target_, &Backend::Restricted, flag);
+    METASTORE_CO_CHECK(closed);
+    if (closed->empty()) way_back_->own_list = OpenList();
   }
   co_return co_await ExamineOldLists(std::move(found->restricted));
+}
+
+// The operator may have kept the old store as a fallback, and expects no harm of a rehearsal.
+void Attempt::WarnOfClearing(std::uint64_t outdated) {
+  if (outdated == 0) return;
+  const std::string deletes = fmt::format("deletes {} outdated record{} in the target",
+                                          FormatCount(outdated), outdated == 1 ? "" : "s");
+  if (options_.rehearse && !options_.reuse_target) {
+    plan_.blockers.push_back(fmt::format(
+        "even a rehearsal {}; use `migrate plan`, which deletes nothing, or pass --reuse-target if "
+        "you do not keep that store as a fallback",
+        deletes));
+  } else if (only_plans_) {
+    plan_.notes.push_back(
+        fmt::format("the move {} before it copies, and a failure does not undo that", deletes));
+  }
 }
 
 // The target's protected records keep their lists, so the coordinator must be able to write them.
@@ -209,7 +255,7 @@ Future<void> Attempt::ExamineOldLists(std::vector<std::string> paths) {
                "make the two lists equal, or pass --drop-acls to keep the target's lists", plan_);
   if (demands_.lists) co_return stopped_;
   plan_.notes.emplace_back(
-      "records that have an access list in the target keep it, so clients need their logins there");
+      "records that the target has keep their access lists, so clients need their logins there");
   co_return stopped_;
 }
 
@@ -244,16 +290,41 @@ Future<void> Attempt::ClearOldStore() {
   const absl::Status shut_out = co_await ShutOutFormerMembers(target_);
   METASTORE_CO_CHECK(shut_out);
 
+  const std::optional<Guard> guard = GuardOn(*target_, *proposal_);
+  CopyLog& log = *way_back_->log;
+  absl::Status status = co_await log.Save(guard);
+  METASTORE_CO_CHECK(status);
+  const auto own_list = co_await ListOfOwnLogins(target_);
+  METASTORE_CO_CHECK(own_list);
+
   OldStoreRules rules;
   rules.spared = flag_.excluded;
+  rules.keeps_open = *own_list != nullptr && !demands_.lists;
   rules.vet = [this](const Entry& entry) {
-    if (way_back_->old_store->MayDelete(entry)) return stopped_;
-    return Failed(
-        fmt::format("an outsider has just written {} in the target; stop it", Quote(entry.path)));
+    return way_back_->old_store->MayDelete(entry) ? stopped_ : WrittenByOutsider(entry.path);
   };
-  const absl::Status wiped =
-      co_await Wipe(target_, GuardOn(*target_, *proposal_), AsCheckpoint(), &rules);
-  METASTORE_CO_CHECK(wiped);
+  status = co_await Wipe(target_, guard, AsCheckpoint(), &rules);
+  METASTORE_CO_CHECK(status);
+  for (const std::string& path : rules.emptied) log.Note(path);
+  for (const std::string& name : flag_.excluded) {
+    if (name != "/" && ValidatePath(name).ok()) log.Note(ParentOf(name));
+  }
+  for (const auto& root : inner_roots_) log.Note(root.first);
+  status = co_await log.Save(guard);
+  METASTORE_CO_CHECK(status);
+  const std::function<bool(const std::string&)> of_earlier_stay = [this](const std::string& page) {
+    return !page.starts_with(way_back_->left_by);
+  };
+  (void)co_await DeletePages(target_, of_earlier_stay, guard);
+  status = co_await NoteWhatStays(guard);
+  METASTORE_CO_CHECK(status);
+  if (way_back_->outdated_root && selection_->Takes("/")) {
+    Write blank = Write::Put("/", "");
+    blank.if_version = way_back_->outdated_root;
+    blank.guard = guard;
+    const auto blanked = co_await retrying::Commit(target_, blank);
+    if (!blanked.ok()) co_return CannotCopy(blanked.status(), blank.path);
+  }
   way_back_->old_store.reset();
 
   Marker marker = *Marker::Parse(proposal_->value);
@@ -264,6 +335,29 @@ Future<void> Attempt::ClearOldStore() {
   METASTORE_CO_CHECK(written);
   proposal_ = *written;
   co_return stopped_;
+}
+
+// So that a move away again leaves these names alone as well.
+Future<void> Attempt::NoteWhatStays(std::optional<Guard> guard) {
+  std::vector<std::string> names = flag_.excluded;
+  std::erase(names, "/");
+  const auto held = co_await Occupied(target_, names);
+  METASTORE_CO_CHECK(held);
+  Words keys;
+  for (const std::string& name : *held) keys.push_back(KeyOf(name));
+  Future<void> saving =
+      SavePages(target_, flag_.attempt + "-kept", keys, guard, way_back_->own_list);
+  co_return co_await saving;
+}
+
+// After the commit. Whatever of this stays does no harm.
+Future<void> Attempt::TidyAfterWayBack() {
+  if (way_back_->owed_seal) (void)co_await ForgetSeal(source_, *way_back_->owed_seal);
+  const std::function<bool(const std::string&)> of_this_stay = [this](const std::string& page) {
+    return page.starts_with(way_back_->left_by);
+  };
+  (void)co_await DeletePages(target_, of_this_stay, std::nullopt);
+  co_return co_await WithdrawNotices(op_, target_);
 }
 
 }  // namespace metastore::internal

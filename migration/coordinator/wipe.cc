@@ -21,8 +21,7 @@ constexpr std::array<std::string_view, 3> kLockNotes = {
 // One scan of the store, and the writes that it calls for.
 class Pass {
  public:
-  Pass(const OldStoreRules* rules, const Selection* selection, bool first)
-      : rules_(rules), selection_(selection), first_(first) {
+  Pass(OldStoreRules* rules, const Selection* selection) : rules_(rules), selection_(selection) {
     for (const std::string& name : selection->exclusions().names()) AddParents(name, staying_);
   }
 
@@ -33,7 +32,8 @@ class Pass {
       // A scan also gives a counter whose parent is only implied.
       if (stat.revision == 0 && entry.next_sequence != 0) return absl::OkStatus();
       // The pass before may have emptied it.
-      const bool blank = !first_ && entry.record.value.empty() && !stat.ephemeral;
+      const bool blank =
+          entry.record.value.empty() && !stat.ephemeral && rules_->emptied.contains(entry.path);
       if (rules_->vet && !blank) {
         if (absl::Status ours = rules_->vet(entry); !ours.ok()) return ours;
       }
@@ -90,9 +90,9 @@ class Pass {
   }
 
   // An empty control record of an inner root would be a damaged one.
-  static bool KeepsList(const Entry& entry) {
-    return entry.restricted && !entry.record.stat.ephemeral && IsData(entry.path) &&
-           (!InnerRootOf(entry.path) || entry.path.ends_with(kPrivateRoot));
+  bool KeepsList(const Entry& entry) const {
+    return (entry.restricted || rules_->keeps_open) && !entry.record.stat.ephemeral &&
+           IsData(entry.path) && (!InnerRootOf(entry.path) || entry.path.ends_with(kPrivateRoot));
   }
 
   std::vector<Write> TakeWrites(std::vector<Found>& records, const std::optional<Guard>& guard) {
@@ -100,6 +100,7 @@ class Pass {
     for (; !records.empty() && writes.size() < kWritesAtOnce; records.pop_back()) {
       Found& found = records.back();
       const bool stays = staying_.contains(found.path);
+      if (stays && rules_ != nullptr) rules_->emptied.insert(found.path);
       if (stays && found.empty) continue;
       Write& write = writes.emplace_back(stays ? Write::Put(std::move(found.path), "")
                                                : Write::Delete(std::move(found.path)));
@@ -110,9 +111,8 @@ class Pass {
     return writes;
   }
 
-  const OldStoreRules* const rules_;
+  OldStoreRules* const rules_;
   const Selection* const selection_;
-  const bool first_;
   // Records by their number of slashes, deepest first.
   std::map<std::ptrdiff_t, std::vector<Found>, std::greater<>> levels_;
   // Those that lose only their value.
@@ -139,9 +139,8 @@ Future<void> Wipe(std::shared_ptr<Session> target, std::optional<Guard> guard,
     options.acls = traits.access_lists;
     options.skip = selection.skipped();
   }
-  bool first = true;
   for (int passes = 0; passes < kMostWipes; ++passes) {
-    Pass pass(rules, &selection, first);
+    Pass pass(rules, &selection);
     const PageHandler collect = [&](std::vector<Entry> page) {
       absl::Status status = checkpoint(Activity::kCleaningUp, 0);
       for (Entry& entry : page) {
@@ -158,7 +157,6 @@ Future<void> Wipe(std::shared_ptr<Session> target, std::optional<Guard> guard,
     METASTORE_CO_CHECK(scanned);
     const auto wrote = co_await pass.Apply(target, guard, checkpoint);
     if (!wrote.ok() || !*wrote) co_return wrote.status();
-    first = false;
   }
   co_return MakeError(Error::kNotEmpty, "records keep appearing in " + target->url().ToString());
 }

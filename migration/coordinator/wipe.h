@@ -25,6 +25,10 @@ struct OldStoreRules {
   std::function<absl::Status(const Entry&)> vet;
   // If set, a record of which it says so stays as it is.
   std::function<bool(const Entry&)> is_foreign;
+  // Open records only lose their values too. It is for a coordinator whose copies would be closed.
+  bool keeps_open = false;
+  // The wipe adds each record that it leaves empty.
+  std::set<std::string> emptied;
   // The wipe adds each root that it finds inside the store.
   InnerEpochs inner_roots;
 };

@@ -2,12 +2,14 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <map>
 
 #include "core/path.h"
 #include "core/text.h"
 #include "migration/acls/comparison.h"
 #include "migration/coordinator/audit.h"
 #include "migration/coordinator/old_store.h"
+#include "migration/coordinator/owed_seals.h"
 #include "migration/operator/operator.h"
 #include "migration/pulsar/pulsar.h"
 #include "migration/seal/seal.h"
@@ -102,6 +104,18 @@ Future<void> CompareListsOf(std::shared_ptr<Session> source, std::shared_ptr<Ses
   co_return absl::OkStatus();
 }
 
+// The move that has put the store at `text` in service. Empty if it is not, or that is unknown.
+Future<std::string> MoveInto(std::shared_ptr<Operator> op, std::string text) {
+  const absl::StatusOr<Url> url = Url::Parse(text);
+  if (!url.ok()) co_return std::string();
+  const auto store = co_await op->Dial(*url, /*read_only=*/true, /*tries=*/1);
+  if (!store.ok()) co_return std::string();
+  const SessionScope scope(*store);
+  const auto control = co_await ReadControl(*store);
+  if (!control.ok() || control->flag.phase == MigrationPhase::kCompleted) co_return std::string();
+  co_return control->marker.attempt;
+}
+
 // Follows the forwards from `url` to the store in service, and names its clients that came by
 // `old`.
 Future<std::vector<std::string>> ClientsThatNeed(std::shared_ptr<Operator> op, Url old) {
@@ -112,6 +126,7 @@ Future<std::vector<std::string>> ClientsThatNeed(std::shared_ptr<Operator> op, U
   std::vector<std::string> clients;
   absl::StatusOr<Url> url = old;
   Marker arrival;
+  std::map<std::string, std::string> moves_into;
   for (int hops = 0; url.ok() && hops < kLongestChain; ++hops) {
     const auto store = co_await op->Dial(*url, /*read_only=*/true);
     METASTORE_CO_CHECK(store);
@@ -119,10 +134,15 @@ Future<std::vector<std::string>> ClientsThatNeed(std::shared_ptr<Operator> op, U
     const auto members = co_await ReadMembers(*store);
     METASTORE_CO_CHECK(members);
     for (const Member& member : *members) {
-      if (!member.is_operator && std::any_of(member.via.begin(), member.via.end(), is_old) &&
-          std::count(clients.begin(), clients.end(), member.label) == 0) {
-        clients.push_back(member.label);
+      if (member.is_operator || std::ranges::none_of(member.via, is_old)) continue;
+      // A move back may have spelled the URL by which the client was opened in another way.
+      const std::string& first = member.via.front();
+      if (!is_old(first) && !moves_into.contains(first)) {
+        const auto move = co_await MoveInto(op, first);
+        moves_into[first] = move.value_or("");
       }
+      if (!arrival.attempt.empty() && moves_into[first] == arrival.attempt) continue;
+      if (std::ranges::count(clients, member.label) == 0) clients.push_back(member.label);
     }
     const auto control = co_await ReadControl(*store);
     METASTORE_CO_CHECK(control);
@@ -155,14 +175,34 @@ Future<std::vector<std::string>> ChangedSinceCommit(Audit audit) {
   co_return paths;
 }
 
-// Empty unless a move back into the store of `marker` has yet to be finished or undone.
-std::string UnfinishedWayBack(const Marker& marker) {
-  if (marker.state != Marker::State::kProposed || !marker.replacing) return "";
-  return fmt::format("a move back into it has not ended; see `migrate status` on {}",
-                     marker.source);
+Future<bool> Holds(std::shared_ptr<Session> store, std::string path) {
+  const auto record = co_await retrying::Read(store, path);
+  if (!record.ok() || *record) co_return true;
+  co_return co_await IsImplied(store, path);
+}
+
+// A move back also excludes what only its target holds.
+Future<std::vector<std::string>> ExcludedInSource(Audit audit) {
+  std::vector<std::string> names;
+  for (const std::string& name : audit.control.flag.excluded) {
+    if (name != "/" && ValidatePath(name).ok()) {
+      const auto here = co_await Holds(audit.source, name);
+      const auto there = co_await Holds(audit.target, name);
+      if (!here.value_or(true) && there.value_or(false)) continue;
+    }
+    names.push_back(name);
+  }
+  co_return names;
 }
 
 }  // namespace
+
+std::string UnfinishedWayBack(const Marker& marker) {
+  if (marker.state != Marker::State::kProposed || !marker.replacing) return "";
+  return fmt::format(
+      "a move back into it has not ended; run `migrate status` or `migrate abort` on {}",
+      marker.source);
+}
 
 Future<MigrationStatus> ReadStatus(std::shared_ptr<Operator> op) {
   const auto source = co_await op->Dial(op->source(), /*read_only=*/true);
@@ -179,6 +219,15 @@ Future<MigrationStatus> ReadStatus(std::shared_ptr<Operator> op) {
   METASTORE_CO_CHECK(sealed);
   status.sealed = *sealed;
   status.reason = flag.reason.empty() ? UnfinishedWayBack(control->marker) : flag.reason;
+  // A login that may not read these can still be told the rest.
+  const auto debts = co_await ReadOwedSeals(*source);
+  for (const OwedSeal& owed : debts.value_or(std::vector<OwedSeal>())) {
+    if (flag.phase == MigrationPhase::kCompleted && flag.target == owed.target) continue;
+    status.reason += fmt::format(
+        "{}a move back has lifted the seal of {}; if its coordinator has died, `migrate abort` "
+        "seals it again",
+        status.reason.empty() ? "" : "; ", owed.target);
+  }
   status.history.assign(flag.history.runs.begin(), flag.history.runs.end());
   if (flag.probes() || flag.phase == MigrationPhase::kPreparation) {
     auto waiting = co_await WaitingFor(*source, flag, control->pulsar);
@@ -295,7 +344,9 @@ Future<Retirement> CheckRetirement(std::shared_ptr<Operator> op) {
   Retirement retirement;
   retirement.clients = *std::move(clients);
   retirement.changed = *std::move(changed);
-  retirement.excluded = control->flag.excluded;
+  const auto held = co_await ExcludedInSource(audit);
+  METASTORE_CO_CHECK(held);
+  retirement.excluded = *held;
   if (!control->pulsar) co_return retirement;
   const auto dependants = co_await pulsar::DependantsOf(*source, *target);
   METASTORE_CO_CHECK(dependants);

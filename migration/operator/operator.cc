@@ -62,7 +62,7 @@ Future<std::shared_ptr<Session>> Operator::DialFor(std::shared_ptr<ClientProfile
     stopped = true;
     if (session) session->End(SessionCause::kNetwork, reason);
   });
-  while (!closed_ && !stopped) {
+  while ((!closed_ || finishing_ != 0) && !stopped) {
     session = std::make_shared<Session>(client, url, read_only);
     session->SetInheritAcls(inherit);
     std::erase_if(sessions_, [](const auto& weak) { return weak.expired(); });
@@ -89,6 +89,11 @@ Subscription Operator::Busy() {
   return Subscription([this] {
     if (--busy_ == 0) idle_.Notify();
   });
+}
+
+Subscription Operator::Finishing() {
+  ++finishing_;
+  return Subscription([this] { --finishing_; });
 }
 
 Future<void> Operator::Close() {

@@ -35,6 +35,8 @@ class Operator : public std::enable_shared_from_this<Operator> {
 
   // Counts a call as under way while the result lives.
   Subscription Busy();
+  // While the result lives, sessions can be opened although Close has begun.
+  Subscription Finishing();
   // Stops the work under way, waits for it, and then for its sessions to close.
   Future<void> Close();
 
@@ -49,6 +51,7 @@ class Operator : public std::enable_shared_from_this<Operator> {
   std::vector<std::weak_ptr<Session>> sessions_;
   std::vector<std::weak_ptr<Session>> readers_;
   int busy_ = 0;
+  int finishing_ = 0;
   bool closed_ = false;
   Signal idle_;
 };
@@ -67,6 +70,9 @@ class SessionScope {
 
 // Whether two URLs have a server, or a folder, in common.
 bool ShareServers(const Url& a, const Url& b);
+
+// Empty unless a move back into the store of `marker` has yet to be finished or undone.
+std::string UnfinishedWayBack(const Marker& marker);
 
 // The calls of Migrator, in coordinator/ and inspect.cc.
 Future<MigrationPlan> PlanMigration(std::shared_ptr<Operator> op, Url target,

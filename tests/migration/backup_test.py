@@ -475,7 +475,7 @@ class EtcdTest(BackupCase):
 class OddKeysTest(CommandTest):
     """Keys that no listing of children leads to, in a RocksDB folder. The subclasses use Oxia."""
 
-    kind = None
+    kind: str | None = None
     ODD = ("/t/", "/t//", "/t//b", "/t/../c", "/t/a/", "/t/a//", "/t/d/e//f/", "/t/new\nline")
 
     def setUp(self):

@@ -4,6 +4,7 @@ test('migration',
     'accounting_test.cc', 'dump_test.cc', 'failure_test.cc', 'idle_clients_test.cc',
     'early_copies_test.cc', 'late_writes_test.cc',
     'move_test.cc', 'races_test.cc', 'transactions_test.cc', 'way_back_test.cc',
+    'history_test.cc', 'outsiders_test.cc',
     dependencies: test_deps),
   workdir: meson.project_source_root())
 

@@ -96,7 +96,7 @@ class ZooKeeperRootsTest(CommandTest):
         self.assertIn("has moved", self.say(outer, "put /app/x/a after")["message"])
         back = "--store", self.target, "migrate", "start", "--to", self.url, "--replace"
         self.call("--store", self.target + "/x", "put", "/b", "meanwhile")
-        self.call(*back, "--rehearse")
+        self.call(*back, "--rehearse", "--reuse-target")
         self.assertIn(self.target, self.error(1, "--store", self.inner, "put", "/a", "after"))
         self.call(*back)
         wait_for(lambda: "error" not in self.say(outer, "put /app/x/a after"))

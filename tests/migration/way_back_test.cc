@@ -1,8 +1,7 @@
-// Moves back into a store that the data has come from. `source` is the first store throughout, and
-// `target` the second.
+// Moves back into a store that the data has come from.
 #include <metastore/resource_lock.h>
 
-#include "tests/migration/fixture.h"
+#include "tests/migration/round_trip.h"
 
 namespace metastore::testing {
 namespace {
@@ -10,85 +9,8 @@ namespace {
 using namespace std::chrono_literals;
 using ::testing::AllOf;
 using ::testing::Contains;
-using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
-using Phases = MigrationPhase;
-
-constexpr Error kRefused = Error::kMigrationFailed;
-
-MigrationOptions Replacing(std::vector<std::string> exclude = {}) {
-  MigrationOptions options;
-  options.replace = true;
-  options.exclude = std::move(exclude);
-  return options;
-}
-
-struct RoundTrip : Scene {
-  explicit RoundTrip(ScopePair scopes) : Scene(scopes), back(MigratorOn(admin, target.url())) {}
-
-  absl::Status Move(const Server& from, const Server& to, const MigrationOptions& options = {}) {
-    const Migrator mover = MigratorOn(admin, from.url());
-    absl::Status status = mover.Start(to.url(), options).Get().status();
-    cluster.Advance(100ms);
-    return status;
-  }
-  absl::Status MoveAway(std::vector<std::string> exclude = {}) {
-    MigrationOptions options;
-    options.exclude = std::move(exclude);
-    return Move(source, target, options);
-  }
-  absl::Status MoveBack(const MigrationOptions& options = Replacing()) {
-    return Move(target, source, options);
-  }
-  MigrationPlan PlanBack(const MigrationOptions& options = Replacing()) {
-    return *back.Plan(source.url(), options).Get();
-  }
-
-  static internal::Flag FlagOf(const Server& server) {
-    return *internal::Flag::Parse(server.Read(internal::kFlagPath)->value);
-  }
-
-  // Runs a move back until its coordinator is about to write a flag in `server` that has `text`.
-  Halted HaltBackBefore(const Server& server, std::string text) {
-    const auto has_text = [text = std::move(text)](const Operation& operation) {
-      return operation.write->value.find(text) != std::string::npos;
-    };
-    Interception hold = cluster.Intercept(
-        Match().From(admin).To(server).Puts().At(internal::kFlagPath).Where(has_text),
-        Fault::kHoldRequest);
-    Halted halted{back.Start(source.url(), Replacing()), hold};
-    EXPECT_TRUE(cluster.RunUntil([&] { return hold.count() == 1 || halted.report.ready(); }));
-    EXPECT_EQ(hold.count(), 1);
-    return halted;
-  }
-
-  // A reader and a writer that start on the URL of `entry` must both be served by `home`.
-  void ExpectLeads(const Server& entry, Server& home) {
-    const std::string name = "newcomer" + std::to_string(++newcomers);
-    const std::string path = "/" + name;
-    ASSERT_OK(home.Put(path, "live"));
-    Options options;
-    options.read_only = true;
-    Store& reader = cluster.AddClient(name + "-reader", entry.url(), options).store();
-    const auto read = reader.Get(path).Get();
-    ASSERT_OK(read);
-    EXPECT_TRUE(read->has_value()) << "by " << entry.name();
-    Store& writer = cluster.AddClient(name, entry.url()).store();
-    ASSERT_OK(writer.Put(path, "written").Get());
-    EXPECT_EQ(ValueIn(home, path), "written") << "by " << entry.name();
-    ASSERT_OK(reader.Close().Get());
-    ASSERT_OK(writer.Close().Get());
-  }
-
-  Migrator back;
-  int newcomers = 0;
-};
-
-class WayBackTest : public ::testing::TestWithParam<ScopePair>, public RoundTrip {
- protected:
-  WayBackTest() : RoundTrip(GetParam()) {}
-};
 
 TEST_P(WayBackTest, AServiceGoesThereAndBackSeveralTimesWithItsLocks) {
   Client& app = AddReadyClient("app");
@@ -311,6 +233,37 @@ TEST_P(WayBackTest, AStalledCoordinatorCannotClearTheStoreThatItsSuccessorHasFil
   ExpectLeads(target, source);
 }
 
+TEST_P(WayBackTest, ACoordinatorThatSleptFromItsCommitThroughTheWayBackKnowsThatItCommitted) {
+  ASSERT_OK(source.Put("/a", "1"));
+  Interception reply = cluster.Intercept(Entering(Phases::kCompleted), Fault::kHoldReply);
+  auto report = migrator.Start(target.url());
+  ASSERT_TRUE(cluster.RunUntil([&] { return Phase() == Phases::kCompleted; }));
+  cluster.Pause(admin);
+  cluster.Advance(40s);
+  ExpectLeads(source, target);
+  const Migrator second = MigratorOn(cluster.AddProcess("second"), target.url());
+  EXPECT_EQ(second.Start(source.url(), Replacing()).Get().status(), absl::OkStatus());
+  cluster.Resume(admin);
+  cluster.Advance(1s);
+  reply.Release();
+  EXPECT_EQ(report.Get().status(), absl::OkStatus());
+  EXPECT_EQ(ValueIn(source, "/a"), "1");
+  ExpectLeads(target, source);
+}
+
+TEST_P(WayBackTest, ARehearsalDeletesTheOldRecordsOnlyWithConsent) {
+  ASSERT_OK(source.Put("/a", "old"));
+  ASSERT_OK(MoveAway());
+  EXPECT_THAT(PlanBack().notes, Contains(HasSubstr("deletes 1 outdated record")));
+  MigrationOptions rehearsal = Replacing();
+  rehearsal.rehearse = true;
+  EXPECT_THAT(MoveBack(rehearsal), FailsWith(kRefused, "--reuse-target"));
+  EXPECT_EQ(ValueIn(source, "/a"), "old");
+  ASSERT_OK(MoveBack(Rehearsing()));
+  // Nothing is left to lose.
+  ASSERT_OK(MoveBack(rehearsal));
+}
+
 TEST_P(WayBackTest, AnyStoreOfAChainCanBeReturnedTo) {
   Server& third = cluster.AddServer("third", Scope::kIdentity);
   Server& fourth = cluster.AddServer("fourth", Scope::kSession);
@@ -358,163 +311,6 @@ TEST_P(WayBackTest, OnlyAnAncestorIsReplaced) {
   target.Restore();
   EXPECT_THAT(MoveBack(), FailsWith(kRefused, "has not come from"));
   EXPECT_EQ(ValueIn(source, "/a"), "1");
-}
-
-TEST_P(WayBackTest, WhatOutsidersHaveWrittenBlocksByNameUntilItIsSettled) {
-  for (const char* path : {"/changed", "/deleted", "/kept"}) ASSERT_OK(source.Put(path, "old"));
-  ASSERT_OK(MoveAway());
-  for (const char* path : {"/changed", "/new/a", "/junk"}) ASSERT_OK(source.Put(path, "theirs"));
-  ASSERT_OK(source.Put("/empty", ""));
-  ASSERT_OK(source.Put("/up", "", {.ephemeral = true}));
-  ASSERT_OK(source.Delete("/deleted"));
-
-  const MigrationPlan plan = PlanBack();
-  for (const std::string path : {"/changed", "/new/a", "/junk", "/empty"}) {
-    EXPECT_THAT(plan.obstacles, Contains(HasSubstr(path + ": an outsider has written")));
-  }
-  EXPECT_THAT(plan.obstacles, Contains(HasSubstr("/up: it is ephemeral")));
-  EXPECT_THAT(plan.notes, Contains(HasSubstr("has deleted \"/deleted\"")));
-  EXPECT_THAT(MoveBack(), FailsWith(kRefused, "\"/changed\""));
-  EXPECT_EQ(ValueIn(source, "/changed"), "theirs");
-  EXPECT_EQ(ValueIn(source, "/kept"), "old");
-
-  ASSERT_OK(target.Put("/changed", "theirs"));
-  for (const char* path : {"/junk", "/empty"}) ASSERT_OK(source.Delete(path));
-  EXPECT_THAT(MoveBack(Replacing({"/new/a", "/up", "/kept"})),
-              FailsWith(kRefused, "\"/kept\": it is excluded, so its outdated value"));
-  ASSERT_OK(MoveBack(Replacing({"/new/a", "/up"})));
-  EXPECT_EQ(ValueIn(source, "/changed"), "theirs");
-  EXPECT_EQ(ValueIn(source, "/new/a"), "theirs");
-  EXPECT_EQ(ValueIn(source, "/deleted"), "old");
-  EXPECT_EQ(source.OwnerOf("/up"), "outsider");
-}
-
-TEST_P(WayBackTest, AWriteBetweenThePlanAndTheClearingIsKept) {
-  ASSERT_OK(source.Put("/a", "old"));
-  ASSERT_OK(MoveAway());
-  Interception hold =
-      cluster.Intercept(Match().From(admin).Deletes().At("/a"), Fault::kHoldRequest);
-  auto report = back.Start(source.url(), Replacing());
-  ASSERT_TRUE(cluster.RunUntil([&] { return hold.count() == 1; }));
-  ASSERT_OK(source.Put("/a", "theirs"));
-  hold.Release();
-  EXPECT_THAT(report.Get(), FailsWith(kRefused, "has just written \"/a\""));
-  EXPECT_THAT(MoveBack(), FailsWith(kRefused, "\"/a\": an outsider"));
-  EXPECT_EQ(ValueIn(source, "/a"), "theirs");
-}
-
-TEST_P(WayBackTest, ARecordThatAnOutsiderAddsDuringTheCopyIsKept) {
-  ASSERT_OK(source.Put("/a", "1"));
-  ASSERT_OK(MoveAway());
-  auto halted = HaltBackBefore(target, "PREPARATION");
-  ASSERT_OK(source.Put("/a/theirs", "1"));
-  EXPECT_THAT(halted.Finish(), FailsWith(kRefused, "\"/a/theirs\""));
-  EXPECT_THAT(PlanBack().obstacles, ElementsAre(HasSubstr("/a/theirs: an outsider")));
-  EXPECT_EQ(ValueIn(source, "/a/theirs"), "1");
-}
-
-TEST_P(WayBackTest, AfterARehearsalOrAnAbortTheStoreStillForwardsAndIsStillWatched) {
-  ASSERT_OK(source.Put("/shared", "ours"));
-  ASSERT_OK(source.Put("/shared/kafka/a", "theirs"));
-  ASSERT_OK(MoveAway({"/shared/kafka"}));
-  MigrationOptions rehearsal = Replacing();
-  rehearsal.rehearse = true;
-  ASSERT_OK(MoveBack(rehearsal));
-  ExpectLeads(source, target);
-  auto halted = HaltBackBefore(target, "COMPLETED");
-  ASSERT_OK(MigratorOn(cluster.AddProcess("second"), target.url()).Abort().Get());
-  EXPECT_THAT(halted.Finish(), FailsWith(kRefused, "aborted"));
-  ExpectLeads(source, target);
-  EXPECT_THAT(migrator.CheckRetirement().Get()->changed, IsEmpty());
-
-  ASSERT_OK(source.Put("/later", ""));
-  EXPECT_THAT(migrator.CheckRetirement().Get()->changed, ElementsAre("/later"));
-  EXPECT_THAT(MoveBack(), FailsWith(kRefused, "\"/later\": an outsider"));
-  ASSERT_OK(source.Delete("/later"));
-  MigrationOptions offline = Replacing();
-  offline.offline = true;
-  ASSERT_OK(MoveBack(offline));
-  EXPECT_EQ(ValueIn(source, "/shared"), "ours");
-  EXPECT_EQ(ValueIn(source, "/shared/kafka/a"), "theirs");
-  EXPECT_EQ(back.Verify(source.url()).Get()->difference_count, 0);
-}
-
-TEST_P(WayBackTest, RecordsWhereTheOldStoreHasItsOwnBlockEvenIfTheyComeLate) {
-  ASSERT_OK(source.Put("/kafka/a", "theirs"));
-  ASSERT_OK(MoveAway({"/kafka", "/unused"}));
-  ASSERT_OK(target.Put("/unused/a", "ours"));
-  auto halted = HaltBackBefore(target, "PREPARATION");
-  ASSERT_OK(target.Put("/kafka/b", "ours"));
-  EXPECT_THAT(halted.Finish(), FailsWith(kRefused, "\"/kafka\": the source has records there"));
-  EXPECT_THAT(PlanBack().blockers, ElementsAre(HasSubstr("\"/kafka\"")));
-
-  ASSERT_OK(MoveBack(Replacing({"/kafka"})));
-  EXPECT_THAT(source.Children("/kafka"), ElementsAre("a"));
-  EXPECT_EQ(ValueIn(source, "/unused/a"), "ours");
-}
-
-// The history.
-
-std::vector<Phases> PhasesIn(const MigrationStatus& status) {
-  std::vector<Phases> phases;
-  phases.reserve(status.history.size());
-  for (const MigrationRun& run : status.history) phases.push_back(run.phase);
-  return phases;
-}
-
-TEST_P(WayBackTest, TheHistoryFollowsTheDataAndHasEveryRun) {
-  Options options;
-  options.name = "night\n\x1b[2J\"shift\xff";
-  Client& odd = cluster.AddProcess("odd");
-  ASSERT_OK(migrator.Plan(target.url()).Get());
-  ASSERT_OK(Migrator::Open(source.url(), odd.options(options))->Start(target.url()).Get());
-  MigrationOptions rehearsal = Replacing();
-  rehearsal.rehearse = true;
-  ASSERT_OK(MoveBack(rehearsal));
-  auto aborted = HaltBackBefore(target, "COMPLETED");
-  const Migrator second = MigratorOn(cluster.AddProcess("second"), target.url());
-  EXPECT_EQ(second.Status().Get()->history.back().phase, Phases::kCopying);
-  ASSERT_OK(second.Abort().Get());
-  EXPECT_FALSE(aborted.Finish().ok());
-  auto killed = HaltBackBefore(target, "COMPLETED");
-  cluster.Kill(admin);
-  cluster.Advance(11s);
-  ASSERT_OK(second.Start(source.url(), Replacing()).Get());
-
-  const MigrationStatus status = *MigratorOn(odd).Status().Get();
-  ASSERT_THAT(PhasesIn(status), ElementsAre(Phases::kCompleted, Phases::kNotStarted,
-                                            Phases::kFailed, Phases::kFailed, Phases::kCompleted));
-  EXPECT_EQ(status.history[0].source, source.url());
-  EXPECT_EQ(status.history[0].target, target.url());
-  EXPECT_THAT(status.history[0].by,
-              AllOf(HasSubstr(internal::UserName()), HasSubstr(R"(night\x0a\x1b[2J"shift)")));
-  for (std::size_t i = 0; i < status.history.size(); ++i) {
-    const MigrationRun& run = status.history[i];
-    EXPECT_EQ(run.ended.has_value(), i != 3);
-    EXPECT_GE(run.ended.value_or(run.started), run.started);
-    EXPECT_LE(run.started.time_since_epoch(), cluster.Now().time_since_epoch());
-  }
-}
-
-TEST_P(WayBackTest, RehearsalsDoNotCrowdTheMovesOutOfTheHistory) {
-  ASSERT_OK(MoveAway());
-  MigrationOptions rehearsal = Replacing();
-  rehearsal.rehearse = true;
-  for (int i = 0; i < 25; ++i) ASSERT_OK(MoveBack(rehearsal));
-  const MigrationStatus status = *back.Status().Get();
-  EXPECT_EQ(status.history.size(), internal::History::kMostRuns);
-  EXPECT_EQ(status.history.front().phase, Phases::kCompleted);
-}
-
-TEST_P(WayBackTest, ADamagedHistoryStopsNoOne) {
-  ASSERT_OK(source.Put(internal::kFlagPath,
-                       R"({"phase":"NOT_STARTED","history":[7,{"by":[]},{"startedMs":1e99}],)"
-                       R"("moves":{"a":1},"reachedEpoch":900})"));
-  ExpectLeads(source, source);
-  EXPECT_THAT(migrator.Status().Get()->history, IsEmpty());
-  ASSERT_OK(MoveAway());
-  ASSERT_OK(MoveBack());
-  EXPECT_EQ(migrator.Status().Get()->history.size(), 2);
 }
 
 INSTANTIATE_TEST_SUITE_P(, WayBackTest,

@@ -105,6 +105,20 @@ class OldZooKeeperCase(ZooKeeperCase):
     def value(self, path):
         return self.admin.get(root_of(self.url) + path)[0]
 
+    def slow_the_copy(self):
+        """ZooKeeper takes long to count so far."""
+        counter = {"path": "/ids", "value": "", "next_sequence": 900_000}
+        self.call("restore", stdin=made_up(counter))
+
+    def start_back(self):
+        line = "--store", self.target, "migrate", "start", "--to", self.url, "--replace"
+        return self.start(*line, "--session-timeout", "4s")
+
+    def is_copying(self):
+        path = root_of(self.url) + "/.metastore/marker"
+        marker = json.loads(self.admin.get(path)[0]) if self.admin.exists(path) else {}
+        return marker.get("replacing", {}).get("contents") == "copy"
+
 
 class OldZooKeeperTest(OldZooKeeperCase):
     def test_outsiders_keep_their_records_and_the_history_names_each_run(self):
@@ -116,7 +130,7 @@ class OldZooKeeperTest(OldZooKeeperCase):
         self.assertIn('"/a": an outsider', self.refused())
         self.assertEqual(self.value("/a"), b"late")
         self.call("put", "/a", "late")
-        self.back("--rehearse")
+        self.back("--rehearse", "--reuse-target")
         self.assertEqual(self.json("info")["url"], self.target)
         for words in (["dump"], ["migrate", "retire"], ["tokens", "raise", "--above", "1"]):
             self.call(*words)
@@ -148,7 +162,7 @@ class OldZooKeeperTest(OldZooKeeperCase):
         self.assertIn("may not read", self.back(verb="plan", code=4)["blockers"][0])
         with open(owner[1], "a") as credentials:
             credentials.write("acl = world:anyone:cdrwa\n")
-        self.back("--rehearse", *owner)
+        self.back("--rehearse", "--reuse-target", *owner)
         self.back(*owner)
         tree = self.tree(self.url)
         self.assertEqual(tree["/users"], (b"newer", OWNER))
@@ -171,23 +185,68 @@ class OldZooKeeperTest(OldZooKeeperCase):
             (tree["/first"], tree["/second"]), ((b"secret", OTHER), (b"secret", OWNER))
         )
 
-    def test_a_seal_is_lifted_and_comes_back_unless_the_move_commits(self):
-        outsider = KazooClient(self.server.address(), PATIENCE)
-        outsider.start(PATIENCE)
-        self.addCleanup(outsider.close)
-        self.addCleanup(outsider.stop)
+    def test_what_was_open_stays_open_under_a_coordinator_with_a_login(self):
+        owner = self.login("owner")
+        self.create("/secret", b"secret", OWNER)
+        self.away("--drop-acls", *owner)
+        self.call("put", "/new", "x")
+        self.assertNotIn("has deleted", str(self.back(verb="plan", code=4)["notes"]))
+        with open(owner[1], "a") as credentials:
+            credentials.write("acl = auth::cdrwa\n")
+        self.back("--rehearse", "--reuse-target", *owner)
+        self.assertEqual(self.text("get", "/a"), "old")
+        pages = root_of(self.url) + "/.metastore/way-back"
+        logs = [name for name in self.admin.get_children(pages) if "-copied-" in name]
+        self.assertTrue(logs)
+        for name in logs:
+            self.assertEqual(self.admin.get_acls(f"{pages}/{name}")[0], OWNER)
+        self.back(*owner)
+        self.assertEqual(self.text("get", "/a"), "old")
+        tree = self.tree(self.url)
+        self.assertEqual(tree["/a"], (b"old", OPEN_ACL_UNSAFE))
+        self.assertEqual((tree["/secret"][1], tree["/new"][1]), (OWNER, OWNER))
+
+    def test_a_new_record_below_a_protected_one_is_protected(self):
+        owner = self.login("owner")
+        self.create("/secrets", b"", OWNER)
+        self.away("--drop-acls", *owner)
+        self.call("put", "/secrets/new/a", "secret")
+        self.call("put", "/new", "x")
+        with open(owner[1], "a") as credentials:
+            credentials.write("acl = world:anyone:cdrwa\n")
+        self.back(*owner)
+        tree = self.tree(self.url)
+        self.assertEqual(tree["/secrets/new/a"], (b"secret", OWNER))
+        self.assertEqual(tree["/new"], (b"x", OPEN_ACL_UNSAFE))
+
+    def test_going_away_again_leaves_what_stayed(self):
         self.away()
-        self.call("migrate", "seal")
-        self.assertIn("is sealed", self.back(verb="plan")["notes"][0])
-        self.assertIn("the target is sealed again", self.back("--rehearse")["notes"])
-        self.assertRaises(NoAuthError, outsider.create, root_of(self.url) + "/b")
-        self.call("put", "/kafka/clash", "x")
-        self.assertIn("sealed again", self.refused())
-        self.assertTrue(self.json("migrate", "status")["sealed"])
-        self.call("rm", "-r", "/kafka")
         self.back()
-        self.assertFalse(self.json("migrate", "status")["sealed"])
-        outsider.set(root_of(self.url) + "/a", b"open again")
+        again = self.json("migrate", "start", "--to", self.target, "--replace")
+        self.assertEqual(again["excluded"], ["/kafka"])
+        self.error(3, "get", "/kafka")
+        self.assertEqual(self.back()["excluded"], ["/kafka"])
+
+    def test_the_outdated_value_of_the_root_is_replaced_but_not_an_outsiders(self):
+        for by_outsider in (False, True):
+            self.url, self.target = self.server.new_url(), self.server.new_url()
+            self.create("/a")
+            self.admin.set(root_of(self.url), b"old")
+            self.call("--store", self.url, "migrate", "start", "--to", self.target)
+            self.admin.set(root_of(self.target), b"new")
+            if by_outsider:
+                self.admin.set(root_of(self.url), b"theirs")
+                self.assertIn("another value", self.refused())
+            else:
+                self.back()
+            self.assertEqual(self.value(""), b"theirs" if by_outsider else b"new")
+
+    def test_a_client_of_the_first_url_under_another_spelling_does_not_need_the_second(self):
+        holder = self.start("--json", "hold", "/lock", "x")
+        holder.event("held")
+        self.away()
+        self.back(to=self.url.replace("127.0.0.1", "localhost"))
+        self.assertEqual(self.json("--store", self.target, "migrate", "retire")["clients"], [])
 
     def test_pulsars_data_is_refused(self):
         self.create("/pulsar")
@@ -195,6 +254,78 @@ class OldZooKeeperTest(OldZooKeeperCase):
         self.away()
         self.assertIn("brokers cannot follow", self.refused())
         self.assertEqual(self.value("/a"), b"old")
+
+
+class SealedTest(OldZooKeeperCase):
+    def is_sealed(self):
+        outsider = KazooClient(self.server.address(), PATIENCE)
+        outsider.start(PATIENCE)
+        try:
+            outsider.delete(outsider.create(root_of(self.url) + "/probe"))
+            return False
+        except NoAuthError:
+            return True
+        finally:
+            outsider.stop()
+            outsider.close()
+
+    def start_a_long_copy(self):
+        self.away()
+        self.call("migrate", "seal")
+        self.slow_the_copy()
+        coordinator = self.start_back()
+        wait_for(self.is_copying)
+        return coordinator
+
+    def test_a_seal_is_lifted_and_comes_back_unless_the_move_commits(self):
+        self.away()
+        self.call("migrate", "seal")
+        self.assertIn("is sealed", self.back(verb="plan")["notes"][0])
+        notes = self.back("--rehearse", "--reuse-target")["notes"]
+        self.assertIn("the target is sealed again", notes)
+        self.assertTrue(self.is_sealed())
+        self.call("put", "/kafka/clash", "x")
+        self.assertIn("sealed again", self.refused())
+        self.assertTrue(self.json("migrate", "status")["sealed"])
+        self.call("rm", "-r", "/kafka")
+        self.back()
+        self.assertFalse(self.json("migrate", "status")["sealed"])
+        self.assertFalse(self.is_sealed())
+
+    def test_ctrl_c_seals_it_again(self):
+        self.assertEqual(self.start_a_long_copy().interrupt(), 4)
+        self.assertTrue(self.is_sealed())
+
+    def test_an_abort_right_after_a_death_in_the_copy_seals_it_again(self):
+        self.start_a_long_copy().interrupt(signal.SIGKILL)
+        self.assertIn(f"`migrate abort` on {self.target}", self.error(4, "migrate", "abort"))
+        status = self.json("--store", self.target, "migrate", "abort")
+        self.assertIn("sealed again", status["reason"])
+        self.assertTrue(self.is_sealed())
+
+    def test_an_abort_after_a_death_in_the_plan_seals_it_again(self):
+        self.away()
+        self.call("migrate", "seal")
+        # The plan waits for this client's answer.
+        holder = self.start("--json", "hold", "/lock", "x")
+        holder.event("held")
+        holder.process.send_signal(signal.SIGSTOP)
+        self.addCleanup(holder.process.send_signal, signal.SIGCONT)
+        coordinator = self.start_back()
+        status = "--store", self.target, "migrate", "status"
+        wait_for(lambda: self.json(*status)["waiting_for"])
+        coordinator.interrupt(signal.SIGKILL)
+        self.assertFalse(self.is_sealed())
+        self.assertIn("has lifted the seal", self.json(*status)["reason"])
+        self.call("--store", self.target, "migrate", "abort")
+        self.assertTrue(self.is_sealed())
+        self.assertNotIn("has lifted the seal", self.json(*status)["reason"])
+
+    def test_a_seal_that_could_not_be_lifted_is_not_called_lost(self):
+        self.away()
+        self.call("migrate", "seal", *self.login("owner"))
+        self.assertNotIn("not sealed", self.refused())
+        self.assertEqual(self.json("--store", self.target, "migrate", "status")["reason"], "")
 
 
 class ReleasedTest(OldZooKeeperCase):
@@ -218,7 +349,7 @@ class ReleasedTest(OldZooKeeperCase):
         holder.interrupt()
         self.assertEqual(holder.reply()["event"], "released")
 
-        self.back("--rehearse")
+        self.back("--rehearse", "--reuse-target")
         self.assertEqual(self.old(self.url, "get", "/a"), "old")
         self.back()
         for url in (self.url, self.target):
@@ -228,11 +359,8 @@ class ReleasedTest(OldZooKeeperCase):
 
     def test_its_abort_does_not_wipe_what_a_dead_coordinator_has_spared(self):
         self.away()
-        # ZooKeeper takes long to count so far, so the coordinator dies in the middle of its copy.
-        counter = {"path": "/ids", "value": "", "next_sequence": 900_000}
-        self.call("restore", stdin=made_up(counter))
-        line = "--store", self.target, "migrate", "start", "--to", self.url, "--replace"
-        coordinator = self.start(*line, "--session-timeout", "4s")
+        self.slow_the_copy()
+        coordinator = self.start_back()
         wait_for(self.is_copying)
         coordinator.interrupt(signal.SIGKILL)
         wait_for(lambda: not self.json("--store", self.target, "migrate", "status")["running"])
@@ -243,8 +371,3 @@ class ReleasedTest(OldZooKeeperCase):
         self.call("rm", "/ids")
         self.back()
         self.assertEqual(self.value("/kafka"), b"theirs")
-
-    def is_copying(self):
-        path = root_of(self.url) + "/.metastore/marker"
-        marker = json.loads(self.admin.get(path)[0]) if self.admin.exists(path) else {}
-        return marker.get("replacing", {}).get("contents") == "copy"

@@ -133,6 +133,7 @@ class MigrationWorkload final : public Workload {
     options.max_pause = milliseconds(sim_.faulty() && sim_.OneIn(2) ? 300 : 2000);
     options.offline = sim_.OneIn(5);
     options.rehearse = sim_.OneIn(6);
+    options.reuse_target = options.replace && options.rehearse;
     // No workload needs the order, and transfers stop where there are no transactions.
     options.drop_capabilities = {Capability::kOrderedSequences, Capability::kTransactions};
     const bool alone = attempts_.empty() && sim_.FindActor("other-coordinator") == nullptr;
