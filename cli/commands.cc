@@ -10,7 +10,7 @@ constexpr Option kIfVersion = {"if-version", "V", "only if the record is at this
 constexpr Option kIfAbsent = {"if-absent", "", "only if there is no record"};
 constexpr Option kTo = {.name = "to", .value = "URL", .help = "the target", .required = true};
 constexpr Option kReuseTarget = {"reuse-target", "",
-                                 "use a target whose dead coordinator cannot be shut out"};
+                                 "reuse an unclean target, or let a rehearsal empty an old one"};
 constexpr Option kReplace = {"replace", "", "go back into a store that this one has come from"};
 constexpr Option kDropAcls = {"drop-acls", "", "copy records although their ACLs are lost"};
 constexpr Option kMaxPause = {"max-pause", "DURATION",
