@@ -149,7 +149,12 @@ std::string RefusalOfCertificate(const X509* own) {
 }
 
 // What the server means by an alert, if it is a refusal that another try would meet again.
-std::optional<std::string> RefusalOf(int alert, const X509* own) {
+std::optional<std::string> RefusalOf(int alert, SSL* ssl) {
+  const X509* own = SSL_get_certificate(ssl);
+  // Some servers answer a missing certificate with the most general alert. A server names its
+  // signature algorithms only when it asks for a certificate.
+  const bool asked = SSL_get_sigalgs(ssl, -1, nullptr, nullptr, nullptr, nullptr, nullptr) > 0;
+  if (alert == SSL_AD_HANDSHAKE_FAILURE && asked) return RefusalOfCertificate(own);
   switch (alert) {
     case SSL_AD_BAD_CERTIFICATE:
     case SSL_AD_UNSUPPORTED_CERTIFICATE:
@@ -164,7 +169,7 @@ std::optional<std::string> RefusalOf(int alert, const X509* own) {
     case SSL_AD_PROTOCOL_VERSION:
     case SSL_AD_INSUFFICIENT_SECURITY:
       return "refuses the TLS handshake; it must have a key, and allow TLS 1.2 or later with a "
-             "cipher that OpenSSL has, and it may demand cert_file and key_file";
+             "cipher that OpenSSL has";
     default:
       return std::nullopt;
   }
@@ -262,7 +267,7 @@ absl::Status TlsConnection::Conclude(int result, std::string& records) const {
   if (const long verdict = SSL_get_verify_result(ssl); verdict != X509_V_OK) {
     return MakeError(Error::kUnauthenticated, Distrust(verdict, host_));
   }
-  if (const auto refusal = RefusalOf(alert, SSL_get_certificate(ssl))) {
+  if (const auto refusal = RefusalOf(alert, ssl)) {
     return MakeError(Error::kUnauthenticated, fmt::format("{} ({})", *refusal, reason));
   }
   return MakeError(Error::kUnavailable, "broke off TLS: " + reason);
