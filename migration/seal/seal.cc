@@ -112,11 +112,17 @@ Future<SealReport> GiveUp(const KeyHolder& holder, absl::Status refusal) {
   co_return refusal;
 }
 
-Future<SealReport> RunPasses(const KeyHolder& holder, Control control) {
+Future<SealReport> RunPasses(const KeyHolder& holder) {
   const std::shared_ptr<Session>& store = holder.session();
+  // A move back may have come and gone before there was a key for it to notice.
+  const auto control = co_await ReadMoved(store);
+  if (ErrorOf(control) == Error::kMigrationFailed) {
+    co_return co_await GiveUp(holder, control.status());
+  }
+  METASTORE_CO_CHECK(control);
   const auto identity = co_await FindIdentity(store);
   METASTORE_CO_CHECK(identity);
-  Sealer sealer(holder, *identity, control);
+  Sealer sealer(holder, *identity, *control);
   const absl::Status surveyed = co_await sealer.Survey();
   METASTORE_CO_CHECK(surveyed);
 
@@ -187,7 +193,7 @@ Future<SealReport> SealStore(std::shared_ptr<Operator> op, Url url) {
     co_return co_await seal::GiveUp(holder, refusal);
   }
 
-  auto report = co_await seal::RunPasses(holder, *control);
+  auto report = co_await seal::RunPasses(holder);
   METASTORE_CO_CHECK(report);
   if (*enforcement == seal::Enforcement::kUnknown) {
     seal::NoteFailure(

@@ -328,6 +328,26 @@ class InterruptedTest(SealCase):
         self.assertEqual(run.wait(), 0)
         self.assert_closed(kazoo, ["/a/b/c/late", "/a/b/c/late/later"])
 
+    def test_a_seal_that_a_move_back_overtakes_changes_no_list(self):
+        self.fill_and_move()
+        held, go_on, changed = threading.Event(), threading.Event(), []
+        self.addCleanup(go_on.set)
+
+        def admit(frame):
+            if int.from_bytes(frame[8:12]) == SET_ACL and CLAIM.encode() not in frame:
+                changed.append(frame)
+            held.set()
+            go_on.wait(PATIENCE)
+            return True
+
+        run = self.start("--store", self.relayed(admit), "migrate", "seal")
+        self.assertTrue(held.wait(PATIENCE))
+        self.call("--store", self.target, "migrate", "start", "--to", self.url, "--replace")
+        go_on.set()
+        self.assertEqual(run.wait(), 4)
+        self.assertEqual(changed, [])
+        self.assertFalse(self.sealed())
+
     def test_seals_at_once_save_the_lists_once(self):
         self.fill_and_move()
         before = self.lists()
