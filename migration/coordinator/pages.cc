@@ -17,14 +17,29 @@ constexpr std::size_t kPagesAtOnce = 100;
 
 }  // namespace
 
+std::string SerializePage(std::span<const std::uint64_t> words) {
+  std::string bytes;
+  AppendWord(bytes, kPageFormat);
+  for (const std::uint64_t word : words) AppendWord(bytes, word);
+  return bytes;
+}
+
+std::optional<Words> ParsePage(std::string_view bytes) {
+  if (bytes.empty() || bytes.size() % kWordBytes != 0 || WordAt(bytes, 0) != kPageFormat) {
+    return std::nullopt;
+  }
+  Words words;
+  for (std::size_t offset = kWordBytes; offset < bytes.size(); offset += kWordBytes) {
+    words.push_back(WordAt(bytes, offset));
+  }
+  return words;
+}
+
 Future<void> SavePages(std::shared_ptr<Session> store, std::string name, Words words,
                        std::optional<Guard> guard, ListPtr access_list) {
-  for (std::size_t next = 0; next < words.size();) {
-    std::string bytes;
-    AppendWord(bytes, kPageFormat);
-    for (const std::size_t end = std::min(words.size(), next + kWordsPerPage); next < end; ++next) {
-      AppendWord(bytes, words[next]);
-    }
+  for (std::size_t next = 0; next < words.size(); next += kWordsPerPage) {
+    const std::size_t count = std::min(words.size() - next, kWordsPerPage);
+    const std::string bytes = SerializePage(std::span(words).subspan(next, count));
     // It is named after its contents, so no two coordinators can disagree about a page.
     Write write = Write::Put(fmt::format("{}/{}-{:016x}", kWayBackPath, name, KeyOf(bytes)), bytes);
     write.guard = guard;
@@ -50,13 +65,11 @@ Future<Words> LoadPages(std::shared_ptr<Session> store, std::string name) {
     METASTORE_CO_CHECK(records);
     for (std::size_t i = 0; i < paths.size(); ++i) {
       if (!(*records)[i]) continue;
-      const std::string& bytes = (*records)[i]->value;
-      if (bytes.empty() || bytes.size() % kWordBytes != 0 || WordAt(bytes, 0) != kPageFormat) {
+      const std::optional<Words> page = ParsePage((*records)[i]->value);
+      if (!page) {
         co_return MakeError(Error::kCorrupt, paths[i] + " is damaged, or of a later release");
       }
-      for (std::size_t offset = kWordBytes; offset < bytes.size(); offset += kWordBytes) {
-        words.push_back(WordAt(bytes, offset));
-      }
+      words.insert(words.end(), page->begin(), page->end());
     }
   }
   co_return words;

@@ -5,7 +5,9 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "migration/acls/rights.h"
@@ -15,6 +17,10 @@ namespace metastore::internal {
 inline constexpr const char* kWayBackPath = "/.metastore/way-back";
 
 using Words = std::vector<std::uint64_t>;
+
+std::string SerializePage(std::span<const std::uint64_t> words);
+// Nothing if the page is damaged, or of a later release.
+std::optional<Words> ParsePage(std::string_view bytes);
 
 // Adds `words` to the list called `name`. Pairs of words stay together, but pages have no order.
 // `access_list` may be null.

@@ -11,6 +11,7 @@
 #include "locks/evictions.h"
 #include "locks/queue_shares.h"
 #include "migration/control.h"
+#include "migration/coordinator/pages.h"
 #include "migration/seal/records.h"
 #include "tests/fuzz/dumps.h"
 #ifdef METASTORE_WITH_ZOOKEEPER
@@ -83,6 +84,12 @@ bool CheckEvictions(std::string_view input) {
 bool CheckSeal(std::string_view input) {
   const bool key = CheckRecord<seal::Key>(input);
   return CheckRecord<seal::SavedLists>(input) || key;
+}
+
+bool CheckPage(std::string_view input) {
+  const auto words = ParsePage(input);
+  Require(!words || SerializePage(*words) == input, "a page has one spelling");
+  return words.has_value();
 }
 
 bool CheckLedger(std::string_view input) {
@@ -257,6 +264,7 @@ std::vector<Parser> Parsers() {
        CheckSeal,
        {R"({"format":1,"login":"a:b","holder":{"scheme":"digest","id":"a:c","rights":0}})",
         R"({"format":1,"lists":[{"acl":[{"scheme":"ip","id":"::1","rights":5}],"paths":["/a"]}]})"}},
+      {"way_back_pages", CheckPage, {SerializePage(internal::Words{7, 1ULL << 63})}},
       {"queue_ledgers", CheckLedger, {SomeLedger()}},
       DumpParser(),
       {"credentials", CheckCredentials, {"# ours\r\n[memory:a]\nuser = u\npassword='p'\ntls=on\n"}},
