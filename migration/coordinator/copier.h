@@ -139,6 +139,9 @@ class Copier {
   Future<void> SaveLog();
   bool WasTakenAway(const std::string& path, const Record& source,
                     const std::optional<Record>& target);
+  Future<void> LearnGuests(const Records& sources, const Records& targets);
+  bool IsStrangersEphemeral(const std::optional<Record>& source,
+                            const std::optional<Record>& target) const;
   // Fails on an outsider's record, and takes a path that needs a second look out of `admitted`.
   Future<void> KeepOffOutsiders(const std::vector<std::string>& paths, const Records& sources,
                                 const Records& targets, std::vector<bool>* admitted);
@@ -166,6 +169,8 @@ class Copier {
   bool wrote_root_ = false;
   // Records in the target that have been met once without being in the log.
   std::unordered_set<PathKey> doubted_;
+  // The sessions that clients are known to have had in the target.
+  std::set<SessionId> guests_;
   // The error that puts this round in doubt, and how many rounds in a row had one.
   absl::Status setback_;
   int setbacks_ = 0;

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "core/text.h"
+#include "migration/control.h"
 #include "migration/coordinator/copier.h"
 #include "migration/roots.h"
 
@@ -25,8 +26,33 @@ bool Copier::WasTakenAway(const std::string& path, const Record& source,
          (!target || target->value.empty());
 }
 
+// An ephemeral record that has no original is deleted. The log has only its path, at which an
+// outsider may have taken a lock since, so its owner must be a client too.
+bool Copier::IsStrangersEphemeral(const std::optional<Record>& source,
+                                  const std::optional<Record>& target) const {
+  return target && target->stat.ephemeral && !(source && source->stat.ephemeral) &&
+         !guests_.contains(target->stat.session);
+}
+
+// It reads the target's members only if an owner is unknown, since writers may be waiting.
+Future<void> Copier::LearnGuests(const Records& sources, const Records& targets) {
+  bool unknown = false;
+  for (std::size_t i = 0; i < targets.size() && !unknown; ++i) {
+    unknown = IsStrangersEphemeral(sources[i], targets[i]);
+  }
+  if (!unknown) co_return absl::OkStatus();
+  const auto members = co_await ReadMembers(setup_.target);
+  METASTORE_CO_CHECK(members);
+  for (const Member& member : *members) {
+    if (member.is_guest) guests_.insert(member.session);
+  }
+  co_return absl::OkStatus();
+}
+
 Future<void> Copier::KeepOffOutsiders(const std::vector<std::string>& paths, const Records& sources,
                                       const Records& targets, std::vector<bool>* admitted) {
+  const absl::Status learned = co_await LearnGuests(sources, targets);
+  METASTORE_CO_CHECK(learned);
   CopyLog& log = *setup_.log;
   for (std::size_t i = 0; i < paths.size(); ++i) {
     if (!sources[i]) continue;
@@ -41,7 +67,7 @@ Future<void> Copier::KeepOffOutsiders(const std::vector<std::string>& paths, con
     if (!target) continue;
     const std::string_view value =
         target->stat.ephemeral ? std::string_view() : std::string_view(target->value);
-    if (log.Has(path, value)) continue;
+    if (log.Has(path, value) && !IsStrangersEphemeral(sources[i], target)) continue;
     // Clients make ephemeral copies and their parents, of which the next round will have heard.
     if (!value.empty() || !doubted_.insert(KeyOf(path)).second) co_return WrittenByOutsider(path);
     (*admitted)[i] = false;

@@ -142,6 +142,30 @@ TEST_P(WayBackTest, WhatAnOutsiderWritesDuringTheCopySurvivesAnyEndOfTheAttempt)
   }
 }
 
+TEST_P(WayBackTest, AnOutsidersLockIsKeptWhereAClientHasHadOne) {
+  ASSERT_OK(MoveAway());
+  Store& store = AddReadyClient("app").store();
+  ASSERT_OK(store.Put("/lock", "app", {.ephemeral = true}).Get());
+  auto halted = HaltBackBefore(target, "PREPARATION");
+  ASSERT_OK(store.Delete("/lock").Get());
+  ASSERT_OK(source.Put("/lock", "theirs", {.ephemeral = true}));
+  EXPECT_THAT(halted.Finish(), FailsWith(kRefused, "\"/lock\""));
+  EXPECT_EQ(source.OwnerOf("/lock"), "outsider");
+}
+
+TEST_P(WayBackTest, AClientsOutdatedEarlyCopyIsNotTakenForAnOutsiders) {
+  ASSERT_OK(MoveAway());
+  Store& store = AddReadyClient("app").store();
+  for (int i = 0; i < 70; ++i) {
+    ASSERT_OK(store.Put("/up/" + std::to_string(i), "", {.ephemeral = true}).Get());
+  }
+  auto halted = HaltBackBefore(target, "PREPARATION");
+  ASSERT_EQ(source.OwnerOf("/up/0"), "app");
+  ASSERT_OK(store.Delete("/up/0").Get());
+  ASSERT_OK(halted.Finish());
+  EXPECT_EQ(source.Read("/up/0"), std::nullopt);
+}
+
 TEST_P(WayBackTest, ACopyThatAnOutsiderEmptiesIsNamed) {
   ASSERT_OK(source.Put("/a", "1"));
   ASSERT_OK(MoveAway());
