@@ -12,8 +12,23 @@
 namespace metastore::internal {
 namespace {
 
+// An account of up to this size takes about as much room as a move's other records.
+constexpr std::uint64_t kSmallAccountBytes = 32'000;
+
+// A store is often left because it is nearly full, and others may go on using it. An etcd that
+// passes its quota refuses everyone's writes until an operator clears the alarm. So the account may
+// take only half of the room that is left.
+Future<void> CheckRoomForAccount(std::shared_ptr<Session> store, std::uint64_t bytes) {
+  if (bytes <= kSmallAccountBytes) co_return absl::OkStatus();
+  const std::uint64_t pages = bytes / kSmallAccountBytes + 1;
+  const absl::Status room = co_await store->Call(&Backend::CheckRoom, 2 * pages, 2 * bytes);
+  co_return ErrorOf(room) == Error::kOverloaded ? room : absl::OkStatus();
+}
+
 // The attempts that are known to have brought `store` its data. Release 0.1.0 keeps no history, and
-// a restore replaces the marker, so the table of versions may be the only witness.
+// a restore replaces the marker, so the table of versions may be the only witness. The marker is no
+// witness: a client that is forwarded to a wiped store writes it again, and a later run copies its
+// attempt into the history. Every move saves its table before it commits.
 Future<std::set<std::string>> MovesInto(std::shared_ptr<Session> store, Control control) {
   const std::string path = JoinPath(kVersionsPath, "index");
   const auto index = co_await retrying::Read(store, path);
@@ -21,7 +36,7 @@ Future<std::set<std::string>> MovesInto(std::shared_ptr<Session> store, Control 
   const std::vector<std::string>& earlier = control.flag.history.moves;
   std::set<std::string> moves(earlier.begin(), earlier.end());
   if (control.marker.state != Marker::State::kActive) co_return moves;
-  moves.insert(control.marker.attempt);
+  moves.erase(control.marker.attempt);
   if (*index) {
     const Json json = Json::Parse((*index)->value).value_or(Json());
     moves.insert(json["attempt"].AsString().value_or(""));
@@ -33,10 +48,20 @@ Future<std::set<std::string>> MovesInto(std::shared_ptr<Session> store, Control 
 absl::Status Unrelated(const Flag& flag) {
   return Failed(
       fmt::format("the target has moved to {}, and the source's data has not come from that move, "
-                  "or has been wiped and restored since. So "
-                  "--replace could destroy another store's; choose an empty chroot, prefix or "
-                  "namespace, or see \"If the new store is lost\" in the runbook",
+                  "or has been wiped and restored since. So --replace could destroy another "
+                  "store's; choose an empty chroot, prefix or namespace, or see \"If the new store "
+                  "is lost\" in the runbook",
                   flag.target));
+}
+
+absl::Status WipedSince() {
+  return Failed(
+      "the target forwards to the source, but the source has been wiped or replaced since that "
+      "move, and a restored dump does not tell where its data came from. So --replace could "
+      "destroy the last copy. Once the source has all your data, move to an empty chroot, prefix "
+      "or namespace. To get the old URL back instead, stop the clients that were opened by it, "
+      "undo its seal, delete its root and /.metastore with that store's own tools, and run "
+      "`migrate start` without --replace");
 }
 
 }  // namespace
@@ -60,9 +85,18 @@ Future<void> SaveCopiedRecords(std::shared_ptr<Session> next, std::shared_ptr<Se
     words.push_back(key);
     words.push_back(lineage.source_revision);
   }
-  Future<void> saving =
-      SavePages(store, control.flag.attempt + "-moved", std::move(words), std::nullopt, nullptr);
-  co_return co_await saving;
+  const absl::Status room = co_await CheckRoomForAccount(store, words.size() * sizeof(words[0]));
+  METASTORE_CO_CHECK(room);
+  const std::string name = control.flag.attempt + "-moved";
+  Future<void> saving = SavePages(store, name, std::move(words), std::nullopt, nullptr);
+  const absl::Status saved = co_await saving;
+  if (saved.ok()) co_return saved;
+  // A part would fill the store further, and make the other records look like outsiders'.
+  const std::function<bool(const std::string&)> of_account = [&name](const std::string& page) {
+    return page.starts_with(name);
+  };
+  (void)co_await DeletePages(store, of_account, std::nullopt);
+  co_return saved;
 }
 
 Future<CopiedRecords> ReadSavedRecords(std::shared_ptr<Session> store, std::string attempt) {
@@ -114,12 +148,13 @@ Future<CopiedRecords> ProveAncestor(std::shared_ptr<Operator> op, std::shared_pt
   }
   const auto known = co_await MovesInto(source, live);
   METASTORE_CO_CHECK(known);
-  if (live.marker.attempt == old.flag.attempt && old.flag.target == source->url().ToString()) {
+  bool proved = known->contains(old.flag.attempt);
+  if (proved && live.marker.attempt == old.flag.attempt &&
+      old.flag.target == source->url().ToString()) {
     co_return co_await ReadCopiedRecords(source, old);
   }
 
   Result<CopiedRecords> copied = CopiedRecords();
-  bool proved = known->contains(old.flag.attempt);
   std::set<std::string> followed;
   for (Flag flag = old.flag; followed.insert(flag.attempt).second;) {
     const absl::StatusOr<Url> url = Url::Parse(flag.target);
@@ -130,10 +165,15 @@ Future<CopiedRecords> ProveAncestor(std::shared_ptr<Operator> op, std::shared_pt
     const auto control = co_await ReadControl(*next);
     if (!control.ok()) break;
     const auto moves = co_await MovesInto(*next, *control);
-    if (!moves.ok() || !moves->contains(flag.attempt)) break;
+    if (!moves.ok()) break;
+    const bool is_source = control->claim && control->claim->value == live.claim->value;
+    if (!moves->contains(flag.attempt)) {
+      if (is_source && !proved) co_return WipedSince();
+      break;
+    }
     if (followed.size() == 1) copied = co_await ReadCopiedRecords(*next, old);
     METASTORE_CO_CHECK(copied);
-    if (control->claim && control->claim->value == live.claim->value) co_return copied;
+    if (is_source) co_return copied;
     if (control->flag.phase != MigrationPhase::kCompleted) {
       if (!proved) break;
       // The source is a clone, such as a server's backup that was started elsewhere.

@@ -16,7 +16,8 @@ using CopiedRecords = std::optional<std::unordered_map<PathKey, Lineage>>;
 Future<CopiedRecords> ReadCopiedRecords(std::shared_ptr<Session> next, Control control);
 
 // The store that has moved keeps an account of its own, since `next` may not last until a move
-// back.
+// back. If that fails, it takes back what it has saved.
+//   kOverloaded: the account would leave `store` with little room.
 Future<void> SaveCopiedRecords(std::shared_ptr<Session> next, std::shared_ptr<Session> store,
                                Control control);
 Future<CopiedRecords> ReadSavedRecords(std::shared_ptr<Session> store, std::string attempt);

@@ -61,9 +61,16 @@ Future<void> Attempt::AuditSource(MigrationReport* report) {
   report->left_behind = *std::move(paths);
   // Brokers cannot follow a move back. Without the account, one refuses whatever it cannot judge.
   if (control->pulsar) co_return absl::OkStatus();
-  (void)co_await SaveCopiedRecords(target_, source_, *control);
-  if (selection_->Takes("/"))
+  const absl::Status saved = co_await SaveCopiedRecords(target_, source_, *control);
+  if (!saved.ok()) {
+    report->notes.push_back(
+        "the old store has no account of what was copied, which a move back needs only if the data "
+        "has moved on and the new store is gone: " +
+        MessageOf(saved));
+  }
+  if (selection_->Takes("/")) {
     (void)co_await SaveCopiedRoot(target_, source_, control->flag.attempt);
+  }
   co_return absl::OkStatus();
 }
 

@@ -309,8 +309,40 @@ TEST_P(WayBackTest, OnlyAnAncestorIsReplaced) {
 
   // Another store now answers at the URL to which the first one forwards.
   target.Restore();
-  EXPECT_THAT(MoveBack(), FailsWith(kRefused, "has not come from"));
+  EXPECT_THAT(MoveBack(), FailsWith(kRefused, "has been wiped or replaced"));
   EXPECT_EQ(ValueIn(source, "/a"), "1");
+}
+
+TEST_P(WayBackTest, AWipedStoreReplacesNothingEvenAfterAClientWasForwardedToIt) {
+  Server& third = cluster.AddServer("third", Scope::kSession);
+  ASSERT_OK(source.Put("/a", "the last copy"));
+  ASSERT_OK(MoveAway());
+  target.Restore();
+  AddReadyClient("app");
+  ASSERT_TRUE(target.Read(internal::kMarkerPath));
+  EXPECT_THAT(MoveBack(), FailsWith(kRefused, "has been wiped or replaced"));
+  ASSERT_EQ(ValueIn(source, "/a"), "the last copy");
+
+  // A rehearsal writes the marker's attempt into the history.
+  MigrationOptions rehearsal;
+  rehearsal.rehearse = true;
+  ASSERT_OK(Move(target, third, rehearsal));
+  EXPECT_THAT(MoveBack(), FailsWith(kRefused, "has been wiped or replaced"));
+  EXPECT_EQ(ValueIn(source, "/a"), "the last copy");
+}
+
+TEST_P(WayBackTest, AMoveOutThatCannotSaveItsRevisionsSaysSoAndLeavesNoPart) {
+  for (int i = 0; i < 2500; ++i) ASSERT_OK(source.Put("/r" + std::to_string(i), "1"));
+  const Interception full =
+      cluster.Intercept(Match().To(source).Puts().Within("/.metastore/way-back"), Fault::kFail,
+                        {.skip = 1, .error = Error::kOverloaded});
+  const auto report = migrator.Start(target.url()).Get();
+  ASSERT_OK(report);
+  ASSERT_EQ(full.count(), 1);
+  EXPECT_EQ(report->audit, absl::OkStatus());
+  EXPECT_THAT(report->notes, Contains(HasSubstr("a move back")));
+  EXPECT_THAT(source.Children("/.metastore/way-back"), IsEmpty());
+  ASSERT_OK(MoveBack());
 }
 
 INSTANTIATE_TEST_SUITE_P(, WayBackTest,

@@ -76,6 +76,25 @@ class RealOxiaServiceTest(ServiceTest):
     kind = "oxia"
 
 
+class NearlyFullSourceTest(CommandTest):
+    def test_a_move_out_does_not_fill_an_etcd_that_others_use(self):
+        etcd = self.enterContext(servers.start("etcd"))
+        source = etcd.new_url()
+        records = ({"path": f"/{number:05}", "value": "x"} for number in range(40_000))
+        self.call("--store", source, "restore", stdin=made_up(*records))
+        # This makes etcd commit, and so measure its file.
+        etcd.etcdctl("endpoint", "hashkv")
+        size = int(etcd.metric("etcd_mvcc_db_total_size_in_bytes"))
+        etcd.kill()
+        # The account of the move would take 640,000 bytes.
+        etcd.set_option("quota_backend_bytes", size + 400_000)
+        etcd.restart()
+        report = self.json("--store", source, "migrate", "start", "--to", self.url)
+        etcd.etcdctl("endpoint", "hashkv")
+        etcd.etcdctl("put", "/theirs/later", stdin=b"x")
+        self.assertIn("quota", str(report["notes"]))
+
+
 class OldZooKeeperCase(ZooKeeperCase):
     """The first store is a ZooKeeper that outsiders use too, and the second is `serve`."""
 
