@@ -117,6 +117,9 @@ absl::StatusOr<Flag> Flag::Parse(std::string_view text) {
   flag.copy_early = (*json)["copyEarly"].AsBool().value_or(false);
   flag.minds_acls = (*json)["mindsAcls"].AsBool().value_or(false);
   flag.keeps_lists = (*json)["keepsLists"].AsBool().value_or(false);
+  flag.list_samples = Texts(*json, "listSamples");
+  std::erase_if(flag.list_samples,
+                [](const std::string& path) { return !ValidatePath(path).ok(); });
   flag.history = History::Of(*json);
   flag.epoch = (*json)["epoch"].AsInteger().value_or(0);
   flag.max_pause = milliseconds(
@@ -142,6 +145,7 @@ std::string Flag::Serialize() const {
   if (copy_early) json.Set("copyEarly", true);
   if (minds_acls) json.Set("mindsAcls", true);
   if (keeps_lists) json.Set("keepsLists", true);
+  if (!list_samples.empty()) json.Set("listSamples", Json::Array(list_samples));
   if (!reason.empty()) json.Set("reason", reason);
   history.AddTo(json);
   return json.Dump();

@@ -58,6 +58,8 @@ struct Flag {
   bool minds_acls = false;
   // Copies get their originals' access lists, and each client is to compare its logins.
   bool keeps_lists = false;
+  // Records of the target that keep their own lists. Each client is to try its logins on them.
+  std::vector<std::string> list_samples;
   History history;
 };
 
@@ -181,7 +183,7 @@ struct Member {
   std::string acknowledged;
   // It follows Flag::copy_early, which release 0.1.0 does not, and has yet to do so for `reached`.
   bool owes_early_copies = false;
-  // The last attempt for which it has compared its logins in both stores, and what was amiss.
+  // The last attempt for which it has checked its logins in the target, and what was amiss.
   std::string compared_logins;
   std::string login_problem;
   // The stores that it needs in order to start: its URL's, and those that forwarded it.

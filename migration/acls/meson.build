@@ -1,2 +1,2 @@
-parts += static_library('acls', 'comparison.cc', 'list_copier.cc', 'rights.cc',
+parts += static_library('acls', 'admission.cc', 'comparison.cc', 'list_copier.cc', 'rights.cc',
   include_directories: includes, dependencies: common_deps)

@@ -247,6 +247,7 @@ class DualStore final : public Reconnector {
     if (!session()->full().ok()) return AwaitRoom(session());
     if (action == Action::kFailAttempt || action == Action::kEndSession) return GiveUp(control);
     if (flag.keeps_lists && participant_) participant_->KeepLists();
+    if (!flag.list_samples.empty() && participant_) participant_->TryLogins(flag.list_samples);
     if (flag.copy_early && participant_) participant_->CopyEarly(flag.minds_acls);
     if (action != Action::kPauseAndAcknowledge) return wake_.Wait();
     participant_->Prepare();

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "core/text.h"
+#include "migration/acls/admission.h"
 #include "migration/selection.h"
 
 namespace metastore::internal {
@@ -30,6 +31,10 @@ void Participant::ContainWrites(bool contain) {
 
 void Participant::KeepLists() {
   if (source_ && !std::exchange(keeps_lists_, true)) wake_.Notify();
+}
+
+void Participant::TryLogins(const std::vector<std::string>& list_samples) {
+  if (source_ && std::exchange(list_samples_, list_samples).empty()) wake_.Notify();
 }
 
 void Participant::CopyEarly(bool minds_acls) {
@@ -125,7 +130,7 @@ Future<void> Participant::OpenTarget() {
 Future<void> Participant::FollowTarget() {
   if (state_ == State::kProbing) (void)co_await ReportProbe("");
   while (!over()) {
-    if (keeps_lists_ && !reported_logins_) {
+    if ((keeps_lists_ || !list_samples_.empty()) && !reported_logins_) {
       const absl::Status status = co_await ReportLogins();
       METASTORE_CO_CHECK(status);
       continue;
@@ -165,11 +170,13 @@ Future<void> Participant::ReportProbe(std::string problem) {
 
 // The coordinator goes on only if this reports no problem.
 Future<void> Participant::ReportLogins() {
-  const absl::Status same = co_await CheckSameLogins(source_->session, session_);
+  Future<void> checking = keeps_lists_ ? CheckSameLogins(source_->session, session_)
+                                       : CheckAdmitted(session_, list_samples_);
+  const absl::Status enough = co_await checking;
   if (over()) co_return Withdrawn();
   if (session_->ended()) co_return MakeError(Error::kUnavailable, "lost the target");
   Json report = Json::Object().Set("attempt", flag_.attempt);
-  if (!same.ok()) report.Set("problem", MessageOf(same));
+  if (!enough.ok()) report.Set("problem", MessageOf(enough));
   reported_logins_ = true;
   co_return co_await source_->session->UpdateMemberRecord("logins", report);
 }

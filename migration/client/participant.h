@@ -25,8 +25,10 @@ class Participant : public std::enable_shared_from_this<Participant> {
         wake_(*core_->loop()) {}
 
   Background Run();
-  // Call once the flag has Flag::keeps_lists, before the next two. It is idempotent.
+  // Call once the flag has Flag::keeps_lists, before CopyEarly and Prepare. It is idempotent.
   void KeepLists();
+  // Likewise for Flag::list_samples.
+  void TryLogins(const std::vector<std::string>& list_samples);
   // Call once the flag allows it, with Flag::minds_acls. It is idempotent.
   void CopyEarly(bool minds_acls);
   // Call with the write gate shut. It is idempotent.
@@ -80,6 +82,7 @@ class Participant : public std::enable_shared_from_this<Participant> {
   bool may_copy_early_ = false;
   bool minds_acls_ = false;
   bool keeps_lists_ = false;
+  std::vector<std::string> list_samples_;
   // For the present target session.
   bool reported_logins_ = false;
   Early early_ = Early::kNothing;

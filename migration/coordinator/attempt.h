@@ -33,6 +33,8 @@ struct WayBack {
   std::shared_ptr<CopyLog> log;
   // Set if the target forwards clients that have no login, whom our own records must admit too.
   ListPtr own_list;
+  // For Flag::list_samples. None if the source's lists replace the target's.
+  std::vector<std::string> list_samples;
   // A plan leaves a seal as it is. A migration lifts it, and owes it unless it commits.
   bool sealed = false;
   std::optional<OwedSeal> owed_seal;
@@ -84,6 +86,7 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   Future<std::vector<std::string>> LateBlockers();
   Future<void> StartProbe();
   Future<void> ExamineClients(bool probing);
+  bool MindsLogins() const;
   Future<void> ExamineLogins();
   std::vector<std::string> LoginBlockers(const std::vector<Member>& members) const;
 

@@ -94,9 +94,9 @@ Future<void> Attempt::Copy() {
   if (status.ok()) status = co_await PauseWriters();
   if (status.ok()) status = co_await SetPhase(MigrationPhase::kCopying);
   if (status.ok()) status = co_await CopyRemainder();
+  if (status.ok() && MindsLogins()) status = co_await CheckLogins();
   if (status.ok() && demands_.lists) {
-    status = co_await CheckLogins();
-    if (status.ok()) status = co_await demands_.lists->Compare(copier_->ephemerals().paths());
+    status = co_await demands_.lists->Compare(copier_->ephemerals().paths());
   }
   if (status.ok()) status = co_await copier_->SaveVersions();
   co_return status;

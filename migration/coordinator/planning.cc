@@ -63,7 +63,7 @@ Future<void> Attempt::Examine() {
   if (status.ok() && probing && way_back_) status = co_await ExamineOldStore();
   if (status.ok()) status = co_await ExamineClients(probing);
   const bool writable = !way_back_ || !way_back_->sealed;
-  if (status.ok() && writable && demands_.lists && plan_.blockers.empty()) {
+  if (status.ok() && writable && MindsLogins() && plan_.blockers.empty()) {
     status = co_await ExamineLogins();
   }
   if (status.ok() && writable && probing) {
@@ -298,9 +298,15 @@ Future<void> Attempt::ExamineClients(bool probing) {
   co_return absl::OkStatus();
 }
 
-// Under kept lists, a client keeps its rights only if the target knows it as the source does.
+bool Attempt::MindsLogins() const {
+  return demands_.lists || (way_back_ && !way_back_->list_samples.empty());
+}
+
+// Under the source's lists, a client keeps its rights only if the target knows it as the source
+// does. Under the target's own, it can only try.
 Future<void> Attempt::ExamineLogins() {
-  flag_.keeps_lists = true;
+  flag_.keeps_lists = demands_.lists != nullptr;
+  if (way_back_) flag_.list_samples = way_back_->list_samples;
   const absl::Status asked = co_await SetFlag(flag_);
   METASTORE_CO_CHECK(asked);
   const auto answered = [this](const Member& member) {
@@ -329,8 +335,8 @@ std::vector<std::string> Attempt::LoginBlockers(const std::vector<Member>& membe
     if (member.compared_logins != flag_.attempt) {
       blockers.push_back(fmt::format(
           "{} has not compared its logins in the two stores, so the access lists could lock it "
-          "out; upgrade or stop it, or pass --drop-acls",
-          member.label));
+          "out; upgrade or stop it{}",
+          member.label, demands_.lists ? ", or pass --drop-acls" : ""));
     } else if (!member.login_problem.empty()) {
       blockers.push_back(fmt::format("{} cannot use the target: {}; mend its credentials",
                                      member.label, member.login_problem));

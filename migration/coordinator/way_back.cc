@@ -8,6 +8,7 @@
 
 #include "core/path.h"
 #include "core/text.h"
+#include "migration/acls/admission.h"
 #include "migration/coordinator/attempt.h"
 #include "migration/coordinator/recovery.h"
 #include "migration/coordinator/wipe.h"
@@ -226,6 +227,7 @@ Future<void> Attempt::ExamineOldLists(std::vector<std::string> paths) {
   METASTORE_CO_CHECK(identity);
   Sample closed;
   Sample opened;
+  ListSamples samples;
   while (!paths.empty()) {
     const auto first = paths.end() - std::min(std::ssize(paths), kOldListsAtOnce);
     const std::vector<std::string> some(first, paths.end());
@@ -240,6 +242,7 @@ Future<void> Attempt::ExamineOldLists(std::vector<std::string> paths) {
       const Result<AccessList>& list = (*lists)[i];
       if (ErrorOf(list) == Error::kNotFound) continue;
       if (!list.ok() || !identity->MayDoAll(*list)) closed.Add(some[i]);
+      if (list.ok()) samples.Add(some[i], *list);
       if (demands_.lists && (*originals)[i].ok() && *(*originals)[i] == *OpenList()) {
         opened.Add(some[i]);
       }
@@ -254,6 +257,7 @@ Future<void> Attempt::ExamineOldLists(std::vector<std::string> paths) {
                "it is protected in the target, and would become as open as it is in the source",
                "make the two lists equal, or pass --drop-acls to keep the target's lists", plan_);
   if (demands_.lists) co_return stopped_;
+  way_back_->list_samples = samples.paths();
   plan_.notes.emplace_back(
       "records that the target has keep their access lists, so clients need their logins there");
   co_return stopped_;

@@ -13,7 +13,7 @@ from kazoo.security import OPEN_ACL_UNSAFE
 from bench import service
 from tests import harness as servers
 from tests.cli.harness import PATIENCE, CommandTest, Running, wait_for
-from tests.migration.backup_test import OTHER, OWNER, ZooKeeperCase, made_up, root_of
+from tests.migration.backup_test import OTHER, OWNER, READABLE, ZooKeeperCase, made_up, root_of
 from tests.migration.released_test import released_command
 
 LOCKS = 70
@@ -124,14 +124,14 @@ class OldZooKeeperCase(ZooKeeperCase):
     def value(self, path):
         return self.admin.get(root_of(self.url) + path)[0]
 
-    def slow_the_copy(self):
+    def slow_the_copy(self, numbers=900_000):
         """ZooKeeper takes long to count so far."""
-        counter = {"path": "/ids", "value": "", "next_sequence": 900_000}
+        counter = {"path": "/ids", "value": "", "next_sequence": numbers}
         self.call("restore", stdin=made_up(counter))
 
-    def start_back(self):
+    def start_back(self, *words):
         line = "--store", self.target, "migrate", "start", "--to", self.url, "--replace"
-        return self.start(*line, "--session-timeout", "4s")
+        return self.start(*line, "--session-timeout", "4s", *words)
 
     def is_copying(self):
         path = root_of(self.url) + "/.metastore/marker"
@@ -187,6 +187,73 @@ class OldZooKeeperTest(OldZooKeeperCase):
         self.assertEqual(tree["/users"], (b"newer", OWNER))
         self.assertEqual(tree["/a"], (b"old", OPEN_ACL_UNSAFE))
         self.assertNotIn("/users/gone", tree)
+
+    def test_a_client_that_the_kept_lists_would_lock_out_blocks(self):
+        admin = self.login("super")
+        with open(admin[1], "a") as credentials:
+            credentials.write("acl = world:anyone:cdrwa\n")
+        self.create("/secret", b"old", OWNER)
+        self.create("/readable", b"old", READABLE)
+        self.create("/others", b"old", OTHER)
+        self.away("--drop-acls", *admin)
+
+        def client(*login):
+            shell = self.start(*login, "--store", self.target, "--json", "shell")
+            shell.send("put /secret newer")
+            self.assertNotIn("error", shell.reply())
+            return shell
+
+        # It has no login for /others, which may well be another service's.
+        owner = client(*self.login("owner"))
+        for login in ((), self.login("stranger")):
+            shell = client(*login)
+            (blocker,) = self.back(*admin, verb="plan", code=4)["blockers"]
+            self.assertIn(f"pid {shell.process.pid} ", blocker)
+            line = "--store", self.target, "migrate", "start", "--to", self.url, "--replace"
+            self.assertIn(f"pid {shell.process.pid} ", self.error(4, *line, *admin))
+            self.assertEqual((self.value("/secret"), self.value("/readable")), (b"old", b"old"))
+            shell.process.stdin.close()
+            shell.wait()
+        self.back(*admin)
+        owner.send("put /secret home")
+        self.assertNotIn("error", owner.reply())
+        self.assertEqual(self.tree(self.url)["/secret"], (b"home", OWNER))
+
+    def test_a_client_that_comes_during_the_copy_without_its_login_fails_the_move(self):
+        owner = self.login("owner")
+        with open(owner[1], "a") as credentials:
+            credentials.write("acl = world:anyone:cdrwa\n")
+        self.create("/secret", b"old", OWNER)
+        self.away("--drop-acls", *owner)
+        self.slow_the_copy(300_000)
+        coordinator = self.start_back(*owner)
+        wait_for(self.is_copying)
+        holder = self.start("--store", self.target, "--json", "hold", "/lock", "x")
+        holder.event("held")
+        self.assertEqual(coordinator.wait(), 4)
+        status = self.json("--store", self.target, "migrate", "status")
+        self.assertEqual(status["phase"], "FAILED")
+        self.assertIn(f"pid {holder.process.pid} ", status["reason"])
+
+    def test_after_a_wipe_and_a_restore_the_refusal_names_a_route_that_works(self):
+        self.admin.delete(root_of(self.url) + "/kafka", recursive=True)
+        self.target = self.server.new_url()
+        self.away()
+        self.call("migrate", "seal")
+        self.call("put", "/a", "newer")
+        dump = self.dump()
+        self.admin.delete(root_of(self.target), recursive=True)
+        self.restore(dump)
+        self.assertEqual(self.text("get", "/a"), "newer")
+        self.assertRegex(self.refused(), "has been wiped or replaced.*without --replace")
+        self.assertEqual(self.value("/a"), b"old")
+
+        self.call("migrate", "seal", "--undo")
+        self.admin.delete(root_of(self.url), recursive=True)
+        self.call("--store", self.target, "migrate", "start", "--to", self.url)
+        self.assertEqual(self.value("/a"), b"newer")
+        for url in (self.url, self.target):
+            self.assertEqual(self.json("--store", url, "info")["url"], self.url)
 
     def test_a_list_that_the_source_would_replace_by_an_open_one_blocks(self):
         admin = self.login("super")
