@@ -25,22 +25,16 @@ Future<void> CheckRoomForAccount(std::shared_ptr<Session> store, std::uint64_t b
   co_return ErrorOf(room) == Error::kOverloaded ? room : absl::OkStatus();
 }
 
-// The attempts that are known to have brought `store` its data. Release 0.1.0 keeps no history, and
-// a restore replaces the marker, so the table of versions may be the only witness. The marker is no
-// witness: a client that is forwarded to a wiped store writes it again, and a later run copies its
-// attempt into the history. Every move saves its table before it commits.
+// The attempts that are known to have brought `store` its data. Release 0.1.0 keeps no history, so
+// the table of versions may be the only witness.
 Future<std::set<std::string>> MovesInto(std::shared_ptr<Session> store, Control control) {
-  const std::string path = JoinPath(kVersionsPath, "index");
-  const auto index = co_await retrying::Read(store, path);
-  METASTORE_CO_CHECK(index);
+  const auto last = co_await LastMoveInto(store);
+  METASTORE_CO_CHECK(last);
   const std::vector<std::string>& earlier = control.flag.history.moves;
   std::set<std::string> moves(earlier.begin(), earlier.end());
   if (control.marker.state != Marker::State::kActive) co_return moves;
-  moves.erase(control.marker.attempt);
-  if (*index) {
-    const Json json = Json::Parse((*index)->value).value_or(Json());
-    moves.insert(json["attempt"].AsString().value_or(""));
-  }
+  if (last->empty()) co_return std::set<std::string>();
+  moves.insert(*last);
   moves.erase("");
   co_return moves;
 }
@@ -65,6 +59,15 @@ absl::Status WipedSince() {
 }
 
 }  // namespace
+
+Future<std::string> LastMoveInto(std::shared_ptr<Session> store) {
+  const std::string path = JoinPath(kVersionsPath, "index");
+  const auto index = co_await retrying::Read(store, path);
+  METASTORE_CO_CHECK(index);
+  if (!*index) co_return std::string();
+  const Json json = Json::Parse((*index)->value).value_or(Json());
+  co_return json["attempt"].AsString().value_or("");
+}
 
 Future<CopiedRecords> ReadCopiedRecords(std::shared_ptr<Session> next, Control control) {
   const Marker marker = MarkerFor(control.flag, Url(), control.marker.epoch);

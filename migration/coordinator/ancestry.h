@@ -9,6 +9,11 @@
 
 namespace metastore::internal {
 
+// The attempt that has filled `store`, by its table of versions, which every move saves before it
+// commits. If it is empty, the store has no ancestors, whatever its marker and its history say: a
+// client that is forwarded to a wiped store writes those again.
+Future<std::string> LastMoveInto(std::shared_ptr<Session> store);
+
 // What the move out of a store has copied; nullopt if its table of versions is no longer there.
 using CopiedRecords = std::optional<std::unordered_map<PathKey, Lineage>>;
 

@@ -146,10 +146,11 @@ Future<void> Attempt::SetPhase(MigrationPhase phase) {
   return stopped_.ok() ? SetFlag(flag_) : Future<void>::Ready(stopped_);
 }
 
-void Attempt::BeginHistory() {
+void Attempt::BeginHistory(const std::string& last_move) {
   flag_.history = control_.flag.history;
-  // Release 0.1.0 leaves only the marker to say where the data has come from.
-  flag_.history.Arrive(control_.marker.attempt, control_.marker.epoch);
+  if (last_move.empty()) flag_.history.moves.clear();
+  // A move by release 0.1.0 is not in the history yet.
+  flag_.history.Arrive(last_move, control_.marker.epoch);
   if (only_plans_) return;
   History::Run run;
   run.attempt = flag_.attempt;

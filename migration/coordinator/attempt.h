@@ -70,7 +70,8 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   Future<std::vector<std::string>> AwaitAnswers(Time deadline);
   Future<void> SetFlag(Flag flag);
   Future<void> SetPhase(MigrationPhase phase);
-  void BeginHistory();
+  // `last_move` is from LastMoveInto.
+  void BeginHistory(const std::string& last_move);
   Future<void> RecordFailure(Control failed);
   Future<void> Leave();
 

@@ -6,6 +6,7 @@
 #include "core/capabilities.h"
 #include "core/path.h"
 #include "migration/coordinator/access.h"
+#include "migration/coordinator/ancestry.h"
 #include "migration/coordinator/attempt.h"
 #include "migration/coordinator/recovery.h"
 #include "migration/pulsar/pulsar.h"
@@ -273,7 +274,9 @@ Future<void> Attempt::StartProbe() {
   flag_.epoch = EpochOfMove(control_, target_control_);
   flag_.max_pause = options_.max_pause;
   flag_.lacks = NamesOf(LackedByTarget(AsProspect()));
-  BeginHistory();
+  const auto last_move = co_await LastMoveInto(source_);
+  METASTORE_CO_CHECK(last_move);
+  BeginHistory(*last_move);
   probe_ends_ = Now() + std::min(options_.max_pause, op_->options().timeout);
   co_return co_await SetFlag(flag_);
 }

@@ -331,6 +331,33 @@ TEST_P(WayBackTest, AWipedStoreReplacesNothingEvenAfterAClientWasForwardedToIt) 
   EXPECT_EQ(ValueIn(source, "/a"), "the last copy");
 }
 
+TEST_P(WayBackTest, AWipedStorePassesNoAncestorsOn) {
+  Server& third = cluster.AddServer("third", Scope::kSession);
+  ASSERT_OK(source.Put("/a", "the last copy"));
+  ASSERT_OK(MoveAway());
+  target.Restore();
+  AddReadyClient("app");
+  ASSERT_OK(Move(target, third));
+  EXPECT_THAT(Move(third, source, Replacing()), FailsWith(kRefused, "wiped"));
+  EXPECT_EQ(ValueIn(source, "/a"), "the last copy");
+}
+
+TEST_P(WayBackTest, AWipedStoreReplacesNoEarlierAncestorEither) {
+  Server& third = cluster.AddServer("third", Scope::kSession);
+  ASSERT_OK(source.Put("/a", "a copy"));
+  ASSERT_OK(MoveAway());
+  ASSERT_OK(Move(target, third));
+  third.Restore();
+  AddReadyClient("app");
+  // A plan leaves a flag, and the next client that is forwarded writes the history into it.
+  Server& fourth = cluster.AddServer("fourth", Scope::kSession);
+  const Migrator planner = MigratorOn(admin, third.url());
+  ASSERT_OK(planner.Plan(fourth.url()).Get());
+  AddReadyClient("another");
+  EXPECT_THAT(Move(third, source, Replacing()), FailsWith(kRefused, "has been wiped or replaced"));
+  EXPECT_EQ(ValueIn(source, "/a"), "a copy");
+}
+
 TEST_P(WayBackTest, AMoveOutThatCannotSaveItsRevisionsSaysSoAndLeavesNoPart) {
   for (int i = 0; i < 2500; ++i) ASSERT_OK(source.Put("/r" + std::to_string(i), "1"));
   const Interception full =
