@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests import harness as servers
 from tests.cli.harness import CommandTest
-from tests.migration.backup_test import made_up
+from tests.migration.backup_case import made_up
 
 
 class ToolTest(CommandTest):

@@ -5,7 +5,7 @@ import json
 from kazoo.security import OPEN_ACL_UNSAFE, make_acl
 
 from tests.cli.harness import wait_for
-from tests.migration.backup_test import (
+from tests.migration.backup_case import (
     OTHER,
     OWNER,
     READABLE,

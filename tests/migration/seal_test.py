@@ -13,7 +13,7 @@ from kazoo.security import OPEN_ACL_UNSAFE, make_acl
 from tests import harness as servers
 from tests.cli.harness import PATIENCE, CommandTest, wait_for
 from tests.harness import zookeeper_relay
-from tests.migration.backup_test import OTHER, OWNER, READABLE, SET_ACL, ZooKeeperCase, root_of
+from tests.migration.backup_case import OTHER, OWNER, READABLE, SET_ACL, ZooKeeperCase, root_of
 from tests.migration.released_test import released_command
 
 KEY = "/.metastore/seal"

@@ -13,7 +13,7 @@ from kazoo.security import OPEN_ACL_UNSAFE
 from bench import service
 from tests import harness as servers
 from tests.cli.harness import PATIENCE, CommandTest, Running, wait_for
-from tests.migration.backup_test import OTHER, OWNER, READABLE, ZooKeeperCase, made_up, root_of
+from tests.migration.backup_case import OTHER, OWNER, READABLE, ZooKeeperCase, made_up, root_of
 from tests.migration.released_test import released_command
 
 LOCKS = 70
