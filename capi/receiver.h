@@ -97,6 +97,7 @@ metastore_result_t* Call(Handle* handle, const metastore_receiver_t* then, Start
   auto convert = [fill = std::move(fill)](Result<T>& result) {
     return Answer([&](Outcome& outcome) {
       if constexpr (std::is_void_v<T>) {
+        (void)fill;
         if (!result.ok()) outcome.SetError(result);
       } else if (result.ok()) {
         fill(outcome, *std::move(result));

@@ -54,9 +54,9 @@ absl::Status HashPem(std::string_view key, const std::string& path, std::string&
                     "is not in PEM form; convert a JKS, PKCS #12 or DER file with keytool or "
                     "openssl, and save text as UTF-8");
   }
-  std::array<unsigned char, SHA256_DIGEST_LENGTH> hash = {};
-  SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(), hash.data());
-  hashes.append(hash.begin(), hash.end());
+  std::array<unsigned char, SHA256_DIGEST_LENGTH> sum = {};
+  SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(), sum.data());
+  hashes.append(sum.begin(), sum.end());
   return absl::OkStatus();
 }
 
