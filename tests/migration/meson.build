@@ -3,10 +3,15 @@ test('migration',
     'access_lists_test.cc', 'capabilities_test.cc',
     'accounting_test.cc', 'dump_test.cc', 'failure_test.cc', 'idle_clients_test.cc',
     'early_copies_test.cc', 'late_writes_test.cc',
-    'move_test.cc', 'races_test.cc', 'transactions_test.cc', 'way_back_test.cc',
-    'history_test.cc', 'outsiders_test.cc',
+    'move_test.cc', 'races_test.cc', 'transactions_test.cc',
     dependencies: test_deps),
   workdir: meson.project_source_root())
+
+# It kills a coordinator at every step, which takes minutes under ThreadSanitizer.
+test('way_back',
+  executable('way_back_test', 'way_back_test.cc', 'history_test.cc', 'outsiders_test.cc',
+    dependencies: test_deps),
+  timeout: 1200)
 
 test('next_action', executable('next_action_test', 'next_action_test.cc', dependencies: test_deps))
 
